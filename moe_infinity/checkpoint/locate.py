@@ -1,0 +1,154 @@
+"""From a hub name, a folder or a file to the files of a checkpoint. Needs no torch."""
+
+import hashlib
+import json
+import os
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+from huggingface_hub import errors as hub_errors
+
+from moe_infinity.errors import CheckpointError
+
+# In order of preference.
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_SMALL_FILES = (
+    "config.json", "generation_config.json", "*.index.json", "tokenizer*", "special_tokens_map.json",
+    "added_tokens.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "chat_template.*",
+)  # fmt: skip
+_GGUF = "is a GGUF checkpoint, which is not supported; use the model's safetensors release"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    folder: Path  # holds config.json
+    files: tuple[Path, ...]  # the weights
+
+    def identity(self) -> str:
+        """Changes when the weights do: it covers each file's size, time and samples of its bytes."""
+        digest = hashlib.sha256((self.folder / "config.json").read_bytes())
+        for path in self.files:
+            stat = path.stat()
+            digest.update(repr((path.name, stat.st_size, stat.st_mtime_ns)).encode())
+            with path.open("rb", buffering=0) as file:
+                for offset in range(0, stat.st_size, max(4096, stat.st_size // 16)):
+                    digest.update(os.pread(file.fileno(), 4096, offset))
+        return digest.hexdigest()
+
+
+def local_path(model: str | os.PathLike[str]) -> Path | None:
+    """The folder or file that `model` names, or None if it is a hub name."""
+    path = Path(model).expanduser()
+    if str(model) and os.path.exists(path):
+        return Path(os.path.abspath(path))
+    if isinstance(model, str) and model[:1] not in "./~" and model.count("/") < 2:
+        return None
+    raise CheckpointError(f"no checkpoint at {str(model)!r}: the path does not exist")
+
+
+def locate(
+    model: str | os.PathLike[str], revision: str | None = None, *, with_code: bool = False
+) -> Checkpoint:
+    """The checkpoint that `model` names, downloaded first if need be."""
+    path = local_path(model)
+    if path is None:
+        path = download(str(model), revision, with_code=with_code)
+    if path.suffix == ".gguf":
+        raise CheckpointError(f"{path} {_GGUF}")
+    folder = path if path.is_dir() else path.parent
+    entry = _entry_file(str(model), os.listdir(folder)) if path.is_dir() else path.name
+    if not (folder / "config.json").is_file():
+        raise CheckpointError(f"{folder} has no config.json; copy the model's beside its weights")
+    files = tuple(folder / name for name in weight_files(folder, entry))
+    for file in files:
+        if not file.is_file():
+            raise CheckpointError(f"the shard {file} is missing; download the checkpoint again")
+    return Checkpoint(str(model), folder, files)
+
+
+def download(
+    name: str, revision: str | None, *, with_code: bool = False, weights: bool = True
+) -> Path:
+    """Fetch the files that are needed and no others. A cached model needs no network."""
+    small = [*_SMALL_FILES, *["*.py"] * with_code]
+    with hub_errors_explained(name):
+        folder = _snapshot(name, revision, small)
+        if not weights and (folder / "config.json").exists():
+            return folder
+        entry = hub_entry_file(name, revision, folder)
+        return _snapshot(name, folder.name, [*small, *weight_files(folder, entry)])
+
+
+def hub_entry_file(name: str, revision: str | None, snapshot: Path) -> str:
+    """Which of WEIGHT_FILES a repository is read from. The hub is asked only when in doubt."""
+    cached = os.listdir(snapshot) if snapshot.is_dir() else []
+    if any(entry in cached for entry in WEIGHT_FILES[:3]):
+        return _entry_file(name, cached)
+    try:
+        return _entry_file(name, hub.list_repo_files(name, revision=revision))
+    except Exception:  # offline, in any of the HTTP client's ways
+        if WEIGHT_FILES[3] in cached:
+            return WEIGHT_FILES[3]
+        raise
+
+
+def _snapshot(name: str, revision: str | None, patterns: list[str]) -> Path:
+    options: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": ["*/*"]}
+    return Path(hub.snapshot_download(name, revision=revision, **options))
+
+
+@contextmanager
+def hub_errors_explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except hub_errors.GatedRepoError:
+        raise CheckpointError(
+            f"{name} is a gated repository: accept its terms at https://huggingface.co/{name}, "
+            "then run `hf auth login` or set HF_TOKEN"
+        ) from None
+    except hub_errors.RevisionNotFoundError:
+        raise CheckpointError(f"{name} has no such revision on the hub") from None
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise CheckpointError(
+            f"no checkpoint named {name!r}: it is not a local path, and it could not be fetched "
+            f"from the hub ({reason}). Check the name, the network and, if it is private, HF_TOKEN"
+        ) from error
+
+
+def _entry_file(model: str, names: Collection[str]) -> str:
+    for entry in WEIGHT_FILES:
+        if entry in names:
+            return entry
+    others = [name for name in names if name.endswith(".safetensors") and "/" not in name]
+    if len(others) == 1 and "-of-" not in others[0]:
+        return others[0]
+    if any(name.endswith(".gguf") for name in names):
+        raise CheckpointError(f"{model} {_GGUF}")
+    raise CheckpointError(f"{model} holds no weights: expected one of {', '.join(WEIGHT_FILES)}")
+
+
+def weight_files(folder: Path, entry: str) -> list[str]:
+    """The shards that an index names, or the single file itself."""
+    if not entry.endswith(".index.json"):
+        return [entry]
+    try:
+        names = sorted(set(json.loads((folder / entry).read_bytes())["weight_map"].values()))
+        outside = [name for name in names if Path(name).is_absolute() or ".." in Path(name).parts]
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise CheckpointError(f"cannot read the index {folder / entry}: {error!r}") from None
+    if outside:
+        raise CheckpointError(f"the index {folder / entry} points outside its folder: {outside[0]}")
+    return names

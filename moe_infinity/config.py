@@ -1,0 +1,107 @@
+"""The one validated, frozen config."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeAlias
+
+import platformdirs
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    ValidationError,
+)
+
+from moe_infinity.errors import ConfigError, explain
+
+
+def _device_name(value: object) -> str:
+    name = f"cuda:{value}" if str(value).isdecimal() else str(value)
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", name):
+        raise ValueError("should be 'auto', 'cpu', 'cuda' or 'cuda:N'")
+    return name
+
+
+def _dtype_name(value: object) -> str:
+    return str(value).removeprefix("torch.")
+
+
+Ratio = Annotated[float, Field(gt=0, le=1)]
+UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+DType = Annotated[Literal["bfloat16", "float16", "float32"], BeforeValidator(_dtype_name)]
+ConfigSource: TypeAlias = "Config | Mapping[str, Any] | str | os.PathLike[str] | None"
+
+
+class Config(BaseModel):
+    """Each description is also the help text of the key's command-line flag."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    memory_limit: Annotated[ByteSize, Field(gt=0)] | None = Field(
+        None, description="Bound on the whole process's resident memory, such as 1.5GiB."
+    )
+    host_memory_ratio: Ratio = Field(
+        0.9, description="Share of the available memory to use when there is no limit."
+    )
+    device: Annotated[str, BeforeValidator(_device_name)] = Field(
+        "auto", description="auto, cpu, cuda, cuda:N, or just N."
+    )
+    device_memory_ratio: Ratio = Field(0.9, description="Share of the GPU's free memory to use.")
+    offload_path: UserPath | None = Field(None, description="Folder for the packed weight store.")
+    dtype: DType | None = Field(
+        None, description="Type of KV memory and logits: bfloat16, float16 or float32."
+    )
+    quantize: Literal["int8", "int4"] | None = Field(
+        None, description="int8 or int4: a smaller, lossy store."
+    )
+    prefetch: bool = Field(True, description="Load predicted experts ahead: true or false.")
+    trace_path: UserPath | None = Field(None, description="File that keeps activation traces.")
+    trace_capacity: int = Field(1000, ge=0, description="How many traces are kept.")
+    num_threads: Annotated[int, Field(gt=0, le=1024)] | None = Field(
+        None, description="Compute threads."
+    )
+    max_batch_size: int = Field(64, gt=0, le=4096, description="Most sequences in one step.")
+    max_input_len: PositiveInt | None = Field(None, description="Most tokens in a prompt.")
+    max_output_len: PositiveInt | None = Field(None, description="Most new tokens in an answer.")
+    tensor_parallel_size: PositiveInt = Field(1, description="Ranks that share the model.")
+    revision: str | None = Field(None, description="Branch, tag or commit of a hub checkpoint.")
+    trust_remote_code: bool = Field(False, description="Run the checkpoint's own Python code.")
+
+    @classmethod
+    def parse(cls, source: ConfigSource = None, **overrides: object) -> Self:
+        """From nothing, a mapping, or the path of a JSON file."""
+        if isinstance(source, Config):
+            values = source.given()
+        elif isinstance(source, str | os.PathLike):
+            values = _read_json(Path(source).expanduser())
+        else:
+            values = {} if source is None else source  # type: ignore[assignment]
+        if not isinstance(values, Mapping):
+            raise ConfigError(f"a config maps keys to values; got a {type(values).__name__}")
+        try:
+            return cls.model_validate({**values, **overrides})
+        except ValidationError as error:
+            raise ConfigError(explain(error, "config key", cls.model_fields)) from None
+
+    def given(self) -> dict[str, Any]:
+        """The keys that the user set, as JSON values."""
+        return self.model_dump(mode="json", exclude_unset=True)
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise ConfigError(f"cannot read the config file {path}: {error}") from None
+
+
+def cache_folder() -> Path:
+    """Where this project keeps what it can build again: stores, tools, benchmark peers."""
+    return platformdirs.user_cache_path("moe-infinity")

@@ -1,0 +1,59 @@
+"""Errors whose message is meant for the user. Each is also the built-in one would expect."""
+
+import difflib
+from collections.abc import Iterable
+
+from pydantic import ValidationError
+
+
+class MoEError(Exception):
+    """The base of every error that this project raises on purpose."""
+
+
+class ConfigError(MoEError, ValueError):
+    """A config key or value is wrong."""
+
+
+class MemoryLimitError(ConfigError):
+    """The work does not fit in `memory_limit`."""
+
+
+class CheckpointError(MoEError, OSError, ValueError):
+    """A checkpoint is missing, damaged or of a kind that is not supported."""
+
+
+class StorageError(MoEError, OSError):
+    """Weights, a store or a trace could not be read or written."""
+
+
+class RequestError(MoEError, ValueError):
+    """One request is invalid. Others are not affected."""
+
+
+class OverloadedError(MoEError):
+    """The queue is full. The same request may succeed later."""
+
+
+class CancelledError(MoEError):
+    """The client left, or the request's deadline passed."""
+
+
+class StoppedError(MoEError, RuntimeError):
+    """The model is closed, or is closing."""
+
+
+def explain(error: ValidationError, noun: str, known: Iterable[str]) -> str:
+    """One line for pydantic's report, in which an unknown name comes with the nearest known one."""
+    names = list(known)
+    problems = []
+    for problem in error.errors(include_url=False):
+        name = str(problem["loc"][0]) if problem["loc"] else ""
+        reason = problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "extra_forbidden":
+            nearest = difflib.get_close_matches(name[:80], names, n=1, cutoff=0)[0]
+            problems.append(f"unknown {noun} {name!r:.80}; the nearest known one is {nearest!r}")
+        elif name:
+            problems.append(f"{noun} {name!r}: {reason} (got {problem['input']!r:.80})")
+        else:
+            problems.append(reason)
+    return "; ".join(problems[:5])

@@ -1,0 +1,118 @@
+/* Rotary embedding, writes to paged KV memory, and attention for sequences that add one token. */
+#include "core.h"
+
+#include <stdlib.h>
+
+/* One layer's keys or values, [page][head][position][D]. Strides count bytes. */
+typedef struct {
+    uint8_t *data;
+    int64_t type, heads, page_size, width, page_stride, head_stride;
+} pages;
+
+/* Rotate the first `heads` heads of each row of x[T, stride] in place; cos and sin are [T, D]. */
+void moe_rotate(float *x, int64_t tokens, int64_t stride, int64_t heads, int64_t width,
+                const float *cos, const float *sin) {
+    int64_t half = width / 2;
+    for (int64_t t = 0; t < tokens; t++, cos += width, sin += width) {
+        for (int64_t h = 0; h < heads; h++) {
+            float *restrict a = x + t * stride + h * width, *restrict b = a + half;
+            for (int64_t i = 0; i < half; i++) {
+                float first = a[i], second = b[i];
+                a[i] = first * cos[i] - second * sin[i];
+                b[i] = second * cos[half + i] + first * sin[half + i];
+            }
+        }
+    }
+}
+
+/* Both round to nearest, ties to even. */
+INLINE uint16_t to_bf16(float v) {
+    uint32_t bits = to_bits(v);
+    return v != v ? 0x7fc0 : (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+}
+
+INLINE uint16_t to_f16(float v) {
+    uint32_t sign = to_bits(v) >> 16 & 0x8000, bits = to_bits(v) & 0x7fffffff;
+    if (v != v) return 0x7e00;
+    if (fabsf(v) >= 65520.0f) return sign | 0x7c00;
+    if (fabsf(v) < 0x1p-14f) return sign | (to_bits(fabsf(v) + 0.5f) & 0x7ff);
+    return sign | (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+}
+
+static uint8_t *position_in(const pages *p, int64_t page, int64_t head, int64_t position) {
+    int64_t row_bytes = p->width * (p->type == F32 ? 4 : 2);
+    return p->data + page * p->page_stride + head * p->head_stride + position * row_bytes;
+}
+
+/* Write x[head][t] to slots[t], which is page * page_size + position. Strides count floats. */
+void moe_store(const pages *p, const float *x, int64_t head_stride, int64_t token_stride,
+               const int64_t *slots, int64_t tokens) {
+    int64_t width = p->width;
+    for (int64_t t = 0; t < tokens; t++) {
+        for (int64_t h = 0; h < p->heads; h++) {
+            const float *from = x + h * head_stride + t * token_stride;
+            uint16_t *to = (void *)position_in(p, slots[t] / p->page_size, h, slots[t] % p->page_size);
+            if (p->type == F32) memcpy(to, from, 4 * width);
+            else if (p->type == BF16) for (int64_t i = 0; i < width; i++) to[i] = to_bf16(from[i]);
+            else for (int64_t i = 0; i < width; i++) to[i] = to_f16(from[i]);
+        }
+    }
+}
+
+/* Positions [first, end) of one head of one sequence, as far as `first`'s page holds them. */
+static matrix page_matrix(const pages *p, const int64_t *table, int64_t head, int64_t first,
+                          int64_t end) {
+    int64_t position = first % p->page_size;
+    return (matrix){.encoding = p->type, .rows = MIN(end - first, p->page_size - position),
+                    .cols = p->width, .data = position_in(p, table[first / p->page_size], head, position)};
+}
+
+/* The `group` query heads that share KV head `head`, over positions [begin, end). */
+static int attend_head(const pages *keys, const pages *values, const int64_t *table, int64_t head,
+                       int64_t begin, int64_t end, int64_t group, const float *const *queries,
+                       float scale, const float *sinks, float *out) {
+    int64_t length = end - begin;
+    float *scores = malloc(group * length * sizeof(float)), *rows[group], *outs[group], totals[group];
+    if (!scores) return 1;
+    for (int64_t g = 0; g < group; g++) rows[g] = scores + g * length, outs[g] = out + g * values->width;
+    matrix m;
+    for (int64_t at = begin; at < end; at += m.rows) {
+        m = page_matrix(keys, table, head, at, end);
+        active_isa->multiply(&(product){&m, group, queries, rows, at - begin, 0}, 0, m.rows);
+    }
+    for (int64_t i = 0; i < group * length; i++) scores[i] *= scale;
+    for (int64_t g = 0; g < group; g++)
+        totals[g] = active_isa->exponentiate(rows[g], length, sinks ? sinks[g] : -INFINITY);
+    memset(out, 0, group * values->width * sizeof(float));
+    for (int64_t at = begin; at < end; at += m.rows) {
+        m = page_matrix(values, table, head, at, end);
+        active_isa->accumulate(&(product){&m, group, (const float **)rows, outs, 0, 0}, 0, m.cols);
+        for (int64_t g = 0; g < group; g++) rows[g] += m.rows;
+    }
+    for (int64_t g = 0; g < group; g++)
+        for (int64_t i = 0; i < values->width; i++) outs[g][i] /= totals[g];
+    free(scores);
+    return 0;
+}
+
+/* out[s][head] = attention of q[head][s] over the last `window` (0: all) of lengths[s] positions,
+ * whose pages are tables[s]. Returns 1 when memory ran out. */
+int moe_attend(const pages *keys, const pages *values, const float *q, int64_t heads,
+               int64_t head_stride, int64_t token_stride, const int64_t *tables,
+               int64_t table_stride, const int64_t *lengths, int64_t sequences, int64_t window,
+               float scale, const float *sinks, float *out, int64_t threads) {
+    int64_t group = heads / keys->heads;
+    int failed = 0;
+#pragma omp parallel for schedule(dynamic) num_threads(threads) reduction(| : failed)
+    for (int64_t task = 0; task < sequences * keys->heads; task++) {
+        int64_t s = task / keys->heads, head = task % keys->heads;
+        const float *queries[group];
+        for (int64_t g = 0; g < group; g++)
+            queries[g] = q + (head * group + g) * head_stride + s * token_stride;
+        failed |= attend_head(keys, values, tables + s * table_stride, head,
+                              window ? MAX(0, lengths[s] - window) : 0, lengths[s], group, queries,
+                              scale, sinks ? sinks + head * group : 0,
+                              out + task * group * values->width);
+    }
+    return failed;
+}

@@ -1,0 +1,44 @@
+/* x86-64 with AVX2, FMA and F16C. isa_portable.c says what each primitive means. */
+#ifdef __x86_64__
+#include <immintrin.h>
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
+#else
+#pragma GCC target("avx2,fma,f16c")
+#endif
+
+#define LANES 8
+#include "vector.h"
+
+INLINE __m128i load16(const uint8_t *p) { return _mm_loadu_si128((const void *)p); }
+INLINE vec madd(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE ivec widen_i8(const uint8_t *p) { return (ivec)_mm256_cvtepi8_epi32(_mm_loadu_si64(p)); }
+INLINE uvec widen_u16(const uint8_t *p) { return (uvec)_mm256_cvtepu16_epi32(load16(p)); }
+INLINE vec widen_f16(const uint8_t *p) { return _mm256_cvtph_ps(load16(p)); }
+INLINE bytes nibbles(const uint8_t *p, int part) { return (bytes)((uvec)load(p) >> 4 * part) & 15; }
+
+INLINE bytes lookup(const uint8_t *table, bytes index) {
+    return (bytes)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load16(table)), (__m256i)index);
+}
+
+INLINE bytes zip_low(bytes a, bytes b) {
+    return (bytes)_mm256_unpacklo_epi8((__m256i)a, (__m256i)b);
+}
+
+INLINE bytes zip_high(bytes a, bytes b) {
+    return (bytes)_mm256_unpackhi_epi8((__m256i)a, (__m256i)b);
+}
+
+INLINE quad sums(vec a, vec b, vec c, vec d) {
+    __m256 halves = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
+    return _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
+}
+
+#define ISA isa_avx2
+#define ISA_NAME "avx2"
+#include "isa.h"
+
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
+#endif

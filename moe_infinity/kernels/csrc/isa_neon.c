@@ -1,0 +1,36 @@
+/* 64-bit Arm. isa_portable.c says what each primitive means. */
+#ifdef __aarch64__
+#include <arm_neon.h>
+
+#define LANES 4
+#include "vector.h"
+
+INLINE vec madd(vec a, vec b, vec c) { return vfmaq_f32(c, a, b); }
+
+INLINE ivec widen_i8(const uint8_t *p) {
+    return vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_u32(vdup_n_u32(u32_at(p, 0))))));
+}
+
+INLINE uvec widen_u16(const uint8_t *p) { return vmovl_u16(vreinterpret_u16_u8(vld1_u8(p))); }
+INLINE vec widen_f16(const uint8_t *p) { return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(p))); }
+
+INLINE bytes nibbles(const uint8_t *p, int part) {
+    bytes both = vld1q_u8(p + part % 2 * 16);
+    return part / 2 ? both >> 4 : both & 15;
+}
+
+INLINE bytes lookup(const uint8_t *table, bytes index) {
+    return vqtbl1q_u8(vld1q_u8(table), index);
+}
+
+INLINE bytes zip_low(bytes a, bytes b) { return vzip1q_u8(a, b); }
+INLINE bytes zip_high(bytes a, bytes b) { return vzip2q_u8(a, b); }
+
+INLINE quad sums(vec a, vec b, vec c, vec d) {
+    return vpaddq_f32(vpaddq_f32(a, b), vpaddq_f32(c, d));
+}
+
+#define ISA isa_neon
+#define ISA_NAME "neon"
+#include "isa.h"
+#endif

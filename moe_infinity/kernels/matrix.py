@@ -1,0 +1,167 @@
+"""A weight matrix as encoded bytes. The cache moves them; only the kernels know what they mean."""
+
+import struct
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+
+import torch
+
+BLOCK = 64  # weights of a row that are decoded together
+GROUP = 4  # rows of a packed matrix that share a list of exceptions
+SCALE_GROUP = 32  # weights that share a scale in int8, int4 and MXFP4
+
+
+class Encoding(IntEnum):
+    """The numbers are those of csrc/core.h. Stores hold the names."""
+
+    F32 = 0
+    BF16 = 1
+    F16 = 2
+    PACKED = 3
+    INT8 = 4
+    INT4 = 5
+    FP8 = 6
+    MXFP4 = 7
+    GPTQ = 8
+    E8M0 = 9  # a power of two in one byte; only ever a scale
+
+
+FLOAT_TYPES = {
+    Encoding.F32: torch.float32,
+    Encoding.BF16: torch.bfloat16,
+    Encoding.F16: torch.float16,
+}
+FLOAT_ENCODINGS = {dtype: encoding for encoding, dtype in FLOAT_TYPES.items()}
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+@dataclass(frozen=True, slots=True)
+class Matrix:
+    """The shape and encoding of a row-major matrix, whose bytes lie in up to four parts: data,
+    scales, zero points, and each row's group. docs/storage.md describes each layout."""
+
+    encoding: Encoding
+    rows: int
+    cols: int
+    transposed: bool = False  # rows are inputs, not outputs
+    scale_type: Encoding = Encoding.F32
+    scale_rows: int = 1  # FP8 and GPTQ: the block of weights that shares a scale
+    scale_cols: int = 1
+    zero_offset: int = 0  # GPTQ: added to each stored zero point
+
+    @property
+    def inputs(self) -> int:
+        return self.rows if self.transposed else self.cols
+
+    @property
+    def outputs(self) -> int:
+        return self.cols if self.transposed else self.rows
+
+    def part_sizes(self) -> tuple[int, ...]:
+        """Bytes in each part. A packed matrix's exceptions come on top."""
+        count = self.rows * self.cols
+        scales = ceil_div(self.rows, self.scale_rows) * ceil_div(self.cols, self.scale_cols)
+        scale_size = FLOAT_TYPES.get(self.scale_type, torch.uint8).itemsize
+        match self.encoding:
+            case Encoding.PACKED:
+                return (count * 3 // 2 + 16 + 4 * (ceil_div(self.rows, GROUP) + 1),)
+            case Encoding.INT8:
+                return count, 2 * count // SCALE_GROUP
+            case Encoding.INT4:
+                return count // 2, 2 * count // SCALE_GROUP
+            case Encoding.FP8:
+                return count, scales * scale_size
+            case Encoding.MXFP4:
+                return count // 2, count // SCALE_GROUP
+            case Encoding.GPTQ:
+                return count // 2, scales * scale_size, scales // 2, 4 * self.rows
+            case _:
+                return (count * FLOAT_TYPES[self.encoding].itemsize,)
+
+    def check(self, sizes: tuple[int, ...]) -> None:
+        """Raise ValueError unless the kernels would stay inside parts of these sizes."""
+        if min(self.rows, self.cols, self.scale_rows, self.scale_cols) < 1:
+            raise ValueError(f"{self} has an empty dimension")
+        if self.encoding is Encoding.E8M0 or self.scale_type not in (*FLOAT_TYPES, Encoding.E8M0):
+            raise ValueError(f"{self} is no encoding of weights")
+        row_step, col_step = _SHAPE_STEPS.get(self.encoding, (1, 1))
+        if self.rows % row_step or self.cols % col_step:
+            raise ValueError(f"{self} needs a shape in multiples of [{row_step}, {col_step}]")
+        expected = self.part_sizes()
+        if self.encoding is Encoding.GPTQ:
+            if self.scale_cols != 1 or self.scale_type not in FLOAT_TYPES:
+                raise ValueError(f"{self} needs one floating-point scale per column and group")
+            expected = expected[: max(len(sizes), 3)]  # the rows' groups are optional
+        if self.encoding is Encoding.PACKED and len(sizes) == 1 and sizes[0] >= expected[0]:
+            return
+        if sizes != expected:
+            raise ValueError(f"{self} needs parts of {expected} bytes, not {sizes}")
+
+
+_SHAPE_STEPS = {
+    Encoding.PACKED: (1, BLOCK),
+    Encoding.INT8: (1, BLOCK),
+    Encoding.INT4: (1, BLOCK),
+    Encoding.MXFP4: (1, SCALE_GROUP),
+    Encoding.GPTQ: (8, 8),
+}
+_C_MATRIX = struct.Struct("13q")
+
+
+@dataclass(frozen=True, slots=True)
+class Placed:
+    """A matrix, and where its parts lie in some buffer."""
+
+    matrix: Matrix
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        self.matrix.check(self.sizes)
+        if len(self.offsets) != len(self.sizes) or min(self.offsets) < 0:
+            raise ValueError(f"{self.matrix} has parts at {self.offsets}")
+
+    @property
+    def end(self) -> int:
+        return max(map(sum, zip(self.offsets, self.sizes, strict=True)))
+
+    def parts(self, buffer: torch.Tensor) -> list[torch.Tensor]:
+        return [buffer[at : at + size] for at, size in zip(self.offsets, self.sizes, strict=True)]
+
+    def describe(self, address: int) -> bytes:
+        """The C core's `matrix` struct, for a buffer at `address`."""
+        m = self.matrix
+        pointers = [address + offset for offset in self.offsets] + [0] * (4 - len(self.offsets))
+        shape = m.encoding, m.rows, m.cols, m.transposed
+        scaling = m.scale_type, m.scale_rows, m.scale_cols, m.zero_offset
+        return _C_MATRIX.pack(*shape, *scaling, self.sizes[0], *pointers)
+
+
+@dataclass(frozen=True, eq=False)
+class Weights:
+    """Matrices in memory: a linear layer's, side by side, or an expert's, `down` last."""
+
+    buffer: torch.Tensor  # uint8
+    placed: tuple[Placed, ...]
+
+    @cached_property
+    def described(self) -> bytes:
+        if max(placed.end for placed in self.placed) > len(self.buffer):
+            raise ValueError("a matrix reaches past the end of its buffer")
+        return b"".join(placed.describe(self.buffer.data_ptr()) for placed in self.placed)
+
+    @cached_property
+    def inputs(self) -> int:
+        return self.placed[0].matrix.inputs
+
+    @cached_property
+    def outputs(self) -> int:
+        return sum(placed.matrix.outputs for placed in self.placed)
+
+    def split_expert(self) -> tuple["Weights", "Weights"]:
+        """The projections before the activation, and the one after it."""
+        return Weights(self.buffer, self.placed[:-1]), Weights(self.buffer, self.placed[-1:])

@@ -1,0 +1,50 @@
+"""The kernels in plain torch: the oracle for the C core, and the fallback without it.
+
+Shapes, here and throughout: T tokens, H hidden size, I expert width, E experts, K experts per
+token, D head size, S sequences, V vocabulary.
+"""
+
+from collections.abc import Mapping
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moe_infinity.kernels.decode import decode
+from moe_infinity.kernels.matrix import Weights
+
+
+class Kernels:
+    """What the models need of a set of kernels. Subclasses give the same results faster."""
+
+    name = "torch reference"
+
+    def linear(self, x: Tensor, weights: Weights, bias: Tensor | None = None) -> Tensor:
+        """[..., inputs] -> [..., outputs]"""
+        matrices = (decode(p.matrix, p.parts(weights.buffer)) for p in weights.placed)
+        y = torch.cat([F.linear(x, matrix.to(x.dtype)) for matrix in matrices], dim=-1)
+        return y if bias is None else y + bias
+
+    def experts(
+        self,
+        x: Tensor,  # [T, H]
+        routes: Tensor,  # [T, K]
+        ready: Mapping[int, Weights],
+        outputs: Tensor,  # [T, K, H]
+        shares: Tensor | None = None,  # [T, K]
+    ) -> Tensor | None:
+        """Fill `outputs` wherever `routes` names a ready SwiGLU expert.
+
+        Pass `shares` with the last experts of a layer, to get the weighted sum, [T, H].
+        """
+        for expert, weights in ready.items():
+            token, choice = torch.where(routes == expert)
+            gate_up, down = weights.split_expert()
+            gate, up = self.linear(x[token], gate_up).chunk(2, dim=-1)
+            outputs[token, choice] = self.linear(F.silu(gate) * up, down)
+        return None if shares is None else mix(outputs, shares)
+
+
+def mix(outputs: Tensor, shares: Tensor) -> Tensor:
+    """[T, K, H] weighted by [T, K] -> [T, H]"""
+    return torch.bmm(shares[:, None].to(outputs.dtype), outputs)[:, 0]

@@ -1,0 +1,1 @@
+"""Stock transformers modules, with their large weights hollowed out and served by the cache."""

@@ -1,0 +1,176 @@
+"""A model that is ready to run, with everything that it owns."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any, Self
+
+import torch
+from transformers import PreTrainedModel
+
+from moe_infinity.checkpoint.locate import Checkpoint, locate
+from moe_infinity.checkpoint.tensors import read_headers
+from moe_infinity.config import Config, cache_folder
+from moe_infinity.errors import ConfigError, StoppedError
+from moe_infinity.kernels import native
+from moe_infinity.models.assemble import attach_dense, attach_experts, load_small
+from moe_infinity.models.dense import DiskTable, Projection, Resident, Streamed, load_resident
+from moe_infinity.models.fusion import fuse
+from moe_infinity.models.inventory import Bank, Linear
+from moe_infinity.models.plan import Plan
+from moe_infinity.models.skeleton import build_skeleton
+from moe_infinity.offload.budget import Budget
+from moe_infinity.offload.memory import available_cores, mib
+from moe_infinity.offload.pager import Group, Pager
+from moe_infinity.offload.source import CheckpointSource, Source
+from moe_infinity.offload.store import Store, store_path
+from moe_infinity.offload.trace import TraceBook
+
+log = logging.getLogger(__name__)
+
+_BUILDING = threading.Lock()  # transformers changes torch's default type while it builds a model
+_MEMORY_BOUND_TOKENS = 8  # up to so many tokens in a step, reading weights outlasts multiplying
+
+
+class LoadedModel:
+    """One step runs at a time: hold `lock`."""
+
+    def __init__(self, checkpoint: Checkpoint, config: Config) -> None:
+        self.checkpoint, self.config = checkpoint, config
+        self.lock = threading.RLock()
+        self.threads = config.num_threads or available_cores()
+        self.kernels = native.best_kernels()
+        self._seconds = {"memory": 0.0, "compute": 0.0}
+        with ExitStack() as resources:
+            with _BUILDING:
+                tensors = read_headers(checkpoint.files)
+                skeleton = build_skeleton(
+                    checkpoint.name, checkpoint.folder, tensors, config.trust_remote_code
+                )
+                self.plan = plan = Plan.of(skeleton, config)
+                plan.check()
+                self.module: PreTrainedModel = load_small(skeleton, plan.inventory, checkpoint.folder)
+            self.footprint = plan.footprint
+            origin = resources.enter_context(contextlib.closing(CheckpointSource(checkpoint.files)))
+            source = self._open_store(origin, resources) if plan.stored else origin
+            self.pager = self._start_pager(source, resources)
+            self._attach(origin, source)
+            origin.reader.drop_cached_pages()
+            self.budget = Budget(plan.limit, self.pager.cache, plan.reserved)
+            self.budget.require(self.footprint.least_bytes(plan.context), "this model")
+            self.pager.warm()
+            self._finalizer = weakref.finalize(self, resources.pop_all().close)
+        log.info("Loaded %s: %s", checkpoint.name, self._summary())
+
+    @classmethod
+    def load(cls, model: str | os.PathLike[str], config: Config) -> Self:
+        if config.device.startswith("cuda") or config.tensor_parallel_size > 1:
+            raise ConfigError("only one rank on the CPU is supported")
+        return cls(locate(model, config.revision, with_code=config.trust_remote_code), config)
+
+    def _open_store(self, origin: CheckpointSource, resources: ExitStack) -> Source:
+        folder = self.config.offload_path or cache_folder() / "stores"
+        path = store_path(folder, self.checkpoint, self.config.quantize or "lossless")
+        store = Store(path, self.checkpoint.identity(), self.plan.inventory.items, origin)
+        return resources.enter_context(contextlib.closing(store))
+
+    def _start_pager(self, source: Source, resources: ExitStack) -> Pager:
+        config, banks = self.config, self.plan.inventory.banks
+        experts = max((len(bank.items) for bank in banks), default=0)
+        traces = TraceBook(len(banks), experts, config.trace_capacity, config.trace_path)
+        groups = [Group(layer.items, isinstance(layer, Bank)) for layer in self.plan.paged]
+        pager = Pager(groups, source, self.plan.limit, traces, config.prefetch)
+        resources.callback(traces.save)
+        resources.callback(pager.cache.close)
+        return pager
+
+    def _attach(self, origin: CheckpointSource, source: Source) -> None:
+        plan, kernels = self.plan, self.kernels
+        backings: dict[str, Projection | DiskTable] = {
+            path: DiskTable(origin, table) for path, table in plan.inventory.tables.items()
+        }
+        loaded = load_resident([layer.items for layer in plan.resident], source)
+        for linear, weights in zip(plan.resident, loaded, strict=True):
+            backings[linear.path] = Resident(kernels, weights)
+        for at, layer in enumerate(plan.paged):
+            if isinstance(layer, Linear):
+                backings[layer.path] = Streamed(kernels, self.pager, at)
+        attach_dense(self.module, backings)
+        banks = {at: layer for at, layer in enumerate(plan.paged) if isinstance(layer, Bank)}
+        attach_experts(self.module, banks, self.pager, kernels)
+        if isinstance(kernels, native.NativeKernels):
+            fuse(self.module)
+
+    def _summary(self) -> str:
+        cache, budget = self.pager.cache, self.budget
+        streams = any(isinstance(layer, Linear) for layer in self.plan.paged)
+        return (
+            f"limit {mib(budget.limit)} = runtime {mib(budget.fixed - self.plan.dense_bytes)} + "
+            f"dense weights {mib(self.plan.dense_bytes)} + {mib(budget.limit - budget.fixed)} shared "
+            f"by KV ({self.footprint.kv_bytes / 1024:.0f} KiB a token) and the cache, which holds up "
+            f"to {min(cache.capacity, cache.most_slots)} of {len(self.pager.layouts)} "
+            f"{'experts and dense pieces' if streams else 'experts'} of {mib(cache.slot_size)}. "
+            f"Kernels: {self.kernels.name}, {self.threads} threads."
+        )
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Hold the model, for one step or many, on this thread."""
+        with self.lock, torch.no_grad():
+            if not self._finalizer.alive:
+                raise StoppedError("the model is closed")
+            before = torch.get_num_threads()
+            if before != self.threads:
+                torch.set_num_threads(self.threads)
+            try:
+                yield
+            finally:
+                if before != self.threads:
+                    torch.set_num_threads(before)
+
+    @contextlib.contextmanager
+    def step(self, tokens: int, sequences: int) -> Iterator[None]:
+        """Around one forward pass."""
+        cache = self.pager.cache
+        cache.begin_step(tokens, sequences)
+        start = time.perf_counter() - cache.stats.stall_seconds
+        try:
+            yield
+        except BaseException:
+            self.pager.take_routes(1)  # half a step's routing belongs to no trace
+            raise
+        kind = "memory" if tokens <= _MEMORY_BOUND_TOKENS else "compute"
+        self._seconds[kind] += time.perf_counter() - cache.stats.stall_seconds - start
+
+    def stats(self) -> dict[str, Any]:
+        cache, budget = self.pager.cache, self.budget
+        counts = dataclasses.replace(cache.stats)
+        seconds = self._seconds | {"disk": counts.stall_seconds}
+        return dataclasses.asdict(counts) | {
+            "hit_rate": counts.hits / max(1, counts.hits + counts.misses),
+            "bottleneck": max(seconds, key=seconds.__getitem__) if any(seconds.values()) else None,
+            "kernels": self.kernels.name,
+            "traces": len(self.pager.traces),
+            "budget": {
+                "limit": budget.limit,
+                "fixed": budget.fixed,
+                "kv_and_activations": budget.lent,
+                "slots": min(cache.capacity, cache.most_slots),
+                "slot_size": cache.slot_size,
+                "experts": len(self.pager.layouts),
+            },
+        }
+
+    def close(self) -> None:
+        """Wait for the running step, save the traces, and free threads, files and weights."""
+        with self.lock:
+            self._finalizer()
+            for module in self.module.modules():
+                module.__dict__.pop("forward", None)
+                module._parameters.clear()

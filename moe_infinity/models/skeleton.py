@@ -1,0 +1,177 @@
+"""A model with no weights, and for each of its parameters, the checkpoint's tensors that fill it.
+
+The names come from transformers' own weight mappings, so a family needs no table here.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedModel
+from transformers import core_model_loading as loading
+from transformers.conversion_mapping import get_model_conversion_mapping
+
+from moe_infinity.checkpoint.matrices import StoredMatrix, Weight, find_weights, read_quantization
+from moe_infinity.checkpoint.tensors import StoredTensor
+from moe_infinity.errors import CheckpointError
+
+
+@dataclass
+class Origin:
+    """Where a parameter comes from: by source pattern, the checkpoint's weights in order."""
+
+    operations: list[Any]  # transformers' ConversionOps; none for a mere renaming
+    sources: dict[str | None, dict[str, Weight]] = field(default_factory=dict)
+
+    @property
+    def weights(self) -> dict[str, Weight]:
+        return {name: w for found in self.sources.values() for name, w in found.items()}
+
+    @property
+    def only(self) -> Weight | None:
+        """The one weight, if the parameter is nothing else."""
+        return None if self.operations else next(iter(self.weights.values()))
+
+
+@dataclass(frozen=True)
+class Skeleton:
+    name: str
+    model: PreTrainedModel  # on the meta device
+    origins: dict[str, Origin]
+
+    def origin(self, parameter: str) -> Origin:
+        if parameter not in self.origins:
+            raise CheckpointError(
+                f"{self.name} lacks the tensor for {parameter}; download the checkpoint again"
+            )
+        return self.origins[parameter]
+
+    def whole(self, parameter: str) -> Weight | None:
+        """A parameter's weight, if it can be read where it lies, with no conversion."""
+        weight, shape = self.origin(parameter).only, self.model.get_parameter(parameter).shape
+        if weight is not None and weight.shape != tuple(shape):
+            raise self._misshapen(parameter, weight.shape)
+        return weight if weight is not None and weight.stack is not None else None
+
+    def matrix(self, parameter: str) -> StoredMatrix:
+        weight = self.whole(parameter)
+        if weight is None:
+            raise self._converted(parameter)
+        return weight.matrix()
+
+    def stacked(self, parameter: str, transposed: bool) -> list[tuple[StoredMatrix, ...]]:
+        """For each expert of an [E, outputs, inputs] parameter (or [E, inputs, outputs]), the
+        matrices that lie side by side in it, whether the checkpoint stacks them or not."""
+        origin, (count, *shape) = self.origin(parameter), self.model.get_parameter(parameter).shape
+        kinds = [type(operation) for operation in origin.operations]
+        if kinds[:1] == [loading.MergeModulelist]:
+            columns = [self._per_expert(found, count) for found in origin.sources.values()]
+        else:
+            columns = [[w.matrix(e) for e in range(w.shape[0])] for w in origin.weights.values()]
+        flip = transposed
+        for operation in origin.operations:
+            if type(operation) is loading.Transpose and {operation.dim0, operation.dim1} == {1, 2}:
+                first = columns[0][0].matrix
+                flip ^= not (operation.check_dims and [first.outputs, first.inputs] == shape)
+            elif type(operation) is loading.Concatenate and operation.dim in (1, 2):
+                if (operation.dim == 2) != flip:
+                    raise self._converted(parameter)  # joined along their inputs
+            elif type(operation) is not loading.MergeModulelist:
+                raise self._converted(parameter)
+        experts = [tuple(m.flipped(flip) for m in row) for row in zip(*columns, strict=True)]
+        outputs, inputs = reversed(shape) if transposed else shape
+        for row in experts:
+            found = {(len(experts), len(row) * m.matrix.outputs, m.matrix.inputs) for m in row}
+            if found != {(count, outputs, inputs)}:
+                raise self._misshapen(parameter, max(found))
+        return experts
+
+    def _per_expert(self, found: Mapping[str, Weight], count: int) -> list[StoredMatrix]:
+        stem, _, leaf = re.split(r"\.(\d+)\.(?=\D*\d?\D*$)", next(iter(found)), maxsplit=1)
+        names = [f"{stem}.{expert}.{leaf}" for expert in range(max(count, len(found)))]
+        for name in names:
+            if name not in found:
+                raise CheckpointError(f"{self.name} lacks the tensor {name}; download it again")
+        return [found[name].matrix() for name in names]
+
+    def _converted(self, parameter: str) -> CheckpointError:
+        steps = ", ".join(type(step).__name__ for step in self.origin(parameter).operations)
+        return CheckpointError(
+            f"{self.name} is not supported: {parameter} cannot be read in place, as loading it "
+            f"takes {steps or 'a change of type'}"
+        )
+
+    def _misshapen(self, parameter: str, found: tuple[int, ...]) -> CheckpointError:
+        return CheckpointError(
+            f"{self.name} does not match its config.json: {parameter} should be "
+            f"{list(self.model.get_parameter(parameter).shape)}, but is {list(found)}"
+        )
+
+
+def build_skeleton(
+    name: str, folder: Path, tensors: Mapping[str, StoredTensor], trust_remote_code: bool
+) -> Skeleton:
+    weights = find_weights(tensors, read_quantization(folder))
+    config = _read_config(folder, trust_remote_code)
+    vars(config).pop("quantization_config", None)  # ours to handle, not transformers'
+    auto: Any = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    dtype = config.dtype
+    try:
+        with torch.device("meta"):
+            model = auto.from_config(config, trust_remote_code=trust_remote_code)
+    except ValueError as error:
+        reason = str(error).partition("\n")[0]
+        raise CheckpointError(f"{name} is not a model that generates text: {reason}") from None
+    model.config.dtype = dtype
+    return Skeleton(name, model, _trace_origins(model, weights))
+
+
+def _read_config(folder: Path, trust_remote_code: bool) -> Any:
+    path = folder / "config.json"
+    try:
+        raw = json.loads(path.read_bytes())
+        known = raw.get("model_type") in transformers.CONFIG_MAPPING
+        if known:
+            if not (trust_remote_code and "auto_map" in raw):
+                return transformers.CONFIG_MAPPING[raw["model_type"]].from_dict(raw)
+        elif "auto_map" in raw and not trust_remote_code:
+            raise ValueError("the model brings its own code; read it, then set trust_remote_code")
+        return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except Exception as error:  # each family validates its config in its own way
+        raise CheckpointError(f"cannot use {path}: {error}") from error
+
+
+def _trace_origins(model: PreTrainedModel, weights: Mapping[str, Weight]) -> dict[str, Origin]:
+    transforms = get_model_conversion_mapping(model)
+    renamings = [t for t in transforms if isinstance(t, loading.WeightRenaming)]
+    converters = [t for t in transforms if isinstance(t, loading.WeightConverter)]
+    by_pattern = {pattern: c for c in converters for pattern in c.source_patterns}
+    state, prefix = model.state_dict(), model.base_model_prefix
+    origins: dict[str, Origin] = {}
+    for name in sorted(weights, key=loading.dot_natural_key):
+        target, pattern = loading.rename_source_key(name, renamings, converters, prefix, state)
+        if target not in state:
+            target, pattern = loading.rename_source_key(name, [], [], prefix, state)
+        if target not in state:
+            continue  # such as a vision tower, or a head for speculative decoding
+        if pattern is None:
+            origins[target] = Origin([], {None: {name: weights[name]}})
+            continue
+        converter = by_pattern[pattern]
+        blank = Origin(converter.operations, {p: {} for p in converter.source_patterns})
+        origins.setdefault(target, blank).sources[pattern][name] = weights[name]
+        for other in converter.target_patterns[1:]:
+            origins[target.replace(converter.target_patterns[0], other)] = origins[target]
+    for origin in origins.values():
+        origin.sources = {pattern: found for pattern, found in origin.sources.items() if found}
+    for _ in range(2):  # a tied weight may be stored under any one of its names
+        for pair in model.all_tied_weights_keys.items():
+            for missing, present in (pair, reversed(pair)):
+                if present in origins:
+                    origins.setdefault(missing, origins[present])
+    return origins

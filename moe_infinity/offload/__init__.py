@@ -1,0 +1,1 @@
+"""Keep weights on disk, and bring each to memory just before it is needed."""

@@ -1,0 +1,54 @@
+"""One memory limit, shared: whatever KV memory and activations are not using holds experts."""
+
+from moe_infinity.errors import MemoryLimitError
+from moe_infinity.offload.cache import ExpertCache
+from moe_infinity.offload.memory import MIB, mib, resident_bytes, round_up, trim_heap
+
+# For what no estimate covers: library code paged in on first use, thread stacks, Python objects.
+MARGIN = 40 * MIB
+LEAST_SLOTS = 2  # one to compute on while another loads
+
+
+def too_small(limit: int, needed: int, what: str) -> MemoryLimitError:
+    enough = round_up(needed + 8 * MIB, 16 * MIB)  # a process's size varies a little between runs
+    return MemoryLimitError(
+        f"a memory_limit of {mib(limit)} is too small for {what}; {enough // MIB} MiB would do"
+    )
+
+
+class Budget:
+    """limit = fixed + lent + the cache's slots. There is one borrower at a time."""
+
+    def __init__(self, limit: int, cache: ExpertCache, reserved: int) -> None:
+        """`reserved` is memory that is not resident yet but may become so at any time."""
+        self.limit, self._cache, self._reserved = limit, cache, MARGIN + reserved
+        self.lent = 0
+        self.fixed = self._measure()
+        self.lendable = limit - self.fixed - LEAST_SLOTS * cache.slot_size
+        self._resize()
+
+    def _measure(self) -> int:
+        loading = self._cache.census()["loading"] * self._cache.slot_size
+        return resident_bytes() - self._cache.resident_bytes + loading + self._reserved
+
+    def remeasure(self, in_use: int = 0) -> None:
+        """Follow the rest of the process as it grows or shrinks. `in_use` of the loan is resident."""
+        self.fixed = self._measure() - in_use
+        self._resize()
+
+    def require(self, size: int, what: str) -> None:
+        """Raise unless a loan of `size` bytes could be made."""
+        if size > self.lendable:
+            raise too_small(self.limit, self.limit - self.lendable + size, what)
+
+    def lend(self, size: int, what: str = "this step") -> None:
+        """Make the loan `size` bytes. The cache has shrunk to make room when this returns."""
+        self.require(size, what)
+        if size < self.lent - 8 * MIB:
+            trim_heap()  # freed activations must leave before experts take their place
+        self.lent = size
+        self._resize()
+
+    def _resize(self) -> None:
+        slots = (self.limit - self.fixed - self.lent) // self._cache.slot_size
+        self._cache.resize(max(LEAST_SLOTS, slots))

@@ -1,0 +1,128 @@
+"""What a model's layers talk to: it ties the cache to its policy, the lookahead and the traces."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moe_infinity.kernels.matrix import Weights
+from moe_infinity.offload.cache import ExpertCache
+from moe_infinity.offload.memory import Arena
+from moe_infinity.offload.policy import ActivationPolicy
+from moe_infinity.offload.prefetch import Lookahead
+from moe_infinity.offload.source import Item, Source
+from moe_infinity.offload.trace import Trace, TraceBook
+
+PREDICTION_STEPS = 8  # the weight of similar requests' traces, in steps of this one's own
+_DENSE_AHEAD = 8  # pieces of streamed dense layers to have on their way
+
+Fetch = AbstractContextManager[Iterator[dict[int, Weights]]]
+
+
+@dataclass(frozen=True)
+class Group:
+    """The items that one module pages in: its experts, or the pieces of its one matrix."""
+
+    items: tuple[Item, ...]
+    routed: bool  # only some are needed at each step
+
+
+class Pager:
+    """A layer is an index into `groups`, and its items have consecutive keys."""
+
+    def __init__(
+        self, groups: Sequence[Group], source: Source, most_bytes: int, traces: TraceBook,
+        prefetch: bool,
+    ) -> None:  # fmt: skip
+        self.traces, self._prefetch = traces, prefetch
+        items = [item for group in groups for item in group.items]
+        ends = itertools.accumulate((len(group.items) for group in groups), initial=0)
+        self.keys = [range(*pair) for pair in itertools.pairwise(ends)]
+        self.layer_of = [layer for layer, keys in enumerate(self.keys) for _ in keys]
+        self.layouts = [source.layout(item) for item in items]
+        whole = len(items) * max((layout.size for layout in self.layouts), default=0)
+        self.cache = ExpertCache(
+            Arena(min(most_bytes, whole)),
+            self.layouts,
+            lambda key, buffer: source.read(items[key], buffer),
+            ActivationPolicy(self.layer_of),
+        )
+        routed = [layer for layer, group in enumerate(groups) if group.routed]
+        self._trace_row = {layer: row for row, layer in enumerate(routed)}
+        self._trace_width = traces.blank().shape[-1]
+        self._top_k = 1
+        self._routes: list[NDArray[np.int64]] = []
+        self._lookahead = Lookahead(self.cache)
+        self._guessed: list[int] = []
+        # Which layer ran after which, last time; at first, the order of the modules.
+        self._successor = [(layer + 1) % len(groups) for layer in range(len(groups))]
+        self._previous: int | None = None
+        self._streams_dense = len(routed) < len(groups)
+
+    @property
+    def wants_guesses(self) -> bool:
+        return self._prefetch and len(self.cache) < len(self.layouts)
+
+    def fetch(self, layer: int, counts: Mapping[int, int], tokens: int) -> Fetch:
+        """The keys of `counts`, which says how many of the step's `tokens` need each."""
+        self.cache.observe(layer, counts, tokens)
+        self._lookahead.score(layer, counts)
+        if self._previous is not None:
+            self._successor[self._previous] = layer
+        self._previous = layer
+        return self.cache.fetch(counts)
+
+    def look_ahead(
+        self, layer: int, guesses: Mapping[int, Sequence[Sequence[int]]] | None = None
+    ) -> None:
+        """Start on what comes after `layer`. `guesses` has each token's keys, for nearby layers."""
+        if guesses is not None:
+            self._guessed = [
+                key
+                for ahead, (target, ranked) in enumerate(guesses.items())
+                for key in self._lookahead.choose(target, ahead, ranked)
+            ]
+        certain: list[int] = []
+        for _ in range(_DENSE_AHEAD if self._streams_dense else 0):
+            layer = self._successor[layer]
+            if layer not in self._trace_row:
+                certain += self.keys[layer][: _DENSE_AHEAD - len(certain)]
+        self.cache.expect([*certain, *self._guessed][: self.cache.capacity // 2])
+
+    def note_routes(self, layer: int, routes: NDArray[np.int64]) -> None:
+        """[T, K] experts, for `take_routes`."""
+        self._top_k = routes.shape[1]
+        self._routes.append(routes + self._trace_row[layer] * self._trace_width)
+
+    def take_routes(self, rows: int) -> NDArray[np.int64]:
+        """All that was routed since the last call, as [rows, any] places in a trace's [L, E]."""
+        routes, self._routes = self._routes, []
+        parts = [r.reshape(rows, -1) for r in routes if r.size % rows == 0]
+        return np.concatenate(parts, axis=1) if parts else np.empty((rows, 0), dtype=np.int64)
+
+    def warm(self) -> None:
+        """Fill the cache, in the background, with what earlier requests used most."""
+        usual = self.traces.usual()
+        if usual is not None:
+            chances = self._chances(usual)
+            self.cache.suggest(chances.tolist(), PREDICTION_STEPS)
+            best = np.argsort(-chances)[: min(self.cache.capacity, np.count_nonzero(chances))]
+            self.cache.warm(np.sort(best).tolist())
+
+    def foresee(self, trace: Trace, sequences: int) -> None:
+        """Tell the policy what followed prompts that were routed like this one."""
+        if self.cache.capacity < len(self.layouts):
+            shares = self.traces.predict(trace)
+            if shares is not None:
+                self.cache.suggest(self._chances(shares).tolist(), PREDICTION_STEPS / sequences)
+
+    def _chances(self, shares: NDArray[np.float32]) -> NDArray[np.float64]:
+        """For each key, the chance that a token needs it."""
+        chances = np.ones(len(self.layouts))
+        for layer, row in self._trace_row.items():
+            keys = self.keys[layer]
+            chances[keys.start : keys.stop] = shares[row, : len(keys)] * self._top_k
+        return chances

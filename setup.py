@@ -1,0 +1,25 @@
+"""Builds the C core. Everything else about the package is in pyproject.toml."""
+
+import sys
+from glob import glob
+
+from setuptools import Extension, setup
+
+# On Linux the core shares libgomp, and so its threads, with torch. Apple's compiler has no OpenMP.
+OPENMP = ["-fopenmp"] if sys.platform == "linux" else []
+
+setup(
+    ext_modules=[
+        Extension(
+            "moe_infinity.kernels._core",
+            sources=sorted(glob("moe_infinity/kernels/csrc/*.c")),
+            depends=sorted(glob("moe_infinity/kernels/csrc/*.h")),
+            extra_compile_args=["-O3", "-g0", "-std=gnu11", "-ffp-contract=off", *OPENMP],
+            extra_link_args=OPENMP,
+            libraries=["m"],
+            py_limited_api=True,
+            optional=True,  # without a compiler, the torch reference runs and says so
+        )
+    ],
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)
