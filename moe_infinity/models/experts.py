@@ -64,6 +64,8 @@ class Experts:
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """[T, H], routed by [T, K] -> [T, H]"""
         x, routes, first = hidden_states, top_k_index, self._keys.start
+        if self._pager.skips_experts:
+            return torch.zeros_like(x)
         counts, complete = self._count(routes, top_k_weights)
         if not counts:
             return torch.zeros_like(x)

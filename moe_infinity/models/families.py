@@ -27,6 +27,8 @@ def _gated(act: Callable[[Tensor], Tensor]) -> Recipe:
 class Family:
     """Each method takes the module that holds the experts."""
 
+    rows_apart: ClassVar[bool] = True  # a row's routing does not depend on the batch's other rows
+
     def parameters(self, module: Any) -> list[str]:
         """The names, inside the module, of the weights that stay on disk."""
         raise NotImplementedError
@@ -144,6 +146,7 @@ class Nllb(Switch):
     reads the wrong mask and runs only experts 0 and 1; this one follows the probabilities."""
 
     projections = ("fc1", "fc2")
+    rows_apart = False  # its experts' capacity is shared by the whole batch
 
     def parameters(self, module: Any) -> list[str]:
         return [name for name in super().parameters(module) if name.startswith("expert_")]

@@ -38,6 +38,7 @@ class Pager:
         prefetch: bool,
     ) -> None:  # fmt: skip
         self.traces, self._prefetch = traces, prefetch
+        self.skips_experts = False  # for trials of the rest of the model: they all give zeros
         items = [item for group in groups for item in group.items]
         ends = itertools.accumulate((len(group.items) for group in groups), initial=0)
         self.keys = [range(*pair) for pair in itertools.pairwise(ends)]

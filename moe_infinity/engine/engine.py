@@ -1,0 +1,178 @@
+"""The step loop, on a thread of its own. Servers only adapt it."""
+
+import logging
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from moe_infinity.engine.flat import FlatRunner
+from moe_infinity.engine.limits import Limits
+from moe_infinity.engine.padded import PaddedRunner
+from moe_infinity.engine.probe import NotFlatError, flat_form
+from moe_infinity.engine.request import Request, Sequence, requests_of
+from moe_infinity.errors import CancelledError, OverloadedError, RequestError, StoppedError
+from moe_infinity.models.loaded import LoadedModel
+
+log = logging.getLogger(__name__)
+
+
+class Runner(Protocol):
+    """A way to batch sequences. Only the engine's thread calls it."""
+
+    waiting: deque[Sequence]
+    running: list[Sequence]
+    context: int  # the most tokens that one sequence can have
+
+    def step(self, report: Callable[[list[Sequence]], None]) -> None:
+        """Make progress, and `report` the sequences that moved after each forward pass.
+
+        A failure is put on the requests that it belongs to, and is not raised.
+        """
+
+    def remove(self, sequence: Sequence) -> None: ...
+
+    def rest(self) -> None:
+        """There is nothing to do: give back what memory can be spared."""
+
+    def stats(self) -> dict[str, int]: ...
+
+
+class Engine:
+    """Takes the model over. Every request that `submit` accepts is answered or failed."""
+
+    def __init__(self, model: LoadedModel, on_crash: Callable[[], None] = lambda: None) -> None:
+        self.model, self._on_crash = model, on_crash
+        config, eos = model.config, model.module.generation_config.eos_token_id
+        vocabulary = model.footprint.vocabulary
+        listed = [] if eos is None else [eos] if isinstance(eos, int) else eos
+        self.eos_tokens: list[int] = [token for token in listed if 0 <= token < vocabulary]
+        self._runner, self.batching = _choose_runner(model)
+        context = self._runner.context
+        self.limits = Limits(
+            vocabulary,
+            context,
+            config.max_batch_size,
+            max_input_len=min(config.max_input_len or context, context - 1),
+            max_output_len=min(config.max_output_len or context, context - 1),
+        )
+        log.info("Serving with %s; up to %d tokens a sequence", self.batching, context)
+        self._changed = threading.Condition()
+        self._arrivals: list[Request] = []
+        self._open: list[Request] = []
+        self._stopped: Exception | None = None
+        self._counts: Counter[str] = Counter()
+        self._thread = threading.Thread(target=self._serve, name="moe-engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, request: Request) -> None:
+        """From any thread. Raises, and never calls back, if the request is refused."""
+        self.limits.check_size(request.prompts)
+        self.check_room()
+        continues = not self.model.module.config.is_encoder_decoder
+        for prompt in request.prompts:
+            if prompt.params.stop and request.decode is None:
+                raise RequestError("`stop` needs a tokenizer, and this checkpoint has none")
+            new = self.limits.new_tokens(prompt)
+            request.sequences += [
+                Sequence(request, prompt, choice, new, self.eos_tokens, continues)
+                for choice in range(prompt.params.n)
+            ]
+        with self._changed:
+            self.check_room()
+            self._arrivals.append(request)
+            self._changed.notify()
+
+    def check_room(self) -> None:
+        """Raise if a request would be turned away, whatever it asks."""
+        if self._stopped is not None:
+            raise self._stopped
+        if self._queued() >= self.limits.most_waiting:
+            raise OverloadedError(
+                f"the server is overloaded: {self._queued()} sequences are waiting; try again later"
+            )
+
+    def _queued(self) -> int:
+        """Sequences that will find no place in the next step."""
+        arriving = sum(len(request.sequences) for request in self._arrivals)
+        places = 0 if self._runner.waiting else self.limits.max_batch_size - len(self._runner.running)
+        return len(self._runner.waiting) + max(0, arriving - places)
+
+    def _serve(self) -> None:
+        try:
+            while self._wait_for_work():
+                with self.model.running():
+                    self._report([])
+                    while self._open:
+                        self._runner.step(self._report)
+                    self._runner.rest()
+                self.model.pager.traces.save_if_due()
+        except BaseException as error:
+            log.exception("The engine has crashed")
+            with self._changed:
+                self._stopped = StoppedError(f"the engine has crashed: {error!r}")
+            for request in (*self._open, *self._arrivals):
+                request.error = self._stopped
+                self._tell(request)
+            self._on_crash()
+
+    def _wait_for_work(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._arrivals or self._stopped)
+            return bool(self._arrivals)
+
+    def _report(self, moved: list[Sequence]) -> None:
+        """Between forward passes: take new requests in, and tell each open one what has changed."""
+        with self._changed:
+            self._runner.waiting.extend(s for request in self._arrivals for s in request.sequences)
+            self._open += self._arrivals
+            self._arrivals = []
+        changed = set(requests_of(moved))
+        self._counts["steps"] += bool(moved)
+        self._counts["batched_sequences"] += len(moved)
+        for request in self._open:
+            if not request.done:
+                request.error = self._reason_to_drop(request)
+        for sequence in [s for s in (*self._runner.running, *self._runner.waiting) if s.over]:
+            self._runner.remove(sequence)
+        for request in [r for r in self._open if r.done or r in changed]:
+            if request.done:
+                self._open.remove(request)
+            self._tell(request)
+
+    def _reason_to_drop(self, request: Request) -> Exception | None:
+        if request.deadline is not None and time.monotonic() > request.deadline:
+            return CancelledError("the request's deadline has passed")
+        if request.is_cancelled():
+            return CancelledError("the request was cancelled")
+        return self._stopped
+
+    def _tell(self, request: Request) -> None:
+        try:
+            request.on_progress(request)
+        except Exception:
+            log.exception("Could not answer a request")
+            request.is_cancelled = lambda: True
+
+    def stats(self) -> dict[str, Any]:
+        """The model's, and the queue's."""
+        load = {"waiting": self._queued(), "running": len(self._runner.running)}
+        return self.model.stats() | self._runner.stats() | load | dict(self._counts)
+
+    def close(self) -> None:
+        """Fail the open requests after the running step, and close the model."""
+        with self._changed:
+            self._stopped = self._stopped or StoppedError("the server is shutting down")
+            self._changed.notify()
+        self._thread.join()
+        self.model.close()
+
+
+def _choose_runner(model: LoadedModel) -> tuple[Runner, str]:
+    with model.running():
+        try:
+            return FlatRunner(model, flat_form(model)), "continuous batching"
+        except NotFlatError as reason:
+            padded = PaddedRunner(model)
+            return padded, f"padded batches of up to {padded.most_rows}, because {reason}"

@@ -1,0 +1,61 @@
+"""What the engine accepts. Anything else is refused at the door, before it meets a batch."""
+
+from dataclasses import dataclass
+
+from moe_infinity.engine.request import Prompt
+from moe_infinity.errors import RequestError
+
+
+@dataclass(frozen=True)
+class Limits:
+    vocabulary: int
+    context: int  # of a prompt and its answer together: the model's, or what memory holds
+    max_batch_size: int
+    max_input_len: int
+    max_output_len: int
+
+    @property
+    def most_waiting(self) -> int:
+        """Sequences in the queue, past which a request is refused as overloaded."""
+        return max(64, 2 * self.max_batch_size)
+
+    def check_size(self, prompts: list[Prompt]) -> None:
+        if not 0 < len(prompts) <= self.max_batch_size:
+            raise RequestError(f"{len(prompts)} rows exceed max_batch_size of {self.max_batch_size}")
+        choices, most = sum(prompt.params.n for prompt in prompts), max(128, self.most_waiting)
+        if choices > most:
+            raise RequestError(f"rows times n is {choices}; the limit is {most}")
+
+    def new_tokens(self, prompt: Prompt) -> int:
+        """The most tokens that the prompt's answer may have."""
+        length, params = len(prompt.tokens), prompt.params
+        if not length:
+            raise RequestError("the prompt is empty")
+        if length > self.max_input_len:
+            raise RequestError(
+                f"the prompt is too long: {length} tokens exceed max_input_len of {self.max_input_len}"
+            )
+        named = {
+            "input_ids": prompt.tokens,
+            "logit_bias": params.logit_bias,
+            "stop_token_ids": params.stop_token_ids,
+        }
+        for name, ids in named.items():
+            for token in (min(ids, default=0), max(ids, default=0)):
+                if not 0 <= token < self.vocabulary:
+                    raise RequestError(
+                        f"{name}: token id {token} is outside the vocabulary of {self.vocabulary}"
+                    )
+        room = min(self.max_output_len, self.context - length)
+        if params.max_tokens is None or "max_tokens" not in params.model_fields_set:
+            new = min(room, max(params.max_tokens or room, params.min_tokens))
+        elif (new := params.max_tokens) > self.max_output_len:
+            raise RequestError(f"{new} new tokens exceed max_output_len of {self.max_output_len}")
+        elif new > room:
+            raise RequestError(
+                f"{length} prompt tokens and {new} new ones exceed the context length limit of "
+                f"{self.context}"
+            )
+        if params.min_tokens > new:
+            raise RequestError(f"min_tokens is {params.min_tokens}, but max_tokens is {new}")
+        return new

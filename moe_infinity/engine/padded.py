@@ -1,0 +1,99 @@
+"""Models that cannot go flat: a padded batch runs to its end through transformers' `generate`."""
+
+import bisect
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+
+from moe_infinity.engine.probe import pad, padding_is_harmless
+from moe_infinity.engine.request import Sequence
+from moe_infinity.models.loaded import LoadedModel
+from moe_infinity.models.stock import StockCall
+
+
+class PaddedRunner:
+    """`generate` only runs the model: each token is chosen by its sequence, as in a flat batch."""
+
+    def __init__(self, model: LoadedModel) -> None:
+        self._model = model
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
+        # The checkpoint's own penalties and forced tokens would be applied on top of a request's.
+        stock = model.module.generation_config
+        kept = "bos_token_id", "decoder_start_token_id", "pad_token_id"
+        model.module.generation_config = GenerationConfig(**{k: getattr(stock, k) for k in kept})
+        self.most_rows = model.config.max_batch_size if padding_is_harmless(model) else 1
+        lengths = range(1, (model.footprint.context or 1 << 20) + 1)
+        self.context = bisect.bisect(lengths, False, key=lambda length: not self._fits(1, length))
+
+    def _fits(self, rows: int, length: int) -> bool:
+        footprint = self._model.footprint
+        needs = rows * (footprint.least_bytes(length) + length * footprint.kv_bytes)
+        if self._model.module.config.is_encoder_decoder:  # an encoder takes its prompt whole
+            needs += footprint.step_bytes(rows * length, 0, length, rows)
+        return needs <= self._model.budget.lendable and length <= (footprint.context or length)
+
+    def step(self, report: Callable[[list[Sequence]], None]) -> None:
+        batch = [self.waiting.popleft()]
+        while self.waiting and len(batch) < self.most_rows:
+            grown = [*batch, self.waiting[0]]
+            length = max(s.prompt_length for s in grown) + max(s.max_tokens for s in grown)
+            if not self._fits(len(grown), length):
+                break
+            batch.append(self.waiting.popleft())
+        self.running += batch
+        self._run(batch, report)
+
+    def _run(self, batch: list[Sequence], report: Callable[[list[Sequence]], None]) -> None:
+        try:
+            self._generate(batch, report)
+            return
+        except Exception as error:
+            if len(batch) == 1 and not batch[0].over:
+                batch[0].request.error = error
+                report(batch)
+        for sequence in batch:  # find out whose step it is that fails
+            if not sequence.over:
+                self._run([sequence], report)
+
+    def _generate(self, batch: list[Sequence], report: Callable[[list[Sequence]], None]) -> None:
+        steps = 0
+
+        def choose(_: Tensor, logits: Tensor) -> Tensor:
+            """Tokens that a sequence has from an earlier try are given again."""
+            nonlocal steps
+            forced = torch.full_like(logits, -torch.inf)
+            moving = [s for s in batch if not s.over and s.answered == steps]
+            for row, sequence in enumerate(batch):
+                if sequence in moving:
+                    sequence.advance(logits[row].cpu())
+                forced[row, sequence.tokens[: sequence.prompt_length + steps + 1][-1]] = 0
+            steps += 1
+            report(moving)
+            return forced
+
+        def finished(ids: Tensor, *_: Any, **__: Any) -> Tensor:
+            return torch.full([len(batch)], all(s.over for s in batch), device=ids.device)
+
+        inputs = pad([s.tokens[: s.prompt_length].tolist() for s in batch], self._model.module)
+        StockCall(self._model, len(batch)).generate(
+            inputs.pop("input_ids"),
+            **inputs,
+            max_new_tokens=max(sequence.max_tokens for sequence in batch),
+            logits_processor=LogitsProcessorList([choose]),
+            stopping_criteria=StoppingCriteriaList([finished]),
+        )
+
+    def remove(self, sequence: Sequence) -> None:
+        (self.running if sequence in self.running else self.waiting).remove(sequence)
+
+    def rest(self) -> None:
+        """Each batch has returned its memory already."""
+
+    def stats(self) -> dict[str, int]:
+        budget = self._model.budget
+        return {"kv_bytes": budget.lent, "kv_capacity_bytes": budget.lendable}

@@ -1,0 +1,77 @@
+"""Choose one sequence's next token. It has its own random stream, so the batch cannot affect it."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from moe_infinity.engine.params import SamplingParams
+from moe_infinity.errors import MoEError
+
+_GREEDY_BELOW = 1e-5
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """Under the model's own distribution, before any penalty or temperature."""
+
+    token: int
+    logprob: float
+    rank: int
+
+
+class Sampler:
+    def __init__(self, params: SamplingParams, choice: int, end_tokens: Collection[int]) -> None:
+        self._params, self._end_tokens = params, list(end_tokens)
+        self._generator = torch.Generator()
+        if params.seed is None:
+            self._generator.seed()
+        else:
+            self._generator.manual_seed((params.seed + choice * 0x9E3779B97F4A7C15) % 2**64)
+        self._filters: list[Any] = []
+        if params.top_k > 0:
+            self._filters.append(transformers.TopKLogitsWarper(params.top_k))
+        if params.top_p < 1:
+            self._filters.append(transformers.TopPLogitsWarper(params.top_p))
+        if params.min_p > 0:
+            self._filters.append(transformers.MinPLogitsWarper(params.min_p))
+
+    def sample(self, logits: Tensor, tokens: Sequence[int], prompt_length: int) -> int:
+        """`logits` is [V], and is left as it is. `tokens` is the prompt and the answer so far."""
+        scores = self._adjusted(logits, tokens, prompt_length)
+        best = int(scores.numpy().argmax())  # a NaN, if there is one
+        if not scores[best].isfinite():
+            raise MoEError("the model's logits are not finite; its weights may be damaged")
+        if self._params.temperature < _GREEDY_BELOW:
+            return best
+        scores = ((scores - scores[best]) / min(self._params.temperature, 1e30))[None]
+        for keep in self._filters:
+            scores = keep(None, scores)
+        return int(torch.multinomial(scores.softmax(dim=-1), 1, generator=self._generator))
+
+    def _adjusted(self, scores: Tensor, tokens: Sequence[int], prompt_length: int) -> Tensor:
+        params, answered = self._params, len(tokens) - prompt_length
+        if params.logit_bias:
+            ids, biases = map(torch.tensor, zip(*params.logit_bias.items(), strict=True))
+            scores = scores.index_add(0, ids, biases)
+        if params.repetition_penalty != 1:
+            penalise: Any = transformers.RepetitionPenaltyLogitsProcessor(params.repetition_penalty)
+            scores = penalise(torch.tensor([tokens]), scores[None])[0]
+        if answered and (params.presence_penalty or params.frequency_penalty):
+            counts = torch.tensor(tokens[prompt_length:]).bincount(minlength=len(scores))
+            scores = scores - params.frequency_penalty * counts - params.presence_penalty * (counts > 0)
+        if answered < params.min_tokens and self._end_tokens:
+            scores = scores.index_fill(0, torch.tensor(self._end_tokens), -torch.inf)
+        return scores
+
+
+def log_probabilities(logits: Tensor, token: int, top: int) -> list[Logprob]:
+    """The chosen token's, then those of the `top` likeliest others."""
+    scores = logits.log_softmax(dim=-1)
+    chosen = Logprob(token, float(scores[token]), int((scores > scores[token]).sum()) + 1)
+    values, ids = (column.tolist() for column in scores.topk(min(top, len(scores))))
+    best = [Logprob(*pair, rank + 1) for rank, pair in enumerate(zip(ids, values, strict=True))]
+    return [chosen, *(entry for entry in best if entry.token != token)]
