@@ -61,7 +61,7 @@ class Config(BaseModel):
     quantize: Literal["int8", "int4"] | None = Field(
         None, description="int8 or int4: a smaller, lossy store."
     )
-    prefetch: bool = Field(True, description="Load predicted experts ahead: true or false.")
+    prefetch: bool = Field(True, description="Load predicted experts ahead.")
     trace_path: UserPath | None = Field(None, description="File that keeps activation traces.")
     trace_capacity: int = Field(1000, ge=0, description="How many traces are kept.")
     num_threads: Annotated[int, Field(gt=0, le=1024)] | None = Field(
@@ -89,6 +89,11 @@ class Config(BaseModel):
             return cls.model_validate({**values, **overrides})
         except ValidationError as error:
             raise ConfigError(explain(error, "config key", cls.model_fields)) from None
+
+    @property
+    def gpu_index(self) -> int | None:
+        """The GPU that `device` names, if it names one."""
+        return int(self.device.partition(":")[2] or 0) if self.device.startswith("cuda") else None
 
     def given(self) -> dict[str, Any]:
         """The keys that the user set, as JSON values."""

@@ -1,0 +1,1 @@
+"""Write a Triton model repository for a checkpoint: `moe-convert`."""

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -62,7 +62,8 @@ class Engine:
         self._arrivals: list[Request] = []
         self._open: list[Request] = []
         self._stopped: Exception | None = None
-        self._counts: Counter[str] = Counter()
+        self._counts = dict.fromkeys(("steps", "prompt_tokens", "new_tokens"), 0)
+        self._reported_at = 0.0
         self._thread = threading.Thread(target=self._serve, name="moe-engine", daemon=True)
         self._thread.start()
 
@@ -82,6 +83,7 @@ class Engine:
         with self._changed:
             self.check_room()
             self._arrivals.append(request)
+            self._counts["prompt_tokens"] += sum(len(prompt.tokens) for prompt in request.prompts)
             self._changed.notify()
 
     def check_room(self) -> None:
@@ -89,9 +91,7 @@ class Engine:
         if self._stopped is not None:
             raise self._stopped
         if self._queued() >= self.limits.most_waiting:
-            raise OverloadedError(
-                f"the server is overloaded: {self._queued()} sequences are waiting; try again later"
-            )
+            raise OverloadedError(f"{self._queued()} sequences are waiting; try again later")
 
     def _queued(self) -> int:
         """Sequences that will find no place in the next step."""
@@ -130,7 +130,8 @@ class Engine:
             self._arrivals = []
         changed = set(requests_of(moved))
         self._counts["steps"] += bool(moved)
-        self._counts["batched_sequences"] += len(moved)
+        self._counts["new_tokens"] += sum(s.last_token_at > self._reported_at for s in moved)
+        self._reported_at = time.monotonic()
         for request in self._open:
             if not request.done:
                 request.error = self._reason_to_drop(request)
@@ -158,13 +159,16 @@ class Engine:
     def stats(self) -> dict[str, Any]:
         """The model's, and the queue's."""
         load = {"waiting": self._queued(), "running": len(self._runner.running)}
-        return self.model.stats() | self._runner.stats() | load | dict(self._counts)
+        return self.model.stats() | self._runner.stats() | load | self._counts
+
+    def stop(self) -> None:
+        """Take no more requests, and fail the open ones after the running step."""
+        with self._changed:
+            self._stopped = self._stopped or StoppedError("the model is shutting down")
+            self._changed.notify()
 
     def close(self) -> None:
-        """Fail the open requests after the running step, and close the model."""
-        with self._changed:
-            self._stopped = self._stopped or StoppedError("the server is shutting down")
-            self._changed.notify()
+        self.stop()
         self._thread.join()
         self.model.close()
 

@@ -26,15 +26,18 @@ class Limits:
         if choices > most:
             raise RequestError(f"rows times n is {choices}; the limit is {most}")
 
+    def check_length(self, length: int) -> None:
+        if length > self.max_input_len:
+            raise RequestError(
+                f"the prompt is too long: {length} tokens exceed max_input_len of {self.max_input_len}"
+            )
+
     def new_tokens(self, prompt: Prompt) -> int:
         """The most tokens that the prompt's answer may have."""
         length, params = len(prompt.tokens), prompt.params
         if not length:
             raise RequestError("the prompt is empty")
-        if length > self.max_input_len:
-            raise RequestError(
-                f"the prompt is too long: {length} tokens exceed max_input_len of {self.max_input_len}"
-            )
+        self.check_length(length)
         named = {
             "input_ids": prompt.tokens,
             "logit_bias": params.logit_bias,

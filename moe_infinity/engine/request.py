@@ -51,6 +51,7 @@ class Sequence:
         self.prompt_length = len(prompt.tokens)
         self.finish_reason: str | None = None  # "stop" or "length"
         self.logprobs: list[list[Logprob]] = []
+        self.cumulative_logprob = 0.0
         self.last_logits: Tensor | None = None
         self.first_token_at = self.last_token_at = 0.0
         self.trace: Trace | None = None
@@ -91,6 +92,7 @@ class Sequence:
         self.first_token_at = self.first_token_at or self.last_token_at
         if self.params.logprobs is not None:
             self.logprobs.append(log_probabilities(logits, token, self.params.logprobs))
+            self.cumulative_logprob += self.logprobs[-1][0].logprob
         may_stop = self.answered > self.params.min_tokens
         if token in self._end_tokens or (self._text and self._text.push(token, may_stop=may_stop)):
             self.finish_reason = "stop"

@@ -9,6 +9,7 @@ import time
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -29,7 +30,7 @@ from moe_infinity.offload.budget import Budget
 from moe_infinity.offload.memory import available_cores, mib
 from moe_infinity.offload.pager import Group, Pager
 from moe_infinity.offload.source import CheckpointSource, Source
-from moe_infinity.offload.store import Store, store_path
+from moe_infinity.offload.store import Store, has_room, store_path
 from moe_infinity.offload.trace import TraceBook
 
 log = logging.getLogger(__name__)
@@ -41,7 +42,9 @@ _MEMORY_BOUND_TOKENS = 8  # up to so many tokens in a step, reading weights outl
 class LoadedModel:
     """One step runs at a time: hold `lock`."""
 
-    def __init__(self, checkpoint: Checkpoint, config: Config) -> None:
+    def __init__(self, checkpoint: Checkpoint, config: Config, *, prefer_store: bool = False) -> None:
+        """With `prefer_store`, a config that does not mention `offload_path` gets a store in the
+        user's cache folder, if that would shrink the weights and the disk has room."""
         self.checkpoint, self.config = checkpoint, config
         self.lock = threading.RLock()
         self.threads = config.num_threads or available_cores()
@@ -54,6 +57,9 @@ class LoadedModel:
                     checkpoint.name, checkpoint.folder, tensors, config.trust_remote_code
                 )
                 self.plan = plan = Plan.of(skeleton, config)
+                if prefer_store and "offload_path" not in config.given() and self._store_pays():
+                    self.config = Config.parse(config, offload_path=self._store_path().parent)
+                    self.plan = plan = Plan.of(skeleton, self.config)
                 plan.check()
                 self.module: PreTrainedModel = load_small(skeleton, plan.inventory, checkpoint.folder)
             self.footprint = plan.footprint
@@ -74,10 +80,21 @@ class LoadedModel:
             raise ConfigError("only one rank on the CPU is supported")
         return cls(locate(model, config.revision, with_code=config.trust_remote_code), config)
 
-    def _open_store(self, origin: CheckpointSource, resources: ExitStack) -> Source:
+    def _store_path(self) -> Path:
         folder = self.config.offload_path or cache_folder() / "stores"
-        path = store_path(folder, self.checkpoint, self.config.quantize or "lossless")
-        store = Store(path, self.checkpoint.identity(), self.plan.inventory.items, origin)
+        return store_path(folder, self.checkpoint, self.config.quantize or "lossless")
+
+    def _store_pays(self) -> bool:
+        items = self.plan.inventory.items
+        size = sum(item.stored_size for item in items)
+        if size > 0.9 * sum(item.size for item in items):
+            return False
+        if not (room := has_room(self._store_path(), size)):
+            log.warning("No room for a store at %s: reading in place", self._store_path())
+        return room
+
+    def _open_store(self, origin: CheckpointSource, resources: ExitStack) -> Source:
+        store = Store(self._store_path(), self.checkpoint.identity(), self.plan.inventory.items, origin)
         return resources.enter_context(contextlib.closing(store))
 
     def _start_pager(self, source: Source, resources: ExitStack) -> Pager:

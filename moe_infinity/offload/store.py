@@ -40,6 +40,14 @@ def store_path(folder: Path, checkpoint: Checkpoint, variant: str) -> Path:
     return folder / f"{label}-{place.hexdigest()[:12]}.{variant}.store"
 
 
+def has_room(path: Path, size: int) -> bool:
+    """Whether a store is there, or one could be built without nearly filling the disk."""
+    folder = next(parent for parent in path.parents if parent.exists())
+    return path.exists() or (
+        os.access(folder, os.W_OK) and shutil.disk_usage(folder).free > 1.2 * size + 1024 * MIB
+    )
+
+
 def encoding_bytes(items: Sequence[Item]) -> int:
     """The most memory that encoding one item takes: its input, its output, and a copy."""
     return 3 * max(item.size for item in items)

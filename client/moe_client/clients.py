@@ -1,0 +1,139 @@
+"""The two clients. A call is one gRPC stream, so leaving it early cancels the request."""
+
+import contextlib
+from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import grpc
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+
+from moe_client import wire
+from moe_client.wire import ClientError, Completion, Prompt, ServedModel
+
+_OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.max_reconnect_backoff_ms", 2000)]
+_LOOKUP_SECONDS = 10
+
+
+@contextlib.contextmanager
+def _explained(url: str) -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
+            raise ClientError(f"{wire.CANCELLED}the server at {url} did not answer in time") from None
+        if error.code() is grpc.StatusCode.UNAVAILABLE:
+            raise ClientError(
+                f"{wire.UNAVAILABLE}cannot reach a server at {url}; is moe-serve running, and is "
+                "that its gRPC port?"
+            ) from None
+        raise ClientError(f"{error.code().name.lower()}: {error.details()}") from None
+
+
+def _one_choice(parameters: Mapping[str, Any]) -> Mapping[str, Any]:
+    if parameters.get("n") not in (None, 1):
+        raise ClientError(f"{wire.INVALID}`generate` returns one answer; use `stream` for n > 1")
+    return parameters
+
+
+class Client:
+    """A prompt is text, token ids, or chat messages. Keyword arguments are sampling parameters.
+
+    `model` may be left out if the server has one. `timeout` is in seconds, for each request.
+    Safe to share between threads.
+    """
+
+    def __init__(
+        self, url: str = "localhost:8001", model: str | None = None, *, timeout: float | None = None
+    ) -> None:
+        self._url, self._model, self._timeout = url, model, timeout
+        self._channel = grpc.insecure_channel(url, _OPTIONS)
+        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+
+    def models(self) -> list[ServedModel]:
+        with _explained(self._url):
+            index = self._stub.RepositoryIndex(service_pb2.RepositoryIndexRequest(), _LOOKUP_SECONDS)
+            asks = (service_pb2.ModelConfigRequest(name=name) for name in wire.stream_models(index))
+            return [wire.served_model(self._stub.ModelConfig(a, _LOOKUP_SECONDS).config) for a in asks]
+
+    def generate(self, prompt: Prompt, **parameters: Any) -> Completion:
+        (answer,) = self._submit(prompt, _one_choice(parameters), stream=False)
+        return answer
+
+    def stream(self, prompt: Prompt, **parameters: Any) -> Generator[Completion, None, None]:
+        return self._submit(prompt, parameters, stream=True)
+
+    def _submit(
+        self, prompt: Prompt, parameters: Mapping[str, Any], stream: bool
+    ) -> Generator[Completion, None, None]:
+        model = wire.pick_model(self.models(), self._model)
+        request, reader = wire.build_request(model, [prompt], parameters, stream), wire.Reader()
+        call = self._stub.ModelStreamInfer(iter([request]), self._timeout)
+        try:
+            with _explained(self._url):
+                for response in call:
+                    yield from reader.read(response)
+            reader.check_done()
+        finally:
+            call.cancel()
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncClient:
+    """`Client`, for asyncio. Create it inside the event loop that uses it."""
+
+    def __init__(
+        self, url: str = "localhost:8001", model: str | None = None, *, timeout: float | None = None
+    ) -> None:
+        self._url, self._model, self._timeout = url, model, timeout
+        self._channel = grpc.aio.insecure_channel(url, _OPTIONS)
+        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+
+    async def models(self) -> list[ServedModel]:
+        with _explained(self._url):
+            ask = service_pb2.RepositoryIndexRequest()
+            index = await self._stub.RepositoryIndex(ask, timeout=_LOOKUP_SECONDS)
+            asks = (service_pb2.ModelConfigRequest(name=name) for name in wire.stream_models(index))
+            replies = [await self._stub.ModelConfig(ask, timeout=_LOOKUP_SECONDS) for ask in asks]
+        return [wire.served_model(reply.config) for reply in replies]
+
+    async def generate(self, prompt: Prompt, **parameters: Any) -> Completion:
+        chunks = self._submit([prompt], _one_choice(parameters), stream=False)
+        (answer,) = [chunk async for chunk in chunks]
+        return answer
+
+    def stream(self, prompt: Prompt, **parameters: Any) -> AsyncGenerator[Completion, None]:
+        return self._submit([prompt], parameters, stream=True)
+
+    async def _submit(
+        self, prompts: Sequence[Prompt], parameters: Mapping[str, Any], stream: bool,
+        model: str | None = None,
+    ) -> AsyncGenerator[Completion, None]:  # fmt: skip
+        """Several prompts' choices are numbered one after another."""
+        found = wire.pick_model(await self.models(), self._model if model is None else model)
+        request, reader = wire.build_request(found, prompts, parameters, stream), wire.Reader()
+        call = self._stub.ModelStreamInfer(iter([request]), timeout=self._timeout)
+        try:
+            with _explained(self._url):
+                async for response in call:
+                    for chunk in reader.read(response):
+                        yield chunk
+            reader.check_done()
+        finally:
+            call.cancel()
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

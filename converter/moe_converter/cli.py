@@ -1,0 +1,34 @@
+"""`moe-convert`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from moe_converter.options import explaining_errors, new_app, with_config_flags
+from moe_client.wire import STREAM_SUFFIX
+from moe_converter.repository import convert
+from moe_infinity.config import Config
+
+app = new_app()
+
+
+@app.command()
+@explaining_errors
+@with_config_flags
+def main(
+    config: Config,
+    model: Annotated[str, typer.Option(help="A hub name, a folder or a state-dict file.")],
+    output: Annotated[Path, typer.Option(help="The repository.")] = Path("model_repository"),
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Write nothing: say if it would run, and how fast.")
+    ] = False,
+) -> None:
+    """Write the Triton models that serve a checkpoint."""
+    if dry_run:
+        from moe_converter.forecast import describe  # imports torch, which converting does not need
+
+        describe(model, config)
+        return
+    name = convert(model, config, output.expanduser())
+    print(f"Wrote {name} and {name}{STREAM_SUFFIX} to {output}")

@@ -1,0 +1,65 @@
+"""What the commands share: a flag for each config key, and errors as one line."""
+
+import functools
+import inspect
+import logging
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from moe_infinity.config import Config
+from moe_infinity.errors import MoEError
+
+Command = Callable[..., None]
+
+
+def new_app() -> typer.Typer:
+    return typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def log_to_stderr() -> None:
+    handler = logging.StreamHandler()
+    for package in ("moe_infinity", "moe_server", "moe_perf"):
+        logger = logging.getLogger(package)
+        logger.setLevel(logging.INFO)
+        logger.handlers, logger.propagate = [handler], False
+
+
+def explaining_errors(command: Command) -> Command:
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        log_to_stderr()
+        try:
+            command(**arguments)
+        except MoEError as error:
+            print(f"error: {error}", file=sys.stderr)
+            raise typer.Exit(1) from None
+
+    return run
+
+
+def with_config_flags(command: Command) -> Command:
+    """Replace a command's `config: Config` with `--config FILE` and a flag for each key."""
+
+    @functools.wraps(command)
+    def run(config: Path | None, **arguments: Any) -> None:
+        flags = {key: arguments.pop(key) for key in Config.model_fields}
+        given = {key: None if v == "none" else v for key, v in flags.items() if v is not None}
+        command(config=Config.parse(config, **given), **arguments)
+
+    def option(name: str, kind: type, text: str | None) -> inspect.Parameter:
+        annotation = Annotated[kind | None, typer.Option(help=text, show_default=False)]  # type: ignore[valid-type]
+        return inspect.Parameter(
+            name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+        )
+
+    parameters = [p for p in inspect.signature(command).parameters.values() if p.name != "config"]
+    parameters.append(option("config", Path, "A JSON file of config keys. Flags override it."))
+    for key, field in Config.model_fields.items():
+        parameters.append(option(key, bool if field.annotation is bool else str, field.description))
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run

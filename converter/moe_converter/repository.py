@@ -1,0 +1,130 @@
+"""Render the two Triton models of a checkpoint, and put them in a repository atomically."""
+
+import fcntl
+import json
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+import jinja2
+
+from moe_client.wire import STREAM_SUFFIX
+from moe_infinity.checkpoint.locate import download, local_path, locate
+from moe_infinity.config import Config
+from moe_infinity.errors import ConfigError, StorageError
+
+FORMAT_VERSION = "1"
+
+# Outputs of the streaming model that are sent when the input `return_<name>` is true.
+OPTIONAL_OUTPUTS = {
+    "finish_reason": "STRING",
+    "logprobs": "STRING",
+    "cumulative_logprob": "FP32",
+    "num_input_tokens": "UINT32",
+    "num_output_tokens": "UINT32",
+    "logits": "FP32",
+}
+_STAGING = ".moe-convert"  # Triton passes over hidden folders
+
+
+def quoted(text: str) -> str:
+    """A protobuf text literal, whatever the text holds."""
+    plain = {byte: chr(byte) for byte in range(32, 127)} | {ord('"'): '\\"', ord("\\"): "\\\\"}
+    return '"' + "".join(plain.get(byte, f"\\{byte:03o}") for byte in os.fsencode(text)) + '"'
+
+
+def served_name(model: str) -> str:
+    """`org/name` is served as `org--name`, and a local checkpoint under its folder's name."""
+    path = local_path(model)
+    name = model.replace("/", "--") if path is None else (path if path.is_dir() else path.parent).name
+    return re.sub(r"^\.|^$|[\x00-\x1f]", "_", name)
+
+
+def render(model: str, config: Config) -> dict[str, dict[str, str]]:
+    """For each Triton model, the text of each of its files."""
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("moe_converter"),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.filters["quoted"] = quoted
+    unary = served_name(model)
+    stream = unary + STREAM_SUFFIX
+    engine = {"checkpoint": str(local_path(model) or model), "config": json.dumps(config.given())}
+    kinds = {
+        unary: ("unary", "UnaryModel", {"stream_model": stream}),
+        stream: ("stream", "StreamModel", engine),
+    }
+    return {
+        name: {
+            "1/model.py": templates.get_template("model.py.j2").render(module=kind, adapter=adapter),
+            "config.pbtxt": templates.get_template(f"{kind}.pbtxt.j2").render(
+                name=name,
+                max_batch_size=config.max_batch_size,
+                gpu=config.gpu_index,
+                optional_outputs=OPTIONAL_OUTPUTS,
+                parameters={"format_version": FORMAT_VERSION, **parameters},
+            ),
+        }
+        for name, (kind, adapter, parameters) in kinds.items()
+    }
+
+
+def convert(model: str, config: Config, output: Path) -> str:
+    """Add a checkpoint to the repository at `output`, and return the name that it is served under.
+
+    The checkpoint must exist, but no weight is read or downloaded.
+    """
+    if local_path(model) is None:
+        download(model, config.revision, weights=False)
+    else:
+        folder = locate(model).folder.resolve()
+        if folder in (output.resolve(), (output / served_name(model)).resolve()):
+            raise ConfigError(f"the output would be written into the checkpoint {folder}")
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+        _install(render(model, config), output)
+    except OSError as error:
+        raise StorageError(f"cannot write the repository {output}: {error.strerror}") from error
+    return served_name(model)
+
+
+def _install(models: Mapping[str, Mapping[str, str]], output: Path) -> None:
+    """Everything is written aside first. Then a new model appears whole, by one rename, and an old
+    one has its files replaced, each by one rename."""
+    staging, lock = output / _STAGING, os.open(output, os.O_RDONLY)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        shutil.rmtree(staging, ignore_errors=True)  # left by a conversion that was killed
+        for name, files in models.items():
+            (staging / name / "1").mkdir(parents=True)
+            for file, text in files.items():
+                with (staging / name / file).open("w", encoding="ascii") as stream:
+                    stream.write(text)
+                    stream.flush()
+                    os.fsync(stream.fileno())
+        for name in sorted(models, reverse=True):  # the engine's model before the one that calls it
+            if not (output / name).exists():
+                (staging / name).rename(output / name)
+                continue
+            (output / name / "1").mkdir(exist_ok=True)
+            for file in models[name]:
+                (staging / name / file).replace(output / name / file)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+        os.close(lock)
+
+
+def read_parameters(model_config: Mapping[str, object]) -> dict[str, str]:
+    """The parameters of a config.pbtxt, from the JSON that Triton makes of it."""
+    entries = model_config.get("parameters")
+    parameters = {k: v["string_value"] for k, v in entries.items()} if isinstance(entries, dict) else {}
+    if parameters.get("format_version") != FORMAT_VERSION:
+        raise ConfigError(
+            f"this repository has format version {parameters.get('format_version')}, and this "
+            f"release reads version {FORMAT_VERSION}; upgrade, or run moe-convert again"
+        )
+    return parameters

@@ -1,0 +1,67 @@
+"""`moe-serve`"""
+
+import contextlib
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from moe_converter.options import explaining_errors, new_app, with_config_flags
+from moe_converter.repository import convert
+from moe_infinity.checkpoint.locate import locate
+from moe_infinity.config import Config
+from moe_infinity.errors import ConfigError
+from moe_server.launcher import Endpoints, listen, stop_signal, triton_server
+
+app = new_app()
+
+
+@app.command()
+@explaining_errors
+@with_config_flags
+def main(
+    config: Config,
+    model: Annotated[str | None, typer.Option(help="A checkpoint to convert and serve.")] = None,
+    model_repository: Annotated[Path | None, typer.Option(help="moe-convert's output.")] = None,
+    host: str = Endpoints.host,
+    http_port: int = Endpoints.http,
+    grpc_port: int = Endpoints.grpc,
+    metrics_port: int = Endpoints.metrics,
+    openai_port: Annotated[int | None, typer.Option(help="Also serve OpenAI's API.")] = None,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="MOE_API_KEY", help="Required of OpenAI clients.")
+    ] = None,
+    triton_arg: Annotated[
+        list[str] | None, typer.Option(help="An argument for tritonserver. May be repeated.")
+    ] = None,
+) -> None:
+    """Serve a checkpoint through Triton Inference Server, until Ctrl-C or SIGTERM."""
+    if (model is None) == (model_repository is None):
+        raise ConfigError("give either --model or --model-repository")
+    if model_repository is not None and config.given():
+        raise ConfigError("a repository has its own config; give those flags to moe-convert")
+    endpoints = Endpoints(host, http_port, grpc_port, metrics_port)
+    with contextlib.ExitStack() as stack:
+        front = None if openai_port is None else stack.enter_context(listen(host, openai_port))
+        repository = model_repository or Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        if model is not None:
+            locate(model, config.revision, with_code=config.trust_remote_code)  # shows progress
+            convert(model, config, repository)
+        stop = stop_signal()
+        server = stack.enter_context(
+            triton_server(repository.expanduser(), endpoints, triton_arg or ())
+        )
+        if not server.wait_until_ready(stop):
+            server.kill()  # Triton would finish loading first, and nothing is in flight
+            return
+        ports = {"gRPC": grpc_port, "HTTP": http_port, "metrics": metrics_port}
+        if front is not None:
+            from moe_server.gateway.app import serving  # FastAPI is slow to import
+
+            stack.enter_context(serving(front, endpoints.address(grpc_port), api_key))
+            stack.callback(server.stop)  # first, so that the gateway's requests are answered
+            ports["OpenAI"] = front.getsockname()[1]
+        where = ", ".join(f"{kind} on {endpoints.address(port)}" for kind, port in ports.items())
+        print(f"The server is ready: {where}", flush=True)
+        server.watch(stop)

@@ -1,0 +1,59 @@
+"""`make demo`: serve a model that does not fit in its limit, ask it two things, and stop."""
+
+import re
+import tempfile
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from moe_client import Client
+from moe_converter.options import explaining_errors, new_app, with_config_flags
+from moe_converter.repository import convert
+from moe_infinity.checkpoint.locate import locate
+from moe_infinity.config import Config
+from moe_server.launcher import Endpoints, stop_signal, triton_server
+
+QUESTIONS = (
+    "Explain in three sentences why the sky is blue.",
+    "Write a Python function that checks whether a word is a palindrome.",
+)
+
+app = new_app()
+
+
+def read_metric(endpoints: Endpoints, name: str) -> float:
+    page = endpoints.get(endpoints.metrics, "/metrics") or ""
+    return sum(map(float, re.findall(rf"^{name}{{.*}} (\S+)$", page, re.MULTILINE)))
+
+
+@app.command()
+@explaining_errors
+@with_config_flags
+def main(config: Config, model: Annotated[str, typer.Option()]) -> None:
+    locate(model, config.revision)
+    endpoints, stop = Endpoints.unused(), stop_signal()
+    with tempfile.TemporaryDirectory() as repository:
+        convert(model, config, Path(repository))
+        with triton_server(Path(repository), endpoints) as server:
+            if not server.wait_until_ready(stop):
+                server.kill()
+                return
+            with Client(endpoints.address(endpoints.grpc)) as client:
+                for question in QUESTIONS:
+                    print(f"\n> {question}\n")
+                    chat, times = [{"role": "user", "content": question}], []
+                    for chunk in client.stream(chat, max_tokens=128, temperature=0):
+                        if stop.is_set():
+                            return
+                        print(chunk.text, end="", flush=True)
+                        times.append(time.monotonic())
+                    print(f"\n\n[{(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s]")
+            time.sleep(0.5)  # until the metrics are next published
+            hits, misses = (read_metric(endpoints, f"moe_expert_{k}_total") for k in ("hits", "misses"))
+            print(f"[expert hit rate {hits / max(1, hits + misses):.0%}, prefetches included]")
+
+
+if __name__ == "__main__":
+    app()

@@ -1,0 +1,1 @@
+"""OpenAI's API, over Triton's gRPC. It holds no model and no tokenizer."""

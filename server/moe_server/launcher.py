@@ -1,0 +1,166 @@
+"""Start tritonserver, watch it, and leave nothing of it behind."""
+
+import contextlib
+import ctypes
+import http.client
+import ipaddress
+import logging
+import signal
+import socket
+import subprocess
+import tempfile
+import threading
+import os
+import uuid
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from moe_infinity.errors import ConfigError, MoEError
+from moe_server.installation import find_triton
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.2
+_EXIT_SECONDS = 20  # for Triton to stop; after a few more it is killed
+_DEAD_POLLS = 10  # a backend that was told to exit is reaped well within so many
+_PR_SET_PDEATHSIG = 1
+
+
+class ServerError(MoEError):
+    """The server did not start, or did not last."""
+
+
+@dataclass(frozen=True)
+class Endpoints:
+    host: str = "127.0.0.1"
+    http: int = 8000
+    grpc: int = 8001
+    metrics: int = 8002
+
+    @classmethod
+    def unused(cls) -> "Endpoints":
+        """Free ports on loopback."""
+        with contextlib.ExitStack() as held:
+            sockets = [held.enter_context(socket.create_server((cls.host, 0))) for _ in range(3)]
+            return cls(cls.host, *(each.getsockname()[1] for each in sockets))
+
+    def address(self, port: int) -> str:
+        """How a client on this machine reaches a port."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+    def get(self, port: int, path: str) -> str | None:
+        """The body of a page, or None unless it is served."""
+        connection = http.client.HTTPConnection(self.address(port), timeout=5)
+        with contextlib.suppress(OSError, http.client.HTTPException), contextlib.closing(connection):
+            connection.request("GET", path)
+            response = connection.getresponse()
+            return response.read().decode() if response.status == 200 else None
+        return None
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family)
+    except (OSError, OverflowError) as error:
+        raise ConfigError(f"cannot listen on {host}, port {port}: {error}") from None
+
+
+class Server:
+    def __init__(self, process: psutil.Popen, endpoints: Endpoints) -> None:
+        self.process, self.endpoints = process, endpoints
+
+    def wait_until_ready(self, stop: threading.Event) -> bool:
+        """False if `stop` is set first."""
+        while not stop.wait(_POLL_SECONDS):
+            if self.process.poll() is not None:
+                raise ServerError("tritonserver did not start; the reason is above")
+            if self.endpoints.get(self.endpoints.http, "/v2/health/ready") is not None:
+                return True
+        return False
+
+    def watch(self, stop: threading.Event) -> None:
+        """Until `stop` is set. Triton goes on calling itself ready when a backend process has died,
+        and that backend's clients would wait for ever."""
+        dead_for = 0
+        while not stop.wait(_POLL_SECONDS):
+            if self.process.poll() is not None:
+                raise ServerError(f"tritonserver ended with status {self.process.returncode}")
+            with contextlib.suppress(psutil.NoSuchProcess):
+                states = [child.status() for child in self.process.children()]
+                dead_for = dead_for + 1 if psutil.STATUS_ZOMBIE in states else 0
+            if dead_for > _DEAD_POLLS:
+                self.kill()
+                raise ServerError("a model's backend process died, perhaps killed for memory")
+
+    def stop(self) -> None:
+        if self.process.poll() is None:
+            self.process.terminate()
+            with contextlib.suppress(psutil.TimeoutExpired):
+                self.process.wait(_EXIT_SECONDS + 5)
+        self.kill()
+
+    def kill(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+
+@contextlib.contextmanager
+def triton_server(
+    repository: Path, endpoints: Endpoints, arguments: Sequence[str] = ()
+) -> Iterator[Server]:
+    """A server that is starting. `arguments` are passed on to it."""
+    if not any(repository.glob("*/config.pbtxt")):
+        raise ConfigError(f"{repository} is not a model repository; write one with moe-convert")
+    with contextlib.ExitStack() as probes:
+        for port in (endpoints.http, endpoints.grpc, endpoints.metrics):
+            bound = probes.enter_context(listen(endpoints.host, port)).getsockname()[0]
+    with tempfile.TemporaryDirectory(prefix="moe-serve-") as scratch:
+        triton, regions = find_triton(Path(scratch)), f"moe_{uuid.uuid4().hex[:12]}_"
+        if triton.embedded and not ipaddress.ip_address(bound).is_loopback:
+            log.warning(
+                "warning: listening on %s with Triton 24.10, which has published remote code "
+                "execution flaws (CVE-2025-23319 and others). Deploy a current container.",
+                endpoints.host,
+            )
+        command = [
+            *triton.command,
+            f"--model-repository={repository.resolve()}",
+            *(f"--{kind}-port={getattr(endpoints, kind)}" for kind in ("http", "grpc", "metrics")),
+            f"--http-address={bound}",
+            f"--metrics-address={bound}",
+            f"--grpc-address={f'[{bound}]' if ':' in bound else bound}",
+            f"--backend-config=python,shm-region-prefix-name={regions}",
+            f"--exit-timeout-secs={_EXIT_SECONDS}",
+            "--disable-auto-complete-config",
+            "--pinned-memory-pool-byte-size=0",
+            "--allow-gpu-metrics=false",
+            "--log-info=false",
+            "--log-warning=false",
+            *arguments,
+        ]
+        libc = ctypes.CDLL(None)
+        process = psutil.Popen(
+            command, env=triton.environment, stdin=subprocess.DEVNULL, start_new_session=True,
+            preexec_fn=lambda: libc.prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
+        )  # fmt: skip
+        server = Server(process, endpoints)
+        try:
+            yield server
+        finally:
+            server.stop()
+            for region in Path("/dev/shm").glob(f"{regions}*"):
+                region.unlink(missing_ok=True)
+
+
+def stop_signal() -> threading.Event:
+    """An event that Ctrl-C and SIGTERM set."""
+    stop = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
+    return stop

@@ -1,0 +1,148 @@
+"""The Triton model that answers unary calls, by passing them to the streaming one. It needs no torch."""
+
+import contextlib
+import json
+import threading
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as triton
+from numpy.typing import NDArray
+
+from moe_converter.repository import read_parameters
+from moe_infinity.errors import RequestError, StoppedError
+from moe_server import backend
+
+_WATCH_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class Ask:
+    """A unary request, as the streaming model's inputs."""
+
+    inputs: dict[str, NDArray[Any]]
+    new_tokens: int
+    outputs: list[str]
+    timeout: int  # microseconds, or 0
+
+    @classmethod
+    def read(cls, request: Any) -> "Ask":
+        ids, lengths, temperatures = (
+            np.array(backend.tensor(request, name))
+            for name in ("input_ids", "tensor_of_seq_len", "temperature")
+        )
+        rows, new_tokens = lengths.shape
+        if not new_tokens:
+            raise RequestError("tensor_of_seq_len is empty: its length is the number of new tokens")
+        if temperatures.shape[1] != 1:
+            raise RequestError(f"temperature must be one per row; got {list(temperatures.shape)}")
+        texts = backend.strings(request, "sampling_parameters") or [request.parameters()] * rows
+        options = [
+            json.dumps(_options(text, float(temperature), new_tokens)).encode()
+            for text, temperature in zip(texts, temperatures[:, 0], strict=True)
+        ]
+        wants_logits = "logits" in request.requested_output_names()
+        inputs = {
+            "input_ids": ids,
+            "sampling_parameters": np.array(options, dtype=np.object_)[:, None],
+            "exclude_input_in_output": np.full((rows, 1), True),
+            "return_logits": np.full((rows, 1), wants_logits),
+        }
+        if (mask := backend.tensor(request, "attention_mask")) is not None:
+            inputs["attention_mask"] = mask.copy()
+        return cls(inputs, new_tokens, ["output_ids", *["logits"] * wants_logits], request.timeout())
+
+    def answer(self, response: Any, filler: int) -> dict[str, NDArray[Any]]:
+        outputs = {
+            name: triton.get_output_tensor_by_name(response, name).as_numpy() for name in self.outputs
+        }
+        new = np.full((len(outputs["output_ids"]), self.new_tokens), filler, dtype=np.int32)
+        for row, tokens in zip(new, outputs["output_ids"], strict=True):
+            row[: np.count_nonzero(tokens >= 0)] = tokens[tokens >= 0]
+        return outputs | {"output_ids": np.concatenate([self.inputs["input_ids"], new], axis=1)}
+
+
+def _options(text: str, temperature: float, new_tokens: int) -> dict[str, Any]:
+    if not temperature >= 0:
+        raise RequestError(f"temperature must be 0 or more; got {temperature}")
+    options = {"temperature": temperature} | backend.json_object(text, "sampling_parameters")
+    for name, only in (("max_tokens", new_tokens), ("n", 1), ("stream", False)):
+        if options.get(name) not in (None, only, str(only)):
+            raise RequestError(f"{name} can only be {only} here, where the tensors fix the shape")
+    return options | {"max_tokens": new_tokens}
+
+
+class UnaryModel:
+    """Each accepted call waits for its answer on a thread. The engine's queue bounds how many."""
+
+    def initialize(self, args: dict[str, str]) -> None:
+        self._stream_model = read_parameters(json.loads(args["model_config"]))["stream_model"]
+        self._open: dict[str, Any] = {}  # senders of the calls that have not been cancelled
+        self._changed = threading.Condition()
+        self._closing = False
+        self._watcher = threading.Thread(target=self._watch, name="moe-watcher", daemon=True)
+        self._watcher.start()
+
+    def execute(self, requests: list[Any]) -> None:
+        for request in requests:
+            sender, name = request.get_response_sender(), backend.UNARY_CALL + uuid.uuid4().hex
+            try:
+                ask = Ask.read(request)
+                responses = self._call(name, ask.inputs, ask.outputs, ask.timeout)
+            except Exception as error:
+                backend.fail(sender, error)
+                continue
+            with self._changed:
+                self._open[name] = sender
+                self._changed.notify()
+            threading.Thread(target=self._relay, args=(name, ask, responses, sender)).start()
+
+    def _call(
+        self, name: str, inputs: dict[str, NDArray[Any]], outputs: list[str], timeout: int = 0
+    ) -> Iterator[Any]:
+        """Returns with the first response, which the streaming model sends at once."""
+        request = triton.InferenceRequest(
+            request_id=name, model_name=self._stream_model, inputs=backend.tensors(inputs),
+            requested_output_names=outputs, timeout=timeout,
+        )  # fmt: skip
+        try:
+            return iter(request.exec(decoupled=True))
+        except triton.TritonModelException as error:
+            raise StoppedError(str(error)) from None
+
+    def _relay(self, name: str, ask: Ask, responses: Iterator[Any], sender: Any) -> None:
+        try:
+            received = list(responses)
+            with self._changed:
+                self._open.pop(name, None)
+            for response in received:
+                if response.has_error():
+                    return backend.refuse(sender, response.error())
+            receipt, answer = (r for r in received if r.output_tensors())
+            filler = triton.get_output_tensor_by_name(receipt, "output_ids").as_numpy().item()
+            return backend.respond(sender, ask.answer(answer, filler), final=True)
+        except Exception as error:
+            return backend.fail(sender, error)
+
+    def _watch(self) -> None:
+        """This Triton cannot cancel a call between models, so a second call with its id does."""
+        while True:
+            with self._changed:
+                self._changed.wait(_WATCH_SECONDS if self._open else 1)
+                if self._closing:
+                    return
+                left = [name for name, sender in self._open.items() if sender.is_cancelled()]
+                for name in left:
+                    del self._open[name]
+            for name in left:
+                with contextlib.suppress(StoppedError):
+                    list(self._call(name, {"stream": np.full((1, 1), False)}, ["output_ids"]))
+
+    def finalize(self) -> None:
+        with self._changed:
+            self._closing = True
+            self._changed.notify()
+        self._watcher.join()
