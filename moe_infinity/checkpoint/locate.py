@@ -12,6 +12,7 @@ from typing import Any
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 
+from huggingface_hub.utils import tqdm
 from moe_infinity.errors import CheckpointError
 
 # In order of preference.
@@ -86,7 +87,8 @@ def download(
         if not weights and (folder / "config.json").exists():
             return folder
         entry = hub_entry_file(name, revision, folder)
-        return _snapshot(name, folder.name, [*small, *weight_files(folder, entry)])
+        missing = [file for file in weight_files(folder, entry) if not (folder / file).exists()]
+        return _snapshot(name, folder.name, missing, shown=True) if missing else folder
 
 
 def hub_entry_file(name: str, revision: str | None, snapshot: Path) -> str:
@@ -102,9 +104,16 @@ def hub_entry_file(name: str, revision: str | None, snapshot: Path) -> str:
         raise
 
 
-def _snapshot(name: str, revision: str | None, patterns: list[str]) -> Path:
-    options: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": ["*/*"]}
-    return Path(hub.snapshot_download(name, revision=revision, **options))
+class Quiet(tqdm):  # type: ignore[misc]
+    """A progress bar that is never drawn, for steps too quick to need one."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"disable": True})
+
+
+def _snapshot(name: str, revision: str | None, patterns: list[str], *, shown: bool = False) -> Path:
+    options: dict[str, Any] = {} if shown else {"ignore_patterns": ["*/*"], "tqdm_class": Quiet}
+    return Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns, **options))
 
 
 @contextmanager

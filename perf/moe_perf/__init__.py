@@ -1,0 +1,1 @@
+"""Load tests, benchmarks against peers, and replays of eviction policies: `moe-perf`."""

@@ -1,0 +1,196 @@
+"""`moe-perf`"""
+
+import dataclasses
+import json
+import logging
+import platform
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from transformers import AutoTokenizer
+
+from moe_client import Client, ClientError
+from moe_client.wire import pick_model
+from moe_converter.options import explaining_errors, new_app
+from moe_infinity.checkpoint.locate import locate
+from moe_infinity.config import Config
+from moe_infinity.errors import ConfigError, MoEError
+from moe_infinity.models.loaded import LoadedModel
+from moe_infinity.offload.bandwidth import disk_bandwidth, memory_bandwidth
+from moe_infinity.offload.memory import MIB, available_cores, mib
+from moe_perf.analyzer import find_analyzer
+from moe_perf.compare import CONTENDERS, Bench, Result, check_names
+from moe_perf.load import LoadTest, Point, input_data
+from moe_perf.replay import Recording, sweep
+from moe_perf.report import print_table, write_chart, write_json
+from moe_perf.workloads import WORKLOADS, short_prompts
+
+log = logging.getLogger(__name__)
+
+DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+Output = Annotated[Path, typer.Option(help="Folder for the JSON and the chart.")]
+
+app = new_app()
+
+
+def _split(text: str) -> list[str]:
+    return [part.strip() for part in text.split(",") if part.strip()]
+
+
+def _numbers(text: str) -> list[float]:
+    try:
+        return [float(part) for part in _split(text)]
+    except ValueError:
+        raise ConfigError(f"expected numbers with commas between them; got {text!r}") from None
+
+
+@app.command()
+@explaining_errors
+def compare(
+    model: str = DEFAULT_MODEL,
+    systems: Annotated[
+        str, typer.Option(help=f"Of: {', '.join(CONTENDERS)}.")
+    ] = "ours,llama.cpp,transformers,accelerate",
+    limits: Annotated[str, typer.Option(help="Sizes, or `resident`.")] = "1536MiB,resident",
+    workloads: Annotated[str, typer.Option(help=f"Of: {', '.join(WORKLOADS)}.")] = "decode",
+    threads: int | None = None,
+    output: Output = Path("results"),
+) -> None:
+    """Tokens/s beside other systems, on the same weights and under the same memory limits."""
+    names, kinds = _split(systems), _split(workloads)
+    check_names(names, CONTENDERS, "system")
+    check_names(kinds, WORKLOADS, "workload")
+    sizes = [
+        None if text == "resident" else Config.parse(memory_limit=text).memory_limit
+        for text in _split(limits)
+    ]
+    bench = Bench(locate(model), threads or available_cores())
+    for name in names:
+        bench.prepare(name)
+    machine = {
+        "platform": platform.platform(),
+        "threads": bench.threads,
+        "disk_bytes_per_second": disk_bandwidth(bench.checkpoint.files[0]),
+        "memory_bytes_per_second": memory_bandwidth(),
+    }
+    results: dict[tuple[str, int | None, str], Result] = {}
+    for case in ((kind, size, name) for kind in kinds for size in sizes for name in names):
+        result = results[case] = bench.measure(case[2], *case[:2])
+        rates = " ".join(f"{rate:.1f}" for rate in result.rates)
+        log.info("%s, %s, %s: %s", case[0], _limit_name(case[1]), case[2], result.failure or rates)
+
+    def cell(kind: str, size: int | None, name: str) -> str:
+        result, first = results[kind, size, name], results[kind, size, names[0]]
+        if result.rate is None:
+            return (result.failure or "").partition(":")[0]
+        ratio = f" ({first.rate / result.rate:.2f}x)" if first.rate and result is not first else ""
+        return f"{result.rate:.1f}{ratio}"
+
+    print_table(
+        ["tokens/s", "memory", *names],
+        (
+            [WORKLOADS[kind].title, _limit_name(size), *(cell(kind, size, name) for name in names)]
+            for kind in kinds
+            for size in sizes
+        ),
+        f"Medians; in brackets, how many times faster {names[0]} is. "
+        "Disk {disk_bytes_per_second:.2e} B/s, memory {memory_bytes_per_second:.2e} B/s".format(**machine),
+    )
+    rows = [dataclasses.asdict(result) for result in results.values()]
+    write_json(output / "compare.json", {"model": model, "machine": machine, "results": rows})
+    places = {size: float(at) for at, size in enumerate(sorted(sizes, key=lambda s: s or 1 << 62))}
+    series = {
+        name: [(x, rate) for size, x in places.items() if (rate := results[kinds[0], size, name].rate)]
+        for name in names
+    }
+    ticks = {x: _limit_name(size) for size, x in places.items()}
+    title = f"{WORKLOADS[kinds[0]].title}, tokens/s"
+    write_chart(output / "compare.png", series, "memory limit", title, ticks)
+
+
+def _limit_name(size: int | None) -> str:
+    return "resident" if size is None else mib(size)
+
+
+@app.command()
+@explaining_errors
+def replay(
+    model: str = DEFAULT_MODEL,
+    routes: Annotated[
+        Path | None, typer.Option(help="A recording to use; it is made if it does not exist.")
+    ] = None,
+    requests: Annotated[int, typer.Option(min=2, max=48, help="To record; half are held out.")] = 48,
+    new_tokens: Annotated[int, typer.Option(min=1)] = 64,
+    streams: Annotated[int, typer.Option(min=1, help="Requests that run together.")] = 1,
+    shares: Annotated[str, typer.Option(help="Of the experts, cached.")] = "0.125,0.25,0.5,0.75",
+    output: Output = Path("results"),
+) -> None:
+    """Hit rate against cache size, for our eviction policy beside LRU, LFU and Belady's."""
+    sizes = _numbers(shares)
+    if routes is not None and routes.exists():
+        recording = Recording.load(routes)
+    else:
+        loaded = LoadedModel.load(model, Config())
+        prompts = short_prompts(AutoTokenizer.from_pretrained(loaded.checkpoint.folder))
+        recording = Recording.make(loaded, prompts[:requests], new_tokens)
+        recording.save(routes or output / "routes.npz")
+        loaded.close()
+    rates = sweep(recording, sizes, streams)
+    print_table(
+        ["cached", *rates],
+        ([f"{s:.1%}", *(f"{r[at]:.3f}" for r in rates.values())] for at, s in enumerate(sizes)),
+    )
+    write_json(output / "replay.json", {"streams": streams, "shares": sizes, "hit_rates": rates})
+    series = {name: list(zip(sizes, found, strict=True)) for name, found in rates.items()}
+    write_chart(output / "replay.png", series, "share of experts cached", "hit rate")
+
+
+@app.command()
+@explaining_errors
+def load(
+    url: Annotated[str, typer.Option(help="A running server's gRPC address.")] = "localhost:8001",
+    model: Annotated[str | None, typer.Option(help="Needed if it has several.")] = None,
+    tokenizer: Annotated[str | None, typer.Option(help="Default: the served model's.")] = None,
+    modes: str = "unary,streaming",
+    concurrency: Annotated[str, typer.Option(help="Requests in flight, level by level.")] = "1,4,16",
+    request_rate: Annotated[str, typer.Option(help="Requests a second, level by level.")] = "",
+    prompt_tokens: Annotated[int, typer.Option(min=1)] = 16,
+    new_tokens: Annotated[int, typer.Option(min=1)] = 32,
+    batch_size: Annotated[int, typer.Option(min=1, help="Rows in a request.")] = 1,
+    requests: Annotated[int | None, typer.Option(min=1, help="At each level.")] = None,
+    output: Output = Path("results"),
+) -> None:
+    """Latency against throughput, by the real perf_analyzer. Its input data is kept."""
+    check_names(_split(modes), ["unary", "streaming"], "mode")
+    levels = [("concurrency", level) for level in _numbers(concurrency)]
+    levels += [("request-rate", level) for level in _numbers(request_rate)]
+    try:
+        with Client(url) as client:
+            served = pick_model(client.models(), model)
+    except ClientError as error:
+        raise MoEError(error) from None
+    try:
+        vocabulary = AutoTokenizer.from_pretrained(tokenizer or served.checkpoint)
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"cannot load a tokenizer; give --tokenizer: {error}") from None
+    analyzer, points = find_analyzer(), list[Point]()
+    output.mkdir(parents=True, exist_ok=True)
+    for mode in _split(modes):
+        data, streaming = output / f"{mode}.json", mode == "streaming"
+        data.write_text(json.dumps(input_data(vocabulary, prompt_tokens, new_tokens, streaming)))
+        test = LoadTest(analyzer, url, served.name, data, streaming, new_tokens, batch_size)
+        for kind, level in levels:
+            log.info("%s, %s %g", mode, kind, level)
+            usual = 3 * level if kind == "concurrency" else 30 * level
+            points.append(test.measure(kind, level, requests or max(6, round(usual))))
+    rows = [dataclasses.asdict(point) for point in points]
+    print_table(
+        ["mode", "load", "level", "requests/s", "tokens/s", "first token, s", "median, s", "p95, s"],
+        ([v if isinstance(v, str) else f"{v:.3g}" for v in row.values()] for row in rows),
+    )
+    write_json(output / "load.json", rows)
+    series: dict[str, list[tuple[float, float]]] = {}
+    for p in points:
+        series.setdefault(f"{p.mode}, by {p.kind}", []).append((p.tokens_per_second, p.median_seconds))
+    write_chart(output / "load.png", series, "tokens/s", "median latency, s")

@@ -1,0 +1,46 @@
+"""Tables and charts of results."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from matplotlib.figure import Figure
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+Series = Mapping[str, Sequence[tuple[float, float]]]
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:
+    """As Markdown, so that it can go into a document as it is."""
+    table = Table(*columns, title=title or None, box=box.MARKDOWN, title_justify="left")
+    for row in rows:
+        table.add_row(*map(str, row))
+    Console(width=200, markup=False).print(table)
+
+
+def write_json(path: Path, content: object) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(content, indent=1) + "\n")
+    print(f"Wrote {path}")
+
+
+def write_chart(
+    path: Path, series: Series, x_label: str, y_label: str, ticks: Mapping[float, str] | None = None
+) -> None:
+    figure = Figure(figsize=(6.4, 3.6), dpi=130, layout="constrained")
+    axes = figure.subplots()
+    for name, points in series.items():
+        if points:
+            axes.plot(*zip(*points, strict=True), marker="o", label=name)
+    axes.set(xlabel=x_label, ylabel=y_label, ylim=(0, None))
+    if ticks:
+        axes.set_xticks(list(ticks), list(ticks.values()))
+    axes.grid(alpha=0.3)
+    axes.spines[["top", "right"]].set_visible(False)
+    if axes.lines:
+        axes.legend(frameon=False)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path)
+    print(f"Wrote {path}")

@@ -1,0 +1,22 @@
+"""One measurement: a job in a JSON file in, and its timings out beside it."""
+
+import importlib
+import json
+import resource
+import sys
+from pathlib import Path
+
+from moe_perf.systems import Setup, System
+
+job_file = Path(sys.argv[1])
+job = json.loads(job_file.read_bytes())
+module, name = job["system"].split(".")
+system: System = getattr(importlib.import_module(f"moe_perf.systems.{module}"), name)(
+    Setup(**job["setup"])
+)
+for batch in job["warm_up"]:
+    system.run(batch, 2)
+timings = [system.run(batch, job["new_tokens"]) for batch in job["batches"]]
+peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+result = {"timings": timings, "peak_bytes": peak, "stats": system.close()}
+job_file.with_name("result.json").write_text(json.dumps(result))

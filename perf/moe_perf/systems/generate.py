@@ -1,0 +1,71 @@
+"""Systems that are driven through transformers' `generate`."""
+
+import time
+from typing import Any
+
+import psutil
+import torch
+from transformers import AutoModelForCausalLM
+
+import moe_infinity
+from moe_perf.systems import Setup
+
+_ACCELERATE_HEADROOM = 512 << 20  # for the layer in flight and its activations
+
+
+class _Clock:
+    """A streamer. The first thing that it is given is the prompt."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, _: torch.Tensor) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+class Transformers:
+    """As it comes: the checkpoint's own type, with the weights mapped from their file."""
+
+    def __init__(self, setup: Setup) -> None:
+        torch.set_num_threads(setup.threads)
+        self._model = self._load(setup)
+
+    def _load(self, setup: Setup) -> Any:
+        return AutoModelForCausalLM.from_pretrained(setup.weights)
+
+    def run(self, prompts: list[list[int]], new_tokens: int) -> list[float]:
+        width = max(map(len, prompts))
+        ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts])
+        mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+        clock, start = _Clock(), time.perf_counter()
+        self._model.generate(
+            ids, attention_mask=mask, max_new_tokens=new_tokens, min_new_tokens=new_tokens,
+            do_sample=False, streamer=clock,
+        )  # fmt: skip
+        return [at - start for at in clock.times[1:]]
+
+    def close(self) -> dict[str, Any]:
+        return {}
+
+
+class Accelerate(Transformers):
+    """As many layers in memory as the limit allows, and the rest offloaded to disk."""
+
+    def _load(self, setup: Setup) -> Any:
+        limit = setup.limit or psutil.virtual_memory().available
+        room = limit - psutil.Process().memory_info().rss - _ACCELERATE_HEADROOM
+        return AutoModelForCausalLM.from_pretrained(
+            setup.weights, device_map="auto", max_memory={"cpu": room}, offload_folder=setup.scratch
+        )
+
+
+class Ours(Transformers):
+    def _load(self, setup: Setup) -> Any:
+        return moe_infinity.MoE(setup.weights, setup.config)
+
+    def close(self) -> dict[str, Any]:
+        with self._model:
+            return dict(self._model.stats())
