@@ -16,7 +16,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from moe_infinity.engine.kv import KVMemory
 from moe_infinity.engine.pages import PAGE_SIZE
-from moe_infinity.kernels import native
+from moe_infinity.kernels import native, paged
 
 FLAT = "moe_infinity_flat"  # the name of this attention implementation
 _QUERIES_AT_ONCE = 32  # where scores have to be formed in full
@@ -61,9 +61,9 @@ class FlatBatch:
         width = max(len(s.pages) for s in segments)
         self._tables = torch.tensor([s.pages + [0] * (width - len(s.pages)) for s in segments])
         self._native = native.available()
-        self._decoding = sum(len(s.tokens) == 1 for s in segments)
-        self._decode_tables = self._tables[: self._decoding]
-        self._decode_lengths = torch.tensor([s.end for s in segments[: self._decoding]])
+        self._singles = singles = sum(len(s.tokens) == 1 for s in segments)
+        lengths = torch.tensor([s.end for s in segments[:singles]])
+        self._decoding = paged.Decoding(self._tables[:singles], lengths)
         self._written: tuple[int, Tensor, Tensor] | None = None
 
     def get_query_offset(self, *_: object, **__: object) -> int:
@@ -74,13 +74,19 @@ class FlatBatch:
     def get_mask_sizes(self, length: int, *_: object) -> tuple[int, int]:
         return length, 0
 
+    def decode_into(self, layer: int, _: Tensor, window: Window) -> paged.Place | None:
+        """For `FusedLayer`."""
+        if self._singles < len(self._segments):
+            return None
+        return *self._memory.layers[layer], self._decoding, window.size
+
     def update(
         self, keys: Tensor, values: Tensor, layer: int, *_: object, **__: object
     ) -> tuple[Tensor, Tensor]:
         """Write the step's [1, heads, T, D] to their pages."""
         for pages, x in zip(self._memory.layers[layer], (keys, values), strict=True):
             if self._native:
-                native.store(pages, x, self._slots)
+                paged.store(pages, x, self._slots)
             else:
                 page, position = self._slots // PAGE_SIZE, self._slots % PAGE_SIZE
                 pages.tensor[page, :, position] = x[0].transpose(0, 1).to(pages.tensor)
@@ -108,14 +114,9 @@ class FlatBatch:
         if not self._latent and (keys is not cached_keys or values is not cached_values):
             raise NotImplementedError("a layer changes its keys after caching them")
         outputs, done = [], 0
-        if self._decoding and self._native and not self._latent and how.softcap is None:
-            pages, done = self._memory.layers[layer], self._decoding
-            outputs.append(
-                native.attend(
-                    query, *pages, self._decode_tables, self._decode_lengths, how.scale,
-                    how.window, how.sinks,
-                )
-            )  # fmt: skip
+        if self._singles and self._native and not self._latent and how.softcap is None:
+            pages, done = self._memory.layers[layer], self._singles
+            outputs.append(paged.attend(query, *pages, self._decoding, how.scale, how.window, how.sinks))
         at = 0
         for index in range(done, len(self._segments)):
             if self._latent:

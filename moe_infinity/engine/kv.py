@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from moe_infinity.engine.pages import PAGE_SIZE
-from moe_infinity.kernels.native import Pages
+from moe_infinity.kernels.paged import Pages
 from moe_infinity.offload.memory import Arena, round_up
 
 Shape = tuple[int, int]  # heads, D

@@ -44,6 +44,10 @@ class Kernels:
             outputs[token, choice] = self.linear(F.silu(gate) * up, down)
         return None if shares is None else mix(outputs, shares)
 
+    def rank(self, x: Tensor, router: Tensor, top_k: int, stride: int) -> list[list[int]]:
+        """For every `stride`th row of [T, H], the best rows of an [E, H] router, best first."""
+        return F.linear(x[::stride].to(router), router).topk(top_k).indices.tolist()
+
 
 def mix(outputs: Tensor, shares: Tensor) -> Tensor:
     """[T, K, H] weighted by [T, K] -> [T, H]"""

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
+from moe_infinity.checkpoint.locate import Quiet
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -32,10 +34,18 @@ def load_small(skeleton: Skeleton, inventory: Inventory, folder: Path) -> PreTra
         if name not in inventory.hollow and (weight := skeleton.origins.get(name)) and weight.only:
             skeleton.whole(name)  # checks its shape
     model: PreTrainedModel
-    model, report = type(skeleton.model).from_pretrained(
-        None, config=skeleton.model.config, state_dict=state, dtype=torch.float32,
-        output_loading_info=True, use_kernels=False, tqdm_class=None,
-    )  # type: ignore[misc]  # fmt: skip
+    hook = transformers.logging.set_tqdm_hook(lambda _, args, kwargs: Quiet(*args, **kwargs))
+    try:
+        model, report = type(skeleton.model).from_pretrained(
+            None,
+            config=skeleton.model.config,
+            state_dict=state,
+            dtype=torch.float32,
+            output_loading_info=True,
+            use_kernels=False,
+        )
+    finally:
+        transformers.logging.set_tqdm_hook(hook)
     for name in sorted(report["missing_keys"]):
         raise CheckpointError(f"{skeleton.name} lacks the tensor for {name}; download it again")
     if (path := folder / "generation_config.json").exists():

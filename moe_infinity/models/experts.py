@@ -1,11 +1,11 @@
 """One layer's experts. The model routes; this computes each expert as it arrives from the cache."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from moe_infinity.kernels.matrix import Weights
@@ -62,18 +62,21 @@ class Experts:
         self._keys, self._next_routers = pager.keys[layer], next_routers
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        """[T, H], routed by [T, K] -> [T, H]"""
-        x, routes, first = hidden_states, top_k_index, self._keys.start
-        if self._pager.skips_experts:
+        """[T, H], routed by [T, K] -> [T, H]. A route that names no expert adds nothing."""
+        x, routes, pager, first = hidden_states, top_k_index, self._pager, self._keys.start
+        if pager.skips_experts:
             return torch.zeros_like(x)
-        counts, complete = self._count(routes, top_k_weights)
+        chosen, size = routes.tolist(), len(self._keys)
+        votes = Counter(itertools.chain.from_iterable(chosen))
+        counts = {first + expert: count for expert, count in votes.items() if 0 <= expert < size}
+        pager.note_routes(self._layer, chosen)
         if not counts:
             return torch.zeros_like(x)
-        outputs = (x.new_empty if complete else x.new_zeros)(*routes.shape, x.shape[1])
-        left, mixed = len(counts), None
-        with self._pager.fetch(self._layer, counts, len(routes)) as batches:
-            if self._pager.wants_guesses:
-                self._pager.look_ahead(self._layer, self._guess(x, routes.shape[1]))
+        tokens, top_k, left, mixed = len(chosen), len(chosen[0]), len(counts), None
+        outputs = (x.new_empty if left == len(votes) else x.new_zeros)(tokens, top_k, x.shape[1])
+        with pager.fetch(self._layer, counts, tokens) as batches:
+            if pager.wants_guesses:
+                pager.look_ahead(self._layer, self._guess(x, tokens, top_k))
             for batch in batches:
                 left -= len(batch)
                 ready = {key - first: weights for key, weights in batch.items()}
@@ -82,21 +85,10 @@ class Experts:
         assert mixed is not None
         return mixed
 
-    def _count(self, routes: Tensor, shares: Tensor) -> tuple[dict[int, int], bool]:
-        """Tokens for each key, and whether that covers every route. A route leads nowhere if its
-        share is zero, as for a token past an expert's capacity, or if it names no expert."""
-        chosen = routes.numpy(force=True)
-        live = (shares.numpy(force=True) != 0) & (chosen >= 0) & (chosen < len(self._keys))
-        complete = bool(live.all())
-        self._pager.note_routes(self._layer, chosen if complete else chosen.clip(0, len(self._keys) - 1))
-        keys = (chosen if complete else chosen[live]) + self._keys.start
-        return Counter(keys.ravel().tolist()), complete
-
-    def _guess(self, x: Tensor, top_k: int) -> dict[int, list[list[int]]]:
+    def _guess(self, x: Tensor, tokens: int, top_k: int) -> dict[int, list[list[int]]]:
         """The residual stream changes slowly, so the next routers can be asked already."""
-        if len(x) > _MOST_GUESSING_TOKENS:
-            x = x[:: -(-len(x) // _MOST_GUESSING_TOKENS)]
+        stride = -(-tokens // _MOST_GUESSING_TOKENS)
         return {
-            layer: (F.linear(x, router).topk(top_k).indices + self._pager.keys[layer].start).tolist()
+            layer: self._kernels.rank(x, router, top_k, stride)
             for layer, router in self._next_routers
         }

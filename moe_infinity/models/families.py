@@ -16,6 +16,7 @@ from moe_infinity.models.experts import Experts, Recipe
 from moe_infinity.models.skeleton import Skeleton
 
 ExpertMatrices = list[tuple[StoredMatrix, ...]]  # for each expert: gate and up, then down
+NOWHERE = -1  # the route of a token that its expert has no room for
 
 
 def _gated(act: Callable[[Tensor], Tensor]) -> Recipe:
@@ -136,7 +137,7 @@ class Switch(Family):
     def attach(self, module: Any, block: Any, experts: Experts) -> None:
         def forward(x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:  # chosen: [T, 1, E]
             kept, routes = chosen.max(dim=-1)
-            return experts(x, routes, shares * kept)
+            return experts(x, routes.masked_fill(kept == 0, NOWHERE), shares)
 
         module.forward = forward
 
@@ -161,6 +162,7 @@ class Nllb(Switch):
     def attach(self, module: Any, block: Any, experts: Experts) -> None:
         def forward(x: Tensor, _mask: Tensor, probabilities: Tensor) -> Tensor:
             shares, routes = probabilities.topk(2)
+            routes = routes.masked_fill(shares == 0, NOWHERE)
             return experts(x, routes, shares * (1 - module.moe_token_dropout))
 
         module.forward = forward

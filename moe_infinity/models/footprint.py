@@ -27,6 +27,7 @@ class Footprint:
     kv_values: int  # numbers kept for each token, over all layers
     state_bytes: int  # recurrent state of each sequence
     token_bytes: int  # activations of each token in a step
+    top_k: int
     heads: int
     head_size: int
     scores_in_memory: bool  # the model's attention forms the whole [heads, T, context]
@@ -62,6 +63,7 @@ class Footprint:
             kv_values=per_layer * (len(kinds) - kinds.count("linear_attention")),
             state_bytes=recurrent * 4 * 2 * hidden * 256,
             token_bytes=6 * (routed + 8 * hidden + 4 * widest),  # float32, and half again as slack
+            top_k=top_k,
             heads=heads,
             head_size=head_size,
             scores_in_memory=bool(latent) or model.config._attn_implementation != "sdpa",

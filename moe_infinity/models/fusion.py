@@ -11,101 +11,101 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-from transformers.models.llama import modeling_llama
-from transformers.models.mixtral import modeling_mixtral
-from transformers.models.qwen2 import modeling_qwen2
+from transformers.models.granitemoe.modeling_granitemoe import GraniteMoeDecoderLayer
+from transformers.models.llama import modeling_llama as llama
+from transformers.models.mixtral import modeling_mixtral as mixtral
+from transformers.models.qwen2.modeling_qwen2 import Qwen2Attention
+from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
 
 from moe_infinity.kernels import native
 from moe_infinity.kernels.matrix import Weights
+from moe_infinity.kernels.paged import AttentionBlock
 from moe_infinity.models.dense import Resident
-from moe_infinity.models.narrow_cache import NarrowLayer
+
+# Layers that are norm, attention, residual, norm, feed-forward, residual: the names of their
+# feed-forward module and of their residual's multiplier.
+_LAYERS: dict[type, tuple[str, str | None]] = {
+    llama.LlamaDecoderLayer: ("mlp", None),
+    mixtral.MixtralDecoderLayer: ("mlp", None),
+    GraniteMoeDecoderLayer: ("block_sparse_moe", "residual_multiplier"),
+}
+_PLAIN_ATTENTIONS = llama.LlamaAttention, mixtral.MixtralAttention, Qwen2Attention
 
 
 def fuse(model: nn.Module) -> None:
+    module: Any
     for module in model.modules():
-        forward = _fused_norm(module) or _fused_attention(module)
-        if forward is not None:
-            module.forward = forward
+        if _is_like(module, llama.LlamaRMSNorm):
+            weight, eps = module.weight.contiguous(), module.variance_epsilon
+            module.forward = functools.partial(native.rms_norm, weight=weight, eps=eps)
+        for layer, (feed_forward, multiplier) in _LAYERS.items():
+            if _is_like(module, layer):
+                scale = getattr(module, multiplier) if multiplier else 1.0
+                if block := _attention_block(module, scale):
+                    module.forward = FusedLayer(module, block, getattr(module, feed_forward))
+                break
 
 
 def _same_code(ours: Callable[..., Any], theirs: Callable[..., Any]) -> bool:
-    """transformers generates most families' files from Llama's, so the code is often identical."""
-    a, b = (inspect.unwrap(getattr(f, "forward", f)).__code__ for f in (ours, theirs))
-    constants = [[c for c in code.co_consts[1:] if not inspect.iscode(c)] for code in (a, b)]
-    return (a.co_code, a.co_names, constants[0]) == (b.co_code, b.co_names, constants[1])
+    """transformers generates most families' files from a few, so the code is often identical."""
+    a, b = (inspect.unwrap(function).__code__ for function in (ours, theirs))
+    return (a.co_code, a.co_names, a.co_consts[1:]) == (b.co_code, b.co_names, b.co_consts[1:])
 
 
-def _fused_norm(module: Any) -> Callable[..., Any] | None:
-    if not _same_code(type(module), modeling_llama.LlamaRMSNorm):
+def _is_like(module: nn.Module, kind: Any) -> bool:
+    return _same_code(type(module).forward, kind.forward)
+
+
+def _rotates_like_llama(attention: Any) -> bool:
+    """Families differ in which features they pair up, behind one function name."""
+    rotate = inspect.unwrap(type(attention).forward).__globals__["apply_rotary_pos_emb"]
+    q, k, cos, sin = torch.arange(32.0).view(4, 1, 1, 1, 8)
+    ours, llamas = (f(q, k, cos[0], sin[0]) for f in (rotate, llama.apply_rotary_pos_emb))
+    return torch.equal(torch.cat(ours), torch.cat(llamas))
+
+
+def _attention_block(layer: Any, residual_scale: float) -> AttentionBlock | None:
+    attention, norms = layer.self_attn, [layer.input_layernorm, layer.post_attention_layernorm]
+    if _is_like(attention, Qwen3Attention):
+        norms += [attention.q_norm, attention.k_norm]
+    elif not any(_is_like(attention, kind) for kind in _PLAIN_ATTENTIONS):
         return None
-    weight = module.weight.detach().float().contiguous()
-    return functools.partial(native.rms_norm, weight=weight, eps=module.variance_epsilon)
-
-
-def _fused_attention(module: Any) -> Callable[..., Any] | None:
-    known = modeling_llama.LlamaAttention, modeling_mixtral.MixtralAttention, modeling_qwen2.Qwen2Attention  # fmt: skip
-    if not any(_same_code(type(module), attention) for attention in known):
-        return None
-    scope = inspect.unwrap(type(module).forward).__globals__
-    if not all(
-        name in scope and _same_code(scope[name], getattr(modeling_llama, name))
-        for name in ("apply_rotary_pos_emb", "rotate_half")
+    linears = [attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj]
+    backings: list[Any] = [getattr(linear.weight, "backing", None) for linear in linears]
+    biases = [linear.bias for linear in linears[:3] if linear.bias is not None]
+    if not (
+        all(_is_like(norm, llama.LlamaRMSNorm) for norm in norms)
+        and len({norm.variance_epsilon for norm in norms}) == 1
+        and _rotates_like_llama(attention)
+        and all(isinstance(backing, Resident) for backing in backings)
+        and len(biases) in (0, 3)
     ):
         return None
-    linears = [module.q_proj, module.k_proj, module.v_proj]
-    if len({linear.bias is None for linear in linears}) > 1 or not all(
-        isinstance(getattr(linear.weight, "backing", None), Resident) for linear in linears
-    ):
-        return None
-    return FusedAttention(module, linears, scope["eager_attention_forward"])
+    q, k, v, output = (backing.weights for backing in backings)
+    weights = [norm.weight for norm in norms] + [None, None]
+    return AttentionBlock(
+        Weights(q.buffer, q.placed + k.placed + v.placed), output, weights[0], weights[1],
+        torch.cat(biases) if biases else None, attention.o_proj.bias, weights[2], weights[3],
+        heads=q.outputs // attention.head_dim, eps=norms[0].variance_epsilon,
+        scale=attention.scaling, residual_scale=residual_scale,
+    )  # fmt: skip
 
 
-class FusedAttention:
-    """Llama's attention, with one product for Q, K and V, rotated in place."""
+class FusedLayer:
+    """A layer's `forward`. When every sequence adds one token, a cache with a `decode_into` method
+    says where, and all that comes before the feed-forward is one call. Other steps are the stock's.
+    """
 
-    def __init__(self, module: Any, linears: list[Any], eager: Callable[..., Any]) -> None:
-        parts = [linear.weight.backing for linear in linears]
-        placed = tuple(p for part in parts for p in part.weights.placed)
-        self._project = Resident(parts[0].kernels, Weights(parts[0].weights.buffer, placed))
-        self._bias = None if linears[0].bias is None else torch.cat([x.bias for x in linears])
-        self._heads = [part.weights.outputs // module.head_dim for part in parts]
-        self._module, self._eager, self._output = module, eager, module.o_proj.forward
+    def __init__(self, layer: Any, block: AttentionBlock, feed_forward: nn.Module) -> None:
+        self._stock, self._block, self._feed_forward = layer.forward, block, feed_forward
+        self._index, self._head_size = layer.self_attn.layer_idx, layer.self_attn.head_dim
 
-    def __call__(
-        self,
-        hidden_states: Tensor,  # [B, T, H]
-        position_embeddings: tuple[Tensor, Tensor],
-        attention_mask: Any = None,
-        cache: Any = None,
-        **kwargs: Any,
-    ) -> tuple[Tensor, Tensor | None]:
-        module, (rows, tokens, _) = self._module, hidden_states.shape
-        qkv = self._project(hidden_states, self._bias).view(rows, tokens, -1, module.head_dim)
-        native.rotate(qkv, self._heads[0] + self._heads[1], *position_embeddings)
-        query, key, value = qkv.transpose(1, 2).split_with_sizes(self._heads, 1)
-
-        layers = getattr(cache, "layers", ())
-        layer = layers[module.layer_idx] if module.layer_idx < len(layers) else None
-        if tokens == 1 and attention_mask is None and isinstance(layer, NarrowLayer):
-            keys, values = layer.append(key, value)
-            tables, lengths = _one_page_each(rows, keys.shape[2])
-            pages = native.Pages(keys), native.Pages(values)
-            out = native.attend(query.transpose(0, 2), *pages, tables, lengths, module.scaling)
-            return self._output(out.view(rows, 1, -1)), None
-
-        if cache is not None:
-            key, value = cache.update(key, value, module.layer_idx, kwargs=kwargs)
-        attend = ALL_ATTENTION_FUNCTIONS.get_interface(
-            module.config._attn_implementation, self._eager
-        )
-        out, scores = attend(
-            module, query, key, value, attention_mask, dropout=0.0, scaling=module.scaling, **kwargs
-        )
-        return self._output(out.reshape(rows, tokens, -1)), scores
-
-
-@functools.lru_cache(maxsize=1)
-def _one_page_each(rows: int, length: int) -> tuple[Tensor, Tensor]:
-    """Page tables and lengths under which a contiguous [B, heads, length, D] is B pages."""
-    return torch.arange(rows)[:, None], torch.full((rows,), length)
+    def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        decode_into = getattr(kwargs.get("cache"), "decode_into", None)
+        if decode_into and not args and not kwargs.get("output_attentions"):
+            cos, sin = kwargs["position_embeddings"]
+            mask, whole_heads = kwargs.get("attention_mask"), cos.shape[-1] == self._head_size
+            if whole_heads and (place := decode_into(self._index, hidden_states, mask)):
+                total, normed = self._block(hidden_states, cos, sin, *place)
+                return total.add_(self._feed_forward(normed), alpha=self._block.residual_scale)
+        return self._stock(hidden_states, *args, **kwargs)

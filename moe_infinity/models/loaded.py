@@ -102,7 +102,7 @@ class LoadedModel:
         experts = max((len(bank.items) for bank in banks), default=0)
         traces = TraceBook(len(banks), experts, config.trace_capacity, config.trace_path)
         groups = [Group(layer.items, isinstance(layer, Bank)) for layer in self.plan.paged]
-        pager = Pager(groups, source, self.plan.limit, traces, config.prefetch)
+        pager = Pager(groups, source, self.plan.limit, traces, config.prefetch, self.footprint.top_k)
         resources.callback(traces.save)
         resources.callback(pager.cache.close)
         return pager

@@ -62,7 +62,7 @@ class SparseMoELayer(nn.Module):
         with ExitStack() as resources:
             source = resources.enter_context(contextlib.closing(CheckpointSource(found.files)))
             traces = TraceBook(1, n_experts, 0, None)
-            self._pager = Pager([Group(items, routed=True)], source, size, traces, prefetch=False)
+            self._pager = Pager([Group(items, routed=True)], source, size, traces, False, topk)
             resources.callback(self._pager.cache.close)
             self._pager.cache.resize(n_experts)
             self._experts = Experts(self._pager, 0, best_kernels(), Recipe())

@@ -2,9 +2,8 @@
 
 import threading
 import time
-from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -64,15 +63,15 @@ class ExpertCache:
         self._free: list[int] = []  # the lowest last, so that memory is touched from the bottom
         self._loading: dict[int, bool] = {}  # key -> whether it is a guess
         self._cached: dict[int, Weights] = {}
+        self.present = self._cached.keys()  # a live view
         self._slot_of: dict[int, int] = {}
         self._touched_slots = 0
-        self._pins: Counter[int] = Counter()
+        self._fetches: list[Fetch] = []
         self._demands: deque[int] = deque()
         self._guesses: deque[int] = deque()
-        self._expected: Collection[int] = ()
+        self._expected: set[int] = set()
         self._warming: deque[int] = deque()
         self._unproven: set[int] = set()  # loaded on a guess, and not used yet
-        self._failures: dict[int, Exception] = {}
         self._paused = self._closed = False
         self._threads = [
             threading.Thread(target=self._serve, name="moe-loader", daemon=True)
@@ -80,12 +79,6 @@ class ExpertCache:
         ]
         for thread in self._threads:
             thread.start()
-
-    def __contains__(self, key: int) -> bool:
-        return key in self._cached
-
-    def __len__(self) -> int:
-        return len(self._cached)
 
     @property
     def resident_bytes(self) -> int:
@@ -103,65 +96,51 @@ class ExpertCache:
         with self._lock:
             self._policy.suggest(chances, steps)
 
-    @contextmanager
-    def fetch(self, keys: Iterable[int]) -> Iterator[Iterator[dict[int, Weights]]]:
-        """Start loading what is missing, and give an iterator over batches as they are ready.
-
-        Each key comes once. A batch's weights are valid until the next batch is asked for.
-        """
-        held = set(keys)
+    def fetch(self, keys: Iterable[int]) -> "Fetch":
+        """Start loading what is missing. Use the result in a `with`."""
+        fetch = Fetch(self, set(keys))
         with self._lock:
-            self._pins.update(held)
-            missing = sorted(held - self._cached.keys())
-            self.stats.hits += len(held) - len(missing)
+            self._fetches.append(fetch)
+            missing = sorted(key for key in fetch.held if key not in self._cached)
+            self.stats.hits += len(fetch.held) - len(missing)
             self.stats.misses += len(missing)
             if missing:
                 self._demands.extend(missing)
                 self._work.notify(len(missing))
-        try:
-            yield self._batches(held)
-        finally:
-            if held:
-                with self._lock:
-                    self._unpin(held)
+        return fetch
 
-    def _batches(self, held: set[int]) -> Iterator[dict[int, Weights]]:
-        while held:
-            with self._lock:
-                while not (batch := {key: self._cached[key] for key in held if key in self._cached}):
-                    self._stall(held)
-                if proven := self._unproven.intersection(batch):
+    def _next_batch(self, fetch: "Fetch", done: Iterable[int]) -> dict[int, Weights]:
+        """Unpin `done`, and wait for some of the rest, if there is any."""
+        with self._lock:
+            fetch.held.difference_update(done)
+            if self._demands:
+                self._work.notify(LOADERS)
+            while fetch.held:
+                if batch := {key: self._cached[key] for key in fetch.held if key in self._cached}:
+                    proven = self._unproven.intersection(batch)
                     self.stats.prefetches_used += len(proven)
                     self._unproven -= proven
-            yield batch
-            with self._lock:
-                held.difference_update(batch)
-                self._unpin(batch)
+                    return batch
+                if fetch.failure or self._closed:
+                    raise fetch.failure or StoppedError("the model is closed")
+                start = time.perf_counter()
+                self._progress.wait()
+                self.stats.stall_seconds += time.perf_counter() - start
+            if fetch in self._fetches:
+                self._fetches.remove(fetch)
+            return {}
 
-    def _stall(self, held: set[int]) -> None:
-        if self._closed:
-            raise StoppedError("the model is closed")
-        for key in held & self._failures.keys():
-            raise self._failures[key]
-        start = time.perf_counter()
-        self._progress.wait()
-        self.stats.stall_seconds += time.perf_counter() - start
-
-    def _unpin(self, keys: Iterable[int]) -> None:
-        for key in keys:
-            self._pins[key] -= 1
-            if not self._pins[key]:
-                del self._pins[key]
-                self._failures.pop(key, None)
-        if self._demands:
-            self._work.notify(LOADERS)
+    def _pinned(self) -> set[int]:
+        return {key for fetch in self._fetches for key in fetch.held}
 
     def expect(self, keys: Sequence[int]) -> None:
         """Keep or load these keys, likeliest first, in place of all earlier guesses."""
         with self._lock:
             self._expected = set(keys)
             self._guesses = deque(key for key in keys if key not in self._cached)
-            self._work.notify(min(len(self._guesses), MOST_GUESSES_IN_FLIGHT))
+            if self._guesses:
+                idle = MOST_GUESSES_IN_FLIGHT - sum(self._loading.values())
+                self._work.notify(min(len(self._guesses), idle))
 
     def warm(self, keys: Iterable[int]) -> None:
         """Load these keys into free slots whenever there is nothing else to load."""
@@ -192,19 +171,20 @@ class ExpertCache:
     def _next_job(self) -> tuple[int, int] | None:
         if self._paused:
             return None
+        pinned = self._pinned()
         for queue in (self._demands, self._guesses, self._warming):
             guess = queue is not self._demands
             while queue and (
                 queue[0] in self._cached
                 or queue[0] in self._loading
-                or not (guess or queue[0] in self._pins)
+                or not (guess or queue[0] in pinned)
             ):
                 queue.popleft()
             if not queue:
                 continue
             if guess and sum(self._loading.values()) >= MOST_GUESSES_IN_FLIGHT:
                 return None
-            if not self._free and (queue is self._warming or not self._evict(force=not guess)):
+            if not self._free and (queue is self._warming or not self._evict(pinned, force=not guess)):
                 if guess:
                     queue.clear()
                 return None
@@ -214,11 +194,11 @@ class ExpertCache:
             return key, slot
         return None
 
-    def _evict(self, *, force: bool) -> bool:
+    def _evict(self, pinned: set[int], *, force: bool) -> bool:
         """Free one slot. Only with `force` may it be one whose key is expected."""
-        key = self._policy.evict({*self._pins, *self._expected})
+        key = self._policy.evict(pinned | self._expected)
         if key is None and force:
-            key = self._policy.evict(self._pins)
+            key = self._policy.evict(pinned)
         if key is None:
             return False
         del self._cached[key]
@@ -242,10 +222,11 @@ class ExpertCache:
         with self._lock:
             self._free.append(slot)
             was_guess = self._loading.pop(key)
-            if key in self._pins and was_guess:
-                self._demands.append(key)  # a failed guess is nobody's error yet
-            elif key in self._pins:
-                self._failures[key] = error
+            for fetch in self._fetches:
+                if key in fetch.held and was_guess:
+                    self._demands.append(key)  # a failed guess is nobody's error yet
+                elif key in fetch.held:
+                    fetch.failure = error
             self._progress.notify_all()
 
     def resize(self, capacity: int) -> None:
@@ -260,7 +241,7 @@ class ExpertCache:
             else:
                 self._paused = True
                 try:
-                    self._progress.wait_for(lambda: not self._loading and not self._pins)
+                    self._progress.wait_for(lambda: not self._loading)
                     self._shrink(capacity)
                 finally:
                     self._paused = False
@@ -269,7 +250,7 @@ class ExpertCache:
 
     def _shrink(self, capacity: int) -> None:
         while len(self._cached) > capacity:
-            self._evict(force=True)
+            self._evict(set(), force=True)
         self._free = sorted((slot for slot in self._free if slot < capacity), reverse=True)
         for key in [key for key, slot in self._slot_of.items() if slot >= capacity]:
             self._slot_of[key] = self._free.pop()
@@ -281,7 +262,7 @@ class ExpertCache:
 
     def census(self) -> dict[str, int]:
         with self._lock:
-            states = self._free, self._loading, self._cached, self._pins
+            states = self._free, self._loading, self._cached, self._pinned()
             return dict(zip(("free", "loading", "cached", "pinned"), map(len, states), strict=True))
 
     def close(self) -> None:
@@ -294,3 +275,23 @@ class ExpertCache:
                 thread.join()
         self._cached.clear()
         self._slots.release(0)
+
+
+class Fetch:
+    """Gives each key once, in batches as they are ready. A batch's weights are valid until the next
+    is asked for."""
+
+    def __init__(self, cache: ExpertCache, keys: set[int]) -> None:
+        self._cache, self.held = cache, keys
+        self.failure: Exception | None = None
+
+    def __enter__(self) -> Iterator[dict[int, Weights]]:
+        return self._batches()
+
+    def _batches(self) -> Iterator[dict[int, Weights]]:
+        batch: dict[int, Weights] = {}
+        while len(batch) < len(self.held) and (batch := self._cache._next_batch(self, batch)):
+            yield batch
+
+    def __exit__(self, *_: object) -> None:
+        self._cache._next_batch(self, list(self.held))

@@ -1,15 +1,13 @@
 """What a model's layers talk to: it ties the cache to its policy, the lookahead and the traces."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from moe_infinity.kernels.matrix import Weights
-from moe_infinity.offload.cache import ExpertCache
+from moe_infinity.offload.cache import ExpertCache, Fetch
 from moe_infinity.offload.memory import Arena
 from moe_infinity.offload.policy import ActivationPolicy
 from moe_infinity.offload.prefetch import Lookahead
@@ -18,8 +16,6 @@ from moe_infinity.offload.trace import Trace, TraceBook
 
 PREDICTION_STEPS = 8  # the weight of similar requests' traces, in steps of this one's own
 _DENSE_AHEAD = 8  # pieces of streamed dense layers to have on their way
-
-Fetch = AbstractContextManager[Iterator[dict[int, Weights]]]
 
 
 @dataclass(frozen=True)
@@ -35,7 +31,7 @@ class Pager:
 
     def __init__(
         self, groups: Sequence[Group], source: Source, most_bytes: int, traces: TraceBook,
-        prefetch: bool,
+        prefetch: bool, top_k: int,
     ) -> None:  # fmt: skip
         self.traces, self._prefetch = traces, prefetch
         self.skips_experts = False  # for trials of the rest of the model: they all give zeros
@@ -54,9 +50,9 @@ class Pager:
         routed = [layer for layer, group in enumerate(groups) if group.routed]
         self._trace_row = {layer: row for row, layer in enumerate(routed)}
         self._trace_width = traces.blank().shape[-1]
-        self._top_k = 1
-        self._routes: list[NDArray[np.int64]] = []
-        self._lookahead = Lookahead(self.cache)
+        self._top_k = top_k
+        self._routes: list[tuple[int, list[list[int]]]] = []
+        self._lookahead = Lookahead(self.cache.present)
         self._guessed: list[int] = []
         # Which layer ran after which, last time; at first, the order of the modules.
         self._successor = [(layer + 1) % len(groups) for layer in range(len(groups))]
@@ -65,7 +61,7 @@ class Pager:
 
     @property
     def wants_guesses(self) -> bool:
-        return self._prefetch and len(self.cache) < len(self.layouts)
+        return self._prefetch and len(self.cache.present) < len(self.layouts)
 
     def fetch(self, layer: int, counts: Mapping[int, int], tokens: int) -> Fetch:
         """The keys of `counts`, which says how many of the step's `tokens` need each."""
@@ -79,12 +75,12 @@ class Pager:
     def look_ahead(
         self, layer: int, guesses: Mapping[int, Sequence[Sequence[int]]] | None = None
     ) -> None:
-        """Start on what comes after `layer`. `guesses` has each token's keys, for nearby layers."""
+        """Start on what comes after `layer`. `guesses` has each token's experts, for nearby layers."""
         if guesses is not None:
             self._guessed = [
                 key
                 for ahead, (target, ranked) in enumerate(guesses.items())
-                for key in self._lookahead.choose(target, ahead, ranked)
+                for key in self._lookahead.choose(target, self.keys[target].start, ahead, ranked)
             ]
         certain: list[int] = []
         for _ in range(_DENSE_AHEAD if self._streams_dense else 0):
@@ -93,16 +89,21 @@ class Pager:
                 certain += self.keys[layer][: _DENSE_AHEAD - len(certain)]
         self.cache.expect([*certain, *self._guessed][: self.cache.capacity // 2])
 
-    def note_routes(self, layer: int, routes: NDArray[np.int64]) -> None:
-        """[T, K] experts, for `take_routes`."""
-        self._top_k = routes.shape[1]
-        self._routes.append(routes + self._trace_row[layer] * self._trace_width)
+    def note_routes(self, layer: int, routes: list[list[int]]) -> None:
+        """Each token's experts, for `take_routes`."""
+        self._routes.append((layer, routes))
 
     def take_routes(self, rows: int) -> NDArray[np.int64]:
-        """All that was routed since the last call, as [rows, any] places in a trace's [L, E]."""
-        routes, self._routes = self._routes, []
-        parts = [r.reshape(rows, -1) for r in routes if r.size % rows == 0]
-        return np.concatenate(parts, axis=1) if parts else np.empty((rows, 0), dtype=np.int64)
+        """All that was routed since the last call, as [rows, any] places in a trace's [L, E]. A
+        route that led nowhere is -1."""
+        noted, self._routes = self._routes, []
+        parts = [(layer, np.array(routes)) for layer, routes in noted if len(routes) % rows == 0]
+        if not parts or not parts[0][1].size:
+            return np.empty((rows, 0), dtype=np.int64)
+        experts = np.concatenate([routes.reshape(rows, -1) for _, routes in parts], axis=1)
+        starts = [self._trace_row[layer] * self._trace_width for layer, _ in parts]
+        places = experts + np.repeat(starts, [routes.size // rows for _, routes in parts])
+        return np.where((experts >= 0) & (experts < self._trace_width), places, -1)
 
     def warm(self) -> None:
         """Fill the cache, in the background, with what earlier requests used most."""

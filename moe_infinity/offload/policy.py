@@ -22,7 +22,8 @@ class ActivationPolicy:
     def __init__(self, layer_of: Sequence[int]) -> None:
         self._layer_of, layers = layer_of, max(layer_of, default=0) + 1
         self._scores = [0.0] * len(layer_of)
-        # Each layer's cached keys, as (score, key), least first.
+        # Each layer's cached keys, as (score, key), least first. Scores only grow, so an entry is
+        # brought up to date when it is about to be chosen, and not before.
         self._ranked: list[list[tuple[float, int]]] = [[] for _ in range(layers)]
         self._unit = self._step_weight = self._total = 1.0
         self._layer, self._sequences = 0, 1
@@ -40,14 +41,9 @@ class ActivationPolicy:
     def observe(self, layer: int, counts: Mapping[int, int], tokens: int) -> None:
         """`counts` says how many of the step's `tokens` chose each key."""
         self._layer = layer
-        ranked, scores, each = self._ranked[layer], self._scores, self._step_weight / tokens
+        scores, each = self._scores, self._step_weight / tokens
         for key, count in counts.items():
-            old = scores[key], key
             scores[key] += count * each
-            at = bisect.bisect_left(ranked, old)
-            if at < len(ranked) and ranked[at] == old:
-                del ranked[at]
-                bisect.insort(ranked, (scores[key], key))
 
     def suggest(self, chances: Sequence[float], steps: float) -> None:
         """Count each key's chance per token as if it had been seen for so many steps."""
@@ -66,9 +62,16 @@ class ActivationPolicy:
         """Forget and return one cached key, or None if all are spared."""
         layers, longest, choice = len(self._ranked), -1.0, None
         for layer, ranked in enumerate(self._ranked):
-            for at, (score, key) in enumerate(ranked):
-                if key not in spared:
-                    unused = (1 - min(1.0, score / self._total)) ** self._sequences
+            at = 0
+            while at < len(ranked):
+                score, key = ranked[at]
+                if score != self._scores[key]:
+                    del ranked[at]
+                    self.add(key)
+                elif key in spared:
+                    at += 1
+                else:
+                    unused = max(0.0, 1 - score / self._total) ** self._sequences
                     ahead = (layer - self._layer - 1) % layers + 1
                     wait = ahead / layers + unused / (1.001 - unused)
                     if wait > longest:

@@ -37,8 +37,8 @@ def read_traces(path: Path) -> NDArray[np.float32]:
 
 
 def count(trace: Trace, phase: int, places: NDArray[np.int64]) -> None:
-    """Add activations, each given as layer * experts + expert."""
-    np.add.at(trace[phase].reshape(-1), places.ravel(), np.float32(1))
+    """Add activations, each given as layer * experts + expert; -1 is none."""
+    np.add.at(trace[phase].reshape(-1), places[places >= 0], np.float32(1))
 
 
 def _shares(counts: NDArray[np.float32]) -> NDArray[np.float32]:

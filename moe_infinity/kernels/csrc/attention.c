@@ -1,4 +1,4 @@
-/* Rotary embedding, writes to paged KV memory, and attention for sequences that add one token. */
+/* Writes to paged KV memory, and attention for sequences that add one token. */
 #include "core.h"
 
 #include <stdlib.h>
@@ -8,22 +8,6 @@ typedef struct {
     uint8_t *data;
     int64_t type, heads, page_size, width, page_stride, head_stride;
 } pages;
-
-/* Rotate the first `heads` heads of each row of x[T, stride] in place; cos and sin are [T, D]. */
-void moe_rotate(float *x, int64_t tokens, int64_t stride, int64_t heads, int64_t width,
-                const float *cos, const float *sin) {
-    int64_t half = width / 2;
-    for (int64_t t = 0; t < tokens; t++, cos += width, sin += width) {
-        for (int64_t h = 0; h < heads; h++) {
-            float *restrict a = x + t * stride + h * width, *restrict b = a + half;
-            for (int64_t i = 0; i < half; i++) {
-                float first = a[i], second = b[i];
-                a[i] = first * cos[i] - second * sin[i];
-                b[i] = second * cos[half + i] + first * sin[half + i];
-            }
-        }
-    }
-}
 
 /* Both round to nearest, ties to even. */
 INLINE uint16_t to_bf16(float v) {
@@ -114,5 +98,63 @@ int moe_attend(const pages *keys, const pages *values, const float *q, int64_t h
                               scale, sinks ? sinks + head * group : 0,
                               out + task * group * values->width);
     }
+    return failed;
+}
+
+/* The first half of a Llama-style layer. `AttentionBlock` in paged.py writes these fields. */
+typedef struct {
+    const matrix *qkv, *output;
+    const float *input_norm, *output_norm;
+    const float *qkv_bias, *output_bias, *q_norm, *k_norm; /* each may be null */
+    int64_t qkv_count, output_count, hidden, heads;
+    float eps, scale, residual_scale;
+} block;
+
+static void rotate(float *head, int64_t width, const float *cos, const float *sin) {
+    int64_t half = width / 2;
+    for (int64_t i = 0; i < half; i++) {
+        float first = head[i], second = head[half + i];
+        head[i] = first * cos[i] - second * sin[i];
+        head[half + i] = second * cos[half + i] + first * sin[half + i];
+    }
+}
+
+/* For sequences that each add one token, x[S, H], at the end of their `lengths`: norm, Q, K and V,
+ * rotary embedding, attention, projection and residual into `sum`, and its norm into `normed`. */
+int moe_attention_block(const block *b, const float *x, const float *cos, const float *sin,
+                        const pages *keys, const pages *values, const int64_t *tables,
+                        int64_t table_stride, const int64_t *lengths, int64_t sequences,
+                        int64_t window, float *sum, float *normed, int64_t threads) {
+    int64_t hidden = b->hidden, width = keys->width, rotated = b->heads + keys->heads;
+    int64_t q_size = b->heads * width, stride = (rotated + values->heads) * width;
+    float *qkv = malloc(sequences * (stride + q_size) * sizeof(float));
+    if (!qkv) return 1;
+    float *attended = qkv + sequences * stride;
+    for (int64_t at = 0; at < sequences * hidden; at += hidden)
+        active_isa->rms_norm(x + at, b->input_norm, b->eps, normed + at, hidden);
+    int failed = moe_linear(b->qkv, b->qkv_count, normed, sequences, hidden, b->qkv_bias, qkv,
+                            stride, threads);
+    for (int64_t s = 0; s < sequences && !failed; s++) {
+        float *head = qkv + s * stride;
+        for (int64_t h = 0; h < rotated; h++, head += width) {
+            const float *norm = h < b->heads ? b->q_norm : b->k_norm;
+            if (norm) active_isa->rms_norm(head, norm, b->eps, head, width);
+            rotate(head, width, cos + s * width, sin + s * width);
+        }
+        int64_t last = lengths[s] - 1, size = keys->page_size;
+        int64_t slot = tables[s * table_stride + last / size] * size + last % size;
+        moe_store(keys, qkv + s * stride + q_size, width, 0, &slot, 1);
+        moe_store(values, head, width, 0, &slot, 1);
+    }
+    failed = failed ||
+             moe_attend(keys, values, qkv, b->heads, width, stride, tables, table_stride, lengths,
+                        sequences, window, b->scale, 0, attended, threads) ||
+             moe_linear(b->output, b->output_count, attended, sequences, q_size, b->output_bias,
+                        sum, hidden, threads);
+    for (int64_t at = 0; at < sequences * hidden && !failed; at += hidden) {
+        for (int64_t i = at; i < at + hidden; i++) sum[i] = x[i] + sum[i] * b->residual_scale;
+        active_isa->rms_norm(sum + at, b->output_norm, b->eps, normed + at, hidden);
+    }
+    free(qkv);
     return failed;
 }

@@ -125,3 +125,22 @@ void moe_rms_norm(const float *x, const float *weight, float eps, float *y, int6
     for (int64_t r = 0; r < rows; r++)
         active_isa->rms_norm(x + r * width, weight, eps, y + r * width, width);
 }
+
+/* best[t] = the `top_k` rows of router[E, H] that score highest on x[t * stride], best first. */
+int moe_rank(const float *router, int64_t experts, int64_t hidden, const float *x, int64_t tokens,
+             int64_t stride, int64_t top_k, int64_t *best) {
+    float *scores = malloc(experts * sizeof(float));
+    if (!scores) return 1;
+    matrix m = {.encoding = F32, .rows = experts, .cols = hidden, .data = (const uint8_t *)router};
+    for (int64_t t = 0; t < tokens; t++, x += stride * hidden) {
+        active_isa->multiply(&(product){&m, 1, &x, &scores, 0, 0}, 0, experts);
+        for (int64_t k = 0; k < top_k; k++) {
+            int64_t top = 0;
+            for (int64_t e = 1; e < experts; e++) top = scores[e] > scores[top] ? e : top;
+            scores[top] = -INFINITY;
+            *best++ = top;
+        }
+    }
+    free(scores);
+    return 0;
+}

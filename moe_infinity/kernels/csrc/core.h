@@ -57,6 +57,9 @@ typedef struct {
 extern const isa isa_portable, isa_avx2, isa_avx512, isa_neon;
 extern const isa *active_isa;
 
+int moe_linear(const matrix *matrices, int64_t count, const float *x, int64_t tokens,
+               int64_t inputs, const float *bias, float *y, int64_t outputs, int64_t threads);
+
 INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 INLINE int64_t outputs_of(const matrix *m) { return m->transposed ? m->cols : m->rows; }
 

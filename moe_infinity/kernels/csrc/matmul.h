@@ -35,7 +35,7 @@ INLINE void stream_group(int encoding, int tokens, const product *p, const matri
     uintptr_t ahead = next_group(encoding, m, row);
     for (int64_t col = 0; col < m->cols; col += BLOCK) {
         UNROLL for (int i = 0; i < GROUP * block_bytes(encoding); i += LINE, ahead += LINE)
-            __builtin_prefetch((const void *)ahead);
+            __builtin_prefetch((const void *)ahead, 0, 0); /* read once: keep it out of the caches */
         if (__builtin_expect(exception < col + BLOCK, 0)) {
             vec panel[VECS][GROUP];
             decode_panel(encoding, m, row, col, col + BLOCK, &e, panel);
