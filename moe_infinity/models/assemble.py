@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from moe_infinity.errors import CheckpointError
 from moe_infinity.kernels.reference import Kernels
 from moe_infinity.models.dense import DiskTable, HollowWeight, Projection
-from moe_infinity.models.experts import LAYERS_AHEAD, Experts
+from moe_infinity.models.experts import Experts
 from moe_infinity.models.inventory import Bank, Inventory
 from moe_infinity.models.skeleton import Skeleton
 from moe_infinity.offload.pager import Pager
@@ -79,13 +79,13 @@ def attach_experts(
     for layer, bank in banks.items():
         module, block = map(model.get_submodule, (bank.path, bank.path.rpartition(".")[0]))
         width = bank.items[0].matrices[0].matrix.inputs
-        ahead = [
+        ahead = (
             (at, router)
             for at, router in routers
             if at > layer and router.shape[1] == width and _stack(banks[at]) == _stack(bank)
-        ]
+        )
         recipe = bank.family.recipe(module)
-        experts = Experts(pager, layer, kernels, recipe, ahead[:LAYERS_AHEAD])
+        experts = Experts(pager, layer, kernels, recipe, next(ahead, None))
         bank.family.attach(module, block, experts)
         for name in bank.family.parameters(module):
             _hollow(module, name, None)

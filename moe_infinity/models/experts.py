@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +12,6 @@ from moe_infinity.kernels.matrix import Weights
 from moe_infinity.kernels.reference import Kernels, mix
 from moe_infinity.offload.pager import Pager
 
-LAYERS_AHEAD = 2
 _MOST_GUESSING_TOKENS = 64  # so many already name nearly every expert that a prompt will use
 
 
@@ -55,11 +54,11 @@ class Experts:
 
     def __init__(
         self, pager: Pager, layer: int, kernels: Kernels, recipe: Recipe,
-        next_routers: Sequence[tuple[int, Tensor]] = (),
+        next_router: tuple[int, Tensor] | None = None,
     ) -> None:  # fmt: skip
-        """`next_routers` has the layer and the [E, H] router of the next few layers of experts."""
+        """`next_router` is the next layer of experts, and its [E, H] router."""
         self._pager, self._layer, self._kernels, self._recipe = pager, layer, kernels, recipe
-        self._keys, self._next_routers = pager.keys[layer], next_routers
+        self._keys, self._next_router = pager.keys[layer], next_router
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """[T, H], routed by [T, K] -> [T, H]. A route that names no expert adds nothing."""
@@ -76,7 +75,7 @@ class Experts:
         outputs = (x.new_empty if left == len(votes) else x.new_zeros)(tokens, top_k, x.shape[1])
         with pager.fetch(self._layer, counts, tokens) as batches:
             if pager.wants_guesses:
-                pager.look_ahead(self._layer, self._guess(x, tokens, top_k))
+                self._look_ahead(x, tokens, top_k)
             for batch in batches:
                 left -= len(batch)
                 ready = {key - first: weights for key, weights in batch.items()}
@@ -85,10 +84,10 @@ class Experts:
         assert mixed is not None
         return mixed
 
-    def _guess(self, x: Tensor, tokens: int, top_k: int) -> dict[int, list[list[int]]]:
-        """The residual stream changes slowly, so the next routers can be asked already."""
-        stride = -(-tokens // _MOST_GUESSING_TOKENS)
-        return {
-            layer: self._kernels.rank(x, router, top_k, stride)
-            for layer, router in self._next_routers
-        }
+    def _look_ahead(self, x: Tensor, tokens: int, top_k: int) -> None:
+        """The residual stream changes slowly, so the next router can be asked already."""
+        if self._next_router is not None:
+            layer, router = self._next_router
+            stride = -(-tokens // _MOST_GUESSING_TOKENS)
+            self._pager.guess(layer, self._kernels.rank(x, router, top_k, stride))
+        self._pager.look_ahead(self._layer)

@@ -13,8 +13,13 @@ _TOKENS_PER_EXPERT = 128  # in a prefill chunk: enough arithmetic to hide each e
 
 
 def _first(config: Any, *names: str, default: int) -> int:
-    values = (getattr(config, name, None) for name in names)
-    return next((value for value in values if isinstance(value, int) and value > 0), default)
+    """Where layers differ, the largest of theirs."""
+    layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+    for name in names:
+        values = [getattr(layer, name, None) for layer in layers]
+        if largest := max((value for value in values if isinstance(value, int)), default=0):
+            return largest
+    return default
 
 
 @dataclass(frozen=True)
@@ -41,8 +46,8 @@ class Footprint:
         head_size = _first(config, "head_dim", "d_kv", default=hidden // heads)
         per_layer = 2 * _first(config, "num_key_value_heads", default=heads) * head_size
         if latent := _first(config, "kv_lora_rank", default=0):
-            per_layer = latent + config.qk_rope_head_dim
-            head_size = config.qk_nope_head_dim + config.qk_rope_head_dim
+            rotary, plain = (_first(config, f"qk_{k}_head_dim", default=0) for k in ("rope", "nope"))
+            per_layer, head_size = latent + rotary, plain + rotary
         layers = _first(config, "num_hidden_layers", "num_layers", default=1)
         kinds = getattr(config, "layer_types", None) or ["full_attention"] * layers
         recurrent = sum(not kind.endswith("attention") or "linear" in kind for kind in kinds)

@@ -92,8 +92,8 @@ class Skeleton:
         return experts
 
     def _per_expert(self, found: Mapping[str, Weight], count: int) -> list[StoredMatrix]:
-        stem, _, leaf = re.split(r"\.(\d+)\.(?=\D*\d?\D*$)", next(iter(found)), maxsplit=1)
-        names = [f"{stem}.{expert}.{leaf}" for expert in range(max(count, len(found)))]
+        *stem, leaf = re.split(r"\.\d+\.(?!.*\.\d+\.)", next(iter(found)))  # at the last number
+        names = [f"{stem[0]}.{expert}.{leaf}" for expert in range(max(count, len(found)))]
         for name in names:
             if name not in found:
                 raise CheckpointError(f"{self.name} lacks the tensor {name}; download it again")
@@ -136,11 +136,12 @@ def _read_config(folder: Path, trust_remote_code: bool) -> Any:
     try:
         raw = json.loads(path.read_bytes())
         known = raw.get("model_type") in transformers.CONFIG_MAPPING
-        if known:
-            if not (trust_remote_code and "auto_map" in raw):
-                return transformers.CONFIG_MAPPING[raw["model_type"]].from_dict(raw)
-        elif "auto_map" in raw and not trust_remote_code:
+        if "auto_map" in raw and not (known or trust_remote_code):
             raise ValueError("the model brings its own code; read it, then set trust_remote_code")
+        if known and not (trust_remote_code and "auto_map" in raw):
+            # transformers reads the file as plain UTF-8, and editors may have saved it otherwise.
+            kind = transformers.CONFIG_MAPPING[raw["model_type"]]
+            return kind.from_dict(kind._decode_special_floats(raw))
         return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:  # each family validates its config in its own way
         raise CheckpointError(f"cannot use {path}: {error}") from error

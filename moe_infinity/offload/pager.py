@@ -14,7 +14,7 @@ from moe_infinity.offload.prefetch import Lookahead
 from moe_infinity.offload.source import Item, Source
 from moe_infinity.offload.trace import Trace, TraceBook
 
-PREDICTION_STEPS = 8  # the weight of similar requests' traces, in steps of this one's own
+PREDICTION_STEPS = 12  # the weight of similar requests' traces, in steps of this one's own
 _DENSE_AHEAD = 8  # pieces of streamed dense layers to have on their way
 
 
@@ -66,22 +66,20 @@ class Pager:
     def fetch(self, layer: int, counts: Mapping[int, int], tokens: int) -> Fetch:
         """The keys of `counts`, which says how many of the step's `tokens` need each."""
         self.cache.observe(layer, counts, tokens)
-        self._lookahead.score(layer, counts)
+        if layer in self._trace_row:
+            self._lookahead.score(layer, counts)
+            self._guessed = []
         if self._previous is not None:
             self._successor[self._previous] = layer
         self._previous = layer
         return self.cache.fetch(counts)
 
-    def look_ahead(
-        self, layer: int, guesses: Mapping[int, Sequence[Sequence[int]]] | None = None
-    ) -> None:
-        """Start on what comes after `layer`. `guesses` has each token's experts, for nearby layers."""
-        if guesses is not None:
-            self._guessed = [
-                key
-                for ahead, (target, ranked) in enumerate(guesses.items())
-                for key in self._lookahead.choose(target, self.keys[target].start, ahead, ranked)
-            ]
+    def guess(self, layer: int, ranked: Sequence[Sequence[int]]) -> None:
+        """Each token's likely experts at a layer that is still to come, best first."""
+        self._guessed = self._lookahead.choose(layer, self.keys[layer].start, ranked)
+
+    def look_ahead(self, layer: int) -> None:
+        """Start on what comes after `layer`: the guessed experts, and streamed dense layers."""
         certain: list[int] = []
         for _ in range(_DENSE_AHEAD if self._streams_dense else 0):
             layer = self._successor[layer]

@@ -3,8 +3,8 @@
 import bisect
 from collections.abc import Container, Mapping, Sequence
 
-HALF_LIFE = 24  # steps after which an activation counts half
-PROMPT_STEPS = 12  # a prompt counts as this many steps at most, however long it is
+HALF_LIFE = 12  # steps after which an activation counts half
+PROMPT_STEPS = 4  # a prompt counts as this many steps at most, however long it is
 _GROWTH = 2 ** (1 / HALF_LIFE)
 
 

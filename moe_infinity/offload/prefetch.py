@@ -3,12 +3,12 @@
 import itertools
 from collections.abc import Container, Sequence
 
-LEAST_PRECISION = 0.55  # on a busy disk, a wrong guess costs about what a right one saves
-_UNTRIED = 0.7
+LEAST_PRECISION = 0.7  # a wrong guess costs a whole read, and a right one saves only part of one
+_UNTRIED = 0.8
 _MEMORY = 0.02  # weight of the newest outcome in a running precision
 
-# Guesses of one kind are about equally good: layers ahead, best rank, how many tokens agree.
-Kind = tuple[int, int, int]
+# Guesses of one kind are about equally good: their best rank, and how many tokens agree.
+Kind = tuple[int, int]
 
 
 class Lookahead:
@@ -21,7 +21,7 @@ class Lookahead:
         self._open: dict[int, list[tuple[int, Kind]]] = {}  # layer -> guesses not yet scored
 
     def choose(
-        self, layer: int, first_key: int, ahead: int, ranked: Sequence[Sequence[int]]
+        self, layer: int, first_key: int, ranked: Sequence[Sequence[int]]
     ) -> list[int]:
         """From each token's guessed experts, best first, the keys to have ready, likeliest first."""
         by_rank = list(itertools.chain.from_iterable(zip(*ranked, strict=True)))
@@ -30,7 +30,7 @@ class Lookahead:
             key = first_key + expert
             # Only absent keys are scored: they are the rarer experts, and guessed less well.
             if key not in self._cached:
-                kind = ahead, by_rank.index(expert) // len(ranked), min(by_rank.count(expert), 3)
+                kind = by_rank.index(expert) // len(ranked), min(by_rank.count(expert), 3)
                 guesses.append((key, kind))
                 if self._precision.get(kind, _UNTRIED) < LEAST_PRECISION:
                     continue

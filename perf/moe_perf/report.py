@@ -14,7 +14,8 @@ Series = Mapping[str, Sequence[tuple[float, float]]]
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:
     """As Markdown, so that it can go into a document as it is."""
-    table = Table(*columns, title=title or None, box=box.MARKDOWN, title_justify="left")
+    print(title)
+    table = Table(*columns, box=box.MARKDOWN)
     for row in rows:
         table.add_row(*map(str, row))
     Console(width=200, markup=False).print(table)

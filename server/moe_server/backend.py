@@ -64,15 +64,16 @@ def respond(sender: Any, outputs: dict[str, NDArray[Any]], *, final: bool) -> No
     sender.send(triton.InferenceResponse(tensors(outputs)), flags=FINAL if final else 0)
 
 
-def fail(sender: Any, error: Exception) -> None:
-    """End a request with an error."""
-    message, code = f"internal error: {error}", "INTERNAL"
+def describe(error: Exception) -> tuple[str, str]:
+    """The name of a Triton error code, and a message."""
+    code, message = "INTERNAL", f"internal error: {error}"
     for kinds, prefix, name in _KINDS:
         if isinstance(error, kinds):
-            message, code = f"{prefix}{error}", name
-    printable = message.encode(errors="backslashreplace").decode()
-    refuse(sender, triton.TritonError(printable, getattr(triton.TritonError, code)))
+            code, message = name, f"{prefix}{error}"
+    return code, message.encode(errors="backslashreplace").decode()
 
 
-def refuse(sender: Any, error: Any) -> None:
+def fail(sender: Any, code: str, message: str) -> None:
+    """End a request with an error."""
+    error = triton.TritonError(message, getattr(triton.TritonError, code))
     sender.send(triton.InferenceResponse(error=error), flags=FINAL)

@@ -61,7 +61,7 @@ class StreamModel:
                 self._accept(request, sender)
             except Exception as error:
                 self._metrics.refused(error)
-                backend.fail(sender, error)
+                _fail(request.request_id(), sender, error)
 
     def _accept(self, request: Any, sender: Any) -> None:
         name, cancelled = request.request_id(), threading.Event()
@@ -81,7 +81,7 @@ class StreamModel:
                 self._unary_calls.pop(name, None)
                 self._metrics.finished(progress)
             if progress.error is not None:
-                backend.fail(sender, progress.error)
+                _fail(name, sender, progress.error)
             elif progress.done or (call.streams and call.has_news(progress)):
                 backend.respond(sender, call.outputs(progress), final=progress.done)
 
@@ -121,3 +121,12 @@ class StreamModel:
         self._watcher.join()
         self._engine.close()
         del self._metrics
+
+
+def _fail(name: str, sender: Any, error: Exception) -> None:
+    if name.startswith(backend.UNARY_CALL):
+        # Between models, Triton 2.51 loses an error that follows a response, so it goes as data.
+        words = np.array([[word.encode() for word in backend.describe(error)]], dtype=np.object_)
+        backend.respond(sender, {"text_output": words}, final=True)
+    else:
+        backend.fail(sender, *backend.describe(error))

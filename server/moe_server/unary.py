@@ -18,6 +18,8 @@ from moe_server import backend
 
 _WATCH_SECONDS = 0.05
 
+Outputs = dict[str, NDArray[Any]]
+
 
 @dataclass(frozen=True)
 class Ask:
@@ -55,10 +57,8 @@ class Ask:
             inputs["attention_mask"] = mask.copy()
         return cls(inputs, new_tokens, ["output_ids", *["logits"] * wants_logits], request.timeout())
 
-    def answer(self, response: Any, filler: int) -> dict[str, NDArray[Any]]:
-        outputs = {
-            name: triton.get_output_tensor_by_name(response, name).as_numpy() for name in self.outputs
-        }
+    def answer(self, received: Outputs, filler: int) -> Outputs:
+        outputs = {name: received[name] for name in self.outputs}
         new = np.full((len(outputs["output_ids"]), self.new_tokens), filler, dtype=np.int32)
         for row, tokens in zip(new, outputs["output_ids"], strict=True):
             row[: np.count_nonzero(tokens >= 0)] = tokens[tokens >= 0]
@@ -73,6 +73,14 @@ def _options(text: str, temperature: float, new_tokens: int) -> dict[str, Any]:
         if options.get(name) not in (None, only, str(only)):
             raise RequestError(f"{name} can only be {only} here, where the tensors fix the shape")
     return options | {"max_tokens": new_tokens}
+
+
+def _outputs_of(responses: Iterator[Any]) -> Iterator[Outputs]:
+    for response in responses:
+        if response.has_error():
+            raise StoppedError(response.error().message())
+        if tensors := response.output_tensors():
+            yield {tensor.name(): tensor.as_numpy().copy() for tensor in tensors}
 
 
 class UnaryModel:
@@ -91,9 +99,9 @@ class UnaryModel:
             sender, name = request.get_response_sender(), backend.UNARY_CALL + uuid.uuid4().hex
             try:
                 ask = Ask.read(request)
-                responses = self._call(name, ask.inputs, ask.outputs, ask.timeout)
+                responses = self._call(name, ask.inputs, [*ask.outputs, "text_output"], ask.timeout)
             except Exception as error:
-                backend.fail(sender, error)
+                backend.fail(sender, *backend.describe(error))
                 continue
             with self._changed:
                 self._open[name] = sender
@@ -115,17 +123,17 @@ class UnaryModel:
 
     def _relay(self, name: str, ask: Ask, responses: Iterator[Any], sender: Any) -> None:
         try:
-            received = list(responses)
-            with self._changed:
-                self._open.pop(name, None)
-            for response in received:
-                if response.has_error():
-                    return backend.refuse(sender, response.error())
-            receipt, answer = (r for r in received if r.output_tensors())
-            filler = triton.get_output_tensor_by_name(receipt, "output_ids").as_numpy().item()
-            return backend.respond(sender, ask.answer(answer, filler), final=True)
+            try:
+                receipt, answer = _outputs_of(responses)
+            finally:
+                with self._changed:
+                    self._open.pop(name, None)
+            if "output_ids" in answer:
+                backend.respond(sender, ask.answer(answer, receipt["output_ids"].item()), final=True)
+            else:
+                backend.fail(sender, *(word.decode() for word in answer["text_output"][0]))
         except Exception as error:
-            return backend.fail(sender, error)
+            backend.fail(sender, *backend.describe(error))
 
     def _watch(self) -> None:
         """This Triton cannot cancel a call between models, so a second call with its id does."""

@@ -1,0 +1,59 @@
+import os
+import tempfile
+
+import pytest
+import torch
+import transformers
+from huggingface_hub import constants
+from hypothesis import HealthCheck, settings
+
+from serving import serve
+from tiny import load_stock, save_byte_tokenizer, save_tiny
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+transformers.logging.disable_progress_bar()
+transformers.logging.set_verbosity_error()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache_folder():
+    """Stores and tools go to a folder of the run's own; downloads stay where they are."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ |= {"HF_HOME": constants.HF_HOME, "XDG_CACHE_HOME": folder}
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _no_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """A float32 Mixtral with a tokenizer. Tests that change a checkpoint copy it first."""
+    folder = tmp_path_factory.mktemp("checkpoints") / "tiny"
+    save_tiny(folder, "mixtral", sliding_window=None, max_position_embeddings=32768)
+    return save_byte_tokenizer(folder)
+
+
+@pytest.fixture(scope="session")
+def stock(checkpoint):
+    return load_stock(checkpoint)
+
+
+@pytest.fixture(scope="session")
+def packable(tmp_path_factory):
+    """A bfloat16 Granite, in sizes that a store can pack and quantise."""
+    sizes = {"hidden_size": 128, "intermediate_size": 64}
+    return save_tiny(tmp_path_factory.mktemp("packable"), "granitemoe", torch.bfloat16, **sizes)
+
+
+@pytest.fixture(scope="session")
+def server(checkpoint):
+    flags = "--max-batch-size", 16, "--max-input-len", 400, "--max-output-len", 20000
+    with serve("tiny", "--model", checkpoint, *flags, "--api-key", "sesame", openai=True) as served:
+        yield served

@@ -1,0 +1,114 @@
+"""Ways of driving the product that several tests share."""
+
+import contextlib
+import os
+import random
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import torch
+
+from moe_infinity.config import Config
+from moe_infinity.engine.engine import Engine
+from moe_infinity.engine.params import SamplingParams
+from moe_infinity.engine.request import Prompt, Request
+from moe_infinity.models.loaded import LoadedModel
+from tiny import VOCABULARY
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+ROOT = Path(__file__).parents[1]
+BIN = Path(sys.executable).parent
+
+
+def random_prompts(*lengths, seed=0):
+    draw = random.Random(seed)
+    return [[draw.randrange(3, VOCABULARY) for _ in range(length)] for length in lengths]
+
+
+PROMPTS = random_prompts(19, 5, 11)
+
+
+def greedy(model, prompt, count=8, **options):
+    """New tokens from anything that has transformers' `generate`, with no early stop."""
+    ids = torch.tensor([prompt])
+    options = {"attention_mask": torch.ones_like(ids), "eos_token_id": None} | options
+    output = model.generate(ids, max_new_tokens=count, do_sample=False, **options)
+    return output[0, -count:].tolist()
+
+
+def shrink_cache(model, slots=1):
+    """Hold a MoE or a LoadedModel to so many slots, whatever its budget would allow."""
+    cache = getattr(model, "_model", model).pager.cache
+    cache.resize(slots)
+    cache.most_slots = min(slots, cache.most_slots)
+    return model
+
+
+def assert_close(ours, expected, tolerance=2e-4):
+    assert ours.shape == expected.shape
+    assert (ours - expected).abs().max() <= tolerance * expected.abs().max()
+
+
+def assert_idle(model):
+    """No slot has leaked."""
+    cache = getattr(model, "_model", model).pager.cache
+    census = cache.census()
+    assert census["pinned"] == 0
+    assert census["free"] + census["loading"] + census["cached"] == cache.capacity
+
+
+@contextlib.contextmanager
+def engine_for(checkpoint, slots=None, **config):
+    model = LoadedModel.load(checkpoint, Config.parse(config))
+    with contextlib.closing(Engine(shrink_cache(model, slots) if slots else model)) as engine:
+        yield engine
+
+
+class Job:
+    """A request to an engine, submitted at once."""
+
+    def __init__(self, engine, *prompts, request=None, **params):
+        self._done, self.reports = threading.Event(), 0
+        params = {"max_tokens": 8, "temperature": 0, "ignore_eos": True} | params
+        rows = [Prompt(prompt, SamplingParams.parse(params)) for prompt in prompts]
+        self.request = Request(rows, self._on_progress, **request or {})
+        engine.submit(self.request)
+
+    def _on_progress(self, request):
+        self.reports += 1
+        if request.done:
+            self._done.set()
+
+    def wait(self):
+        assert self._done.wait(240), "the engine never answered"
+        if self.request.error is not None:
+            raise self.request.error
+        return self.request.sequences
+
+    def answers(self):
+        return [sequence.answer for sequence in self.wait()]
+
+
+def wait_for(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return found
+
+
+def run(command, *arguments, check=True, timeout=300, **options):
+    """One of the installed commands, or `python`."""
+    done = subprocess.run(
+        [BIN / command, *map(str, arguments)], capture_output=True, text=True, timeout=timeout,
+        **options,
+    )  # fmt: skip
+    assert done.returncode == 0 or not check, done.stdout + done.stderr
+    return done
+
+
+def open_files():
+    return len(os.listdir("/proc/self/fd"))

@@ -1,0 +1,125 @@
+"""Every family, against transformers in float32. docs/models.md lists what this finds."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from transformers.models.auto.configuration_auto import model_type_to_module_name
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.nllb_moe.modeling_nllb_moe import NllbMoeExperts
+
+import moe_infinity
+from harness import PROMPTS, ROOT, Job, assert_close, assert_idle, engine_for, greedy, shrink_cache
+from moe_infinity import MoE, MoEError
+from moe_infinity.engine.probe import pad
+from moe_infinity.models import plan
+from tiny import load_stock, save_tiny
+
+
+def documented():
+    """docs/models.md's table: family -> how it is served."""
+    rows = re.findall(r"^\| (continuous|padded|refused)\b.*?\|(.*)\|$", MODELS_PAGE, re.MULTILINE)
+    return {family: how for how, cell in rows for family in re.findall(r"`([\w-]+)`", cell)}
+
+
+def on_experts_interface():
+    def uses_it(family):
+        folder = Path(transformers.models.__file__).parent / model_type_to_module_name(family)
+        return any("@use_experts_impl" in f.read_text() for f in folder.glob("modeling_*.py"))
+
+    return [family for family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if uses_it(family)]
+
+
+MODELS_PAGE = (ROOT / "docs" / "models.md").read_text()
+OUTSIDE = ["switch_transformers", "nllb-moe", "dbrx", "llama4_text"]
+DENSE = ["llama", "qwen2", "qwen3", "bloom", "gpt2", "gptj", "opt", "t5"]
+FAMILIES = [*on_experts_interface(), *OUTSIDE, *DENSE]
+
+
+def plain_nllb_experts(self, hidden_states, _mask, probabilities):
+    """Every expert on every token, weighted by the router. The stock code runs only 0 and 1."""
+    outputs = [self[f"expert_{e}"](hidden_states) for e in range(self.num_experts)]
+    mixed = torch.einsum("eth,te->th", torch.stack(outputs), probabilities)
+    return mixed * (1 - self.moe_token_dropout)
+
+
+def logits_of(model, prompt, encoder_decoder):
+    answer = {"decoder_input_ids": torch.tensor([PROMPTS[2]])} if encoder_decoder else {}
+    return model(torch.tensor([prompt]), **answer).logits
+
+
+def test_the_docs_list_exactly_these_families():
+    assert sorted(documented()) == sorted(FAMILIES)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_family_matches_transformers(family, tmp_path, monkeypatch):
+    monkeypatch.setattr(NllbMoeExperts, "forward", plain_nllb_experts)
+    folder, how = save_tiny(tmp_path, family), documented().get(family)
+    if how == "refused":
+        with pytest.raises(MoEError, match=r"not supported: .* cannot be read in place"):
+            MoE(folder)
+        return
+    stock = load_stock(folder)
+    two_stacks = stock.config.is_encoder_decoder
+    logits, tokens = logits_of(stock, PROMPTS[0], two_stacks), [greedy(stock, p) for p in PROMPTS]
+    batch = {"max_new_tokens": 4, "do_sample": False, **pad(PROMPTS, stock)}
+
+    with MoE(folder) as model:
+        for _ in ("resident", "one slot"):
+            assert_close(logits_of(model, PROMPTS[0], two_stacks), logits)
+            assert greedy(model, PROMPTS[0]) == tokens[0]
+            shrink_cache(model)
+        assert torch.equal(model.generate(**batch), stock.generate(**batch))
+        assert (model.stats()["misses"] > 0) == (family not in DENSE)
+        assert_idle(model)
+
+    with engine_for(folder, slots=3) as engine:
+        assert Job(engine, PROMPTS[0]).answers() == tokens[:1]
+        assert Job(engine, *PROMPTS).answers() == tokens
+        print("BATCHING", family, engine.batching)
+        assert engine.batching.split()[0] == how
+
+
+@pytest.mark.parametrize("family", [*DENSE, "qwen2_moe", "deepseek_v3"])
+def test_dense_weights_that_do_not_fit_are_streamed(family, tmp_path, monkeypatch):
+    stock = load_stock(save_tiny(tmp_path, family))
+    two_stacks = stock.config.is_encoder_decoder
+    monkeypatch.setattr(plan, "_MOST_DENSE_SHARE", 0)
+    with engine_for(tmp_path, slots=2) as engine:
+        assert any(isinstance(layer, plan.Linear) for layer in engine.model.plan.paged)
+        assert Job(engine, *PROMPTS).answers() == [greedy(stock, prompt) for prompt in PROMPTS]
+    with shrink_cache(MoE(tmp_path), 6) as model:
+        assert_close(*(logits_of(each, PROMPTS[0], two_stacks) for each in (model, stock)))
+        assert model.stats()["prefetches"] > 0
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+def test_experts_may_be_saved_stacked(family, tmp_path):
+    save_tiny(tmp_path, family, save={"save_original_format": False})
+    with MoE(tmp_path) as model:
+        assert greedy(model, PROMPTS[0]) == greedy(load_stock(tmp_path), PROMPTS[0])
+
+
+def test_longrope_rows_do_not_disturb_each_other(tmp_path):
+    rope = {
+        "rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 16,
+        "short_factor": [1.0] * 11, "long_factor": [4.0] * 11, "short_mscale": 1.0, "long_mscale": 1.3,
+    }  # fmt: skip
+    stock = load_stock(save_tiny(tmp_path, "phimoe", rope_parameters=rope))
+    with engine_for(tmp_path) as engine:
+        assert Job(engine, *PROMPTS[:2]).answers() == [greedy(stock, p) for p in PROMPTS[:2]]
+
+
+@pytest.mark.parametrize(
+    "name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"]
+)
+def test_real_dense_model(name):
+    prompt = transformers.AutoTokenizer.from_pretrained(name).encode("translate English to German: The house is")
+    expected = greedy(load_stock(name), prompt)
+    with moe_infinity.LLM(name, {"dtype": "float32"}) as model:
+        assert greedy(model, prompt) == expected
+    with engine_for(name, dtype="float32") as engine:
+        assert Job(engine, prompt, prompt[2:]).answers()[0] == expected

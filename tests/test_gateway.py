@@ -1,0 +1,107 @@
+"""OpenAI's API, through the official client."""
+
+import urllib.error
+import urllib.request
+
+import openai
+import pytest
+from transformers import AutoTokenizer
+
+from harness import PROMPTS, greedy
+
+CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi 🙂"}]
+GREEDY = {"model": "tiny", "temperature": 0, "max_tokens": 12, "extra_body": {"ignore_eos": True}}
+
+
+@pytest.fixture
+def api(server):
+    url = f"http://127.0.0.1:{server.openai_port}/v1"
+    with openai.OpenAI(base_url=url, api_key="sesame", max_retries=0) as client:
+        yield client
+
+
+def test_models(api, checkpoint):
+    assert [model.id for model in api.models.list()] == ["tiny"]
+    assert api.models.retrieve("tiny--stream").id == "tiny"
+    assert api.completions.create(prompt="a", **GREEDY | {"model": str(checkpoint)}).choices
+
+
+def test_chat_uses_the_checkpoint_s_template(api, checkpoint, stock):
+    tokenizer = AutoTokenizer.from_pretrained(checkpoint)
+    prompt = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
+    answer = api.chat.completions.create(messages=CHAT, **GREEDY)
+    (choice,) = answer.choices
+    assert choice.message.content == tokenizer.decode(greedy(stock, prompt, 12), skip_special_tokens=True)
+    assert (choice.message.role, choice.finish_reason) == ("assistant", "length")
+    assert (answer.usage.prompt_tokens, answer.usage.total_tokens) == (len(prompt), len(prompt) + 12)
+
+
+def test_a_streamed_chat_equals_the_whole_one(api):
+    options = GREEDY | {"messages": CHAT, "temperature": 1, "seed": 5, "n": 2}
+    whole = api.chat.completions.create(**options)
+    *chunks, last = api.chat.completions.create(**options, stream=True, stream_options={"include_usage": True})
+    for choice in whole.choices:
+        own = [c.choices[0] for c in chunks if c.choices[0].index == choice.index]
+        assert own[0].delta.role == "assistant"
+        assert "".join(c.delta.content for c in own) == choice.message.content
+        assert [c.finish_reason for c in own if c.finish_reason] == ["length"]
+    assert whole.choices[0].message.content != whole.choices[1].message.content
+    assert (last.choices, last.usage) == ([], whole.usage)
+    assert last.usage.completion_tokens == 24
+
+
+def test_completions_take_text_ids_and_lists(api):
+    both = api.completions.create(prompt=PROMPTS[:2], **GREEDY)
+    assert [c.text for c in both.choices] == [
+        api.completions.create(prompt=prompt, **GREEDY).choices[0].text for prompt in PROMPTS[:2]
+    ]
+    assert both.usage.prompt_tokens == 24
+    texts = api.completions.create(prompt=["a", "bc"], **GREEDY)
+    pieces = api.completions.create(prompt="bc", stream=True, **GREEDY)
+    assert "".join(piece.choices[0].text for piece in pieces) == texts.choices[1].text
+
+
+def test_logprobs(api):
+    chat = api.chat.completions.create(messages=CHAT, logprobs=True, top_logprobs=3, **GREEDY)
+    steps = chat.choices[0].logprobs.content
+    assert [len(step.top_logprobs) for step in steps] == [3] * 12
+    assert all(step.logprob == step.top_logprobs[0].logprob < 0 for step in steps)
+    plain = api.completions.create(prompt="a", logprobs=1, **GREEDY).choices[0].logprobs
+    assert len(plain.tokens) == len(plain.token_logprobs) == len(plain.text_offset) == 12
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("options", "kind", "cause"),
+    [
+        ({"model": "gpt-9"}, openai.NotFoundError, "gpt-9.*tiny"),
+        ({"temperature": -1}, openai.BadRequestError, "temperature"),
+        ({"extra_body": {"beams": 2}}, openai.BadRequestError, "unknown.*beams"),
+        ({"response_format": {"type": "json_object"}}, openai.BadRequestError, "response_format"),
+        ({"messages": []}, openai.BadRequestError, "messages"),
+        ({"messages": [{"role": "user", "content": "x" * 500}]}, openai.BadRequestError, "too long"),
+    ],
+)
+def test_errors_have_openai_s_shape(api, options, kind, cause, stream):
+    with pytest.raises(kind, match=cause) as caught:
+        api.chat.completions.create(**GREEDY | {"messages": CHAT, "stream": stream} | options)
+    assert set(caught.value.body) == {"message", "type", "param", "code"}
+
+
+def test_the_key_guards_everything_but_health(api, server):
+    with pytest.raises(openai.AuthenticationError):
+        api.with_options(api_key="guess").models.list()
+    assert server.endpoints.get(server.openai_port, "/health") == ""
+    broken = urllib.request.Request(f"{api.base_url}completions", b"{", {"Authorization": "Bearer sesame"})
+    with pytest.raises(urllib.error.HTTPError, match="400"):
+        urllib.request.urlopen(broken, timeout=10)
+
+
+def test_a_client_that_leaves_frees_its_request(api, server):
+    endless = GREEDY | {"prompt": "a", "max_tokens": 20000}
+    with api.completions.create(**endless, stream=True) as stream:
+        next(stream)
+    server.wait_until_idle()
+    with pytest.raises(openai.APITimeoutError):
+        api.completions.create(**endless, timeout=0.7)
+    server.wait_until_idle()

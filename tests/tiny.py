@@ -1,0 +1,154 @@
+"""Tiny random checkpoints of any family, in the layout that the hub has them in.
+
+No size is a multiple of a vector, so every kernel's edge is met.
+"""
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
+
+VOCABULARY = 259
+LAYERS = 4
+CHAT_TEMPLATE = (
+    "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+
+
+def _each(value, names):
+    return dict.fromkeys(names.split(), value)
+
+
+# Whichever of these a family's config has.
+SMALL = {
+    "vocab_size": VOCABULARY,
+    **_each(44, "hidden_size d_model n_embd word_embed_proj_dim"),
+    **_each(53, "intermediate_size d_ff ffn_dim encoder_ffn_dim decoder_ffn_dim ffn_hidden_size"),
+    **_each(53, "intermediate_size_mlp dense_intermediate_size"),
+    **_each(37, "moe_intermediate_size expert_ffn_hidden_size shared_expert_intermediate_size"),
+    **_each(37, "shared_intermediate_size moe_shared_expert_intermediate_size"),
+    **_each(LAYERS, "num_hidden_layers num_layers n_layer n_layers num_decoder_layers"),
+    **_each(LAYERS, "encoder_layers decoder_layers"),
+    **_each(2, "num_attention_heads num_heads n_head n_heads"),
+    **_each(2, "encoder_attention_heads decoder_attention_heads"),
+    "num_key_value_heads": 1,
+    **_each(22, "head_dim d_kv"),
+    **_each(8, "num_experts num_local_experts n_routed_experts moe_num_experts"),
+    **_each(2, "num_experts_per_tok moe_topk moe_k top_k_experts n_group"),
+    "topk_group": 1,
+    "first_k_dense_replace": 1,
+    **_each(14, "kv_lora_rank q_lora_rank"),
+    "qk_rope_head_dim": 6,
+    **_each(10, "qk_nope_head_dim v_head_dim"),
+    **_each(12, "linear_key_head_dim linear_value_head_dim linear_head_dim"),
+    **_each(2, "linear_num_key_heads linear_num_value_heads linear_num_heads"),
+    **_each(2, "index_n_heads"),
+    "index_head_dim": 12,
+    **_each(512, "max_position_embeddings n_positions max_seq_len"),
+    **_each(0, "pad_token_id decoder_start_token_id"),
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+WINDOW = 7  # shorter than the tests' prompts
+_MLA = {"num_key_value_heads": 2, "head_dim": 6}
+_MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 22, "mamba_d_state": 6, "mamba_chunk_size": 8}
+_HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2}
+SPECIAL = {
+    "mixtral": {"sliding_window": WINDOW},
+    "phimoe": {"sliding_window": WINDOW},
+    "qwen2_moe": {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 2},
+    "qwen3_moe": {"head_dim": 22},
+    "granitemoe": {"residual_multiplier": 0.5, "logits_scaling": 2.0, "tie_word_embeddings": True},
+    "granitemoehybrid": _MAMBA | _HYBRID,
+    "bailing_hybrid": _HYBRID | {"num_expert_group": 2, "num_experts_per_token": 2},
+    "kimi_linear": _HYBRID,
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
+    "nemotron_h": {"mamba_num_heads": 4, "mamba_head_dim": 22, "n_groups": 2, "ssm_state_size": 6},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "deepseek_v4": {"o_groups": 2, "o_lora_rank": 10},
+    "dots1": {"n_shared_experts": 1},
+    "gemma4_text": {
+        "enable_moe_block": True, "vocab_size_per_layer_input": VOCABULARY,
+        "hidden_size_per_layer_input": 6, "global_head_dim": 24,
+    },
+    "inkling2_text": {"unpadded_vocab_size": VOCABULARY},
+    "inkling2_loop_text": {"unpadded_vocab_size": VOCABULARY},
+    "kolibri1_1": {"head_dim": 16, "index_head_dim": 16, "index_num_heads": 1},
+    "qwen4_exp_text": {
+        "indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 22, "indexer_budget": 8,
+        "indexer_compress_ratio": 2,
+    },
+    "dots3_note": _each({"adapter_out_dim": 44}, "vision_config audio_config"),
+    "zaya": {"num_experts_per_tok": 1},
+    "t5": {"decoder_start_token_id": 0},
+    "gptj": {"rotary_dim": 10},
+    "llama4_text": {"attention_chunk_size": WINDOW},
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 1, "clip_qkv": 8.0, "rope_theta": 1e4},
+        "ffn_config": {"hidden_size": 44, "ffn_hidden_size": 37, "moe_num_experts": 8, "moe_top_k": 2},
+    },
+    "switch_transformers": {
+        "expert_capacity": 3, "num_sparse_encoder_layers": 2, "num_sparse_decoder_layers": 2,
+    },
+    "nllb-moe": {
+        "encoder_sparse_step": 2, "decoder_sparse_step": 2, "moe_eval_capacity_token_fraction": 0.3,
+    },
+}  # fmt: skip
+
+
+def tiny_config(family, **overrides):
+    kind = transformers.CONFIG_MAPPING[family]
+    if "text_config" in kind.sub_configs:
+        text = tiny_config(kind().text_config.model_type, **overrides)
+        return kind(text_config=text.to_dict(), **SPECIAL.get(family, {}))
+    usual = kind().to_dict()
+    small = {key: value for key, value in SMALL.items() if key in usual}
+    if usual.get("sliding_window"):
+        small["sliding_window"] = WINDOW
+    if "kv_lora_rank" in usual:
+        small |= {key: value for key, value in _MLA.items() if key in usual}
+    return kind(**small | SPECIAL.get(family, {}) | overrides)
+
+
+def auto_class(config):
+    return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+
+
+def tiny_model(family, seed=0, **overrides):
+    """Weights large enough that every expert, bias and norm moves the logits."""
+    torch.manual_seed(seed)
+    config = tiny_config(family, **overrides)
+    model = auto_class(config).from_config(config).eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim > 1:
+                parameter.normal_(std=1.2 * min(parameter.shape[-2:]) ** -0.5 if min(parameter.shape[-2:]) > 20 else 0.2)
+            else:
+                parameter.add_(0.1 * torch.randn_like(parameter))
+    return model
+
+
+def save_tiny(folder, family, dtype=torch.float32, save=None, seed=0, **overrides):
+    tiny_model(family, seed, **overrides).to(dtype).save_pretrained(folder, **save or {})
+    return folder
+
+
+def load_stock(folder, **options):
+    """transformers' plainest code, in float32: the oracle."""
+    config = transformers.AutoConfig.from_pretrained(folder)
+    options = {"attn_implementation": "eager", "experts_implementation": "eager"} | options
+    return auto_class(config).from_pretrained(folder, dtype=torch.float32, use_kernels=False, **options)
+
+
+def save_byte_tokenizer(folder):
+    """One token for each byte, so that most characters are split across tokens."""
+    alphabet = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({token: at for at, token in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, pad_token="<pad>", bos_token="<s>", eos_token="</s>",
+        chat_template=CHAT_TEMPLATE,
+    ).save_pretrained(folder)  # fmt: skip
+    return folder
