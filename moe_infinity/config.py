@@ -110,3 +110,7 @@ def _read_json(path: Path) -> Any:
 def cache_folder() -> Path:
     """Where this project keeps what it can build again: stores, tools, benchmark peers."""
     return platformdirs.user_cache_path("moe-infinity")
+
+
+def default_stores() -> Path:
+    return cache_folder() / "stores"

@@ -15,7 +15,6 @@ import tritonclient.grpc as triton
 from tritonclient.utils import np_to_triton_dtype
 
 from harness import BIN, wait_for
-from moe_server.demo import read_metric
 from moe_server.launcher import Endpoints
 
 
@@ -36,7 +35,7 @@ class Served:
         return self.log_path.read_text()
 
     def metric(self, name):
-        return read_metric(self.endpoints, name)
+        return self.endpoints.metric(name)
 
     def wait_until_idle(self):
         time.sleep(0.3)  # until the metrics are next published

@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 
 from moe_infinity.checkpoint.locate import Checkpoint, locate
 from moe_infinity.checkpoint.tensors import read_headers
-from moe_infinity.config import Config, cache_folder
+from moe_infinity.config import Config, default_stores
 from moe_infinity.errors import ConfigError, StoppedError
 from moe_infinity.kernels import native
 from moe_infinity.models.assemble import attach_dense, attach_experts, load_small
@@ -27,10 +27,10 @@ from moe_infinity.models.inventory import Bank, Linear
 from moe_infinity.models.plan import Plan
 from moe_infinity.models.skeleton import build_skeleton
 from moe_infinity.offload.budget import Budget
-from moe_infinity.offload.memory import available_cores, mib
+from moe_infinity.offload.memory import available_cores
 from moe_infinity.offload.pager import Group, Pager
 from moe_infinity.offload.source import CheckpointSource, Source
-from moe_infinity.offload.store import Store, has_room, store_path
+from moe_infinity.offload.store import Store, store_path
 from moe_infinity.offload.trace import TraceBook
 
 log = logging.getLogger(__name__)
@@ -56,10 +56,8 @@ class LoadedModel:
                 skeleton = build_skeleton(
                     checkpoint.name, checkpoint.folder, tensors, config.trust_remote_code
                 )
-                self.plan = plan = Plan.of(skeleton, config)
-                if prefer_store and "offload_path" not in config.given() and self._store_pays():
-                    self.config = Config.parse(config, offload_path=self._store_path().parent)
-                    self.plan = plan = Plan.of(skeleton, self.config)
+                default_store = self._store_path() if prefer_store else None
+                self.plan = plan = Plan.of(skeleton, config, default_store)
                 plan.check()
                 self.module: PreTrainedModel = load_small(skeleton, plan.inventory, checkpoint.folder)
             self.footprint = plan.footprint
@@ -72,7 +70,10 @@ class LoadedModel:
             self.budget.require(self.footprint.least_bytes(plan.context), "this model")
             self.pager.warm()
             self._finalizer = weakref.finalize(self, resources.pop_all().close)
-        log.info("Loaded %s: %s", checkpoint.name, self._summary())
+        log.info(
+            "Loaded %s, for %d threads of the %s:\n%s", checkpoint.name, self.threads,
+            self.kernels.name, plan.describe(self.budget.fixed),
+        )  # fmt: skip
 
     @classmethod
     def load(cls, model: str | os.PathLike[str], config: Config) -> Self:
@@ -81,17 +82,8 @@ class LoadedModel:
         return cls(locate(model, config.revision, with_code=config.trust_remote_code), config)
 
     def _store_path(self) -> Path:
-        folder = self.config.offload_path or cache_folder() / "stores"
+        folder = self.config.offload_path or default_stores()
         return store_path(folder, self.checkpoint, self.config.quantize or "lossless")
-
-    def _store_pays(self) -> bool:
-        items = self.plan.inventory.items
-        size = sum(item.stored_size for item in items)
-        if size > 0.9 * sum(item.size for item in items):
-            return False
-        if not (room := has_room(self._store_path(), size)):
-            log.warning("No room for a store at %s: reading in place", self._store_path())
-        return room
 
     def _open_store(self, origin: CheckpointSource, resources: ExitStack) -> Source:
         store = Store(self._store_path(), self.checkpoint.identity(), self.plan.inventory.items, origin)
@@ -123,18 +115,6 @@ class LoadedModel:
         attach_experts(self.module, banks, self.pager, kernels)
         if isinstance(kernels, native.NativeKernels):
             fuse(self.module)
-
-    def _summary(self) -> str:
-        cache, budget = self.pager.cache, self.budget
-        streams = any(isinstance(layer, Linear) for layer in self.plan.paged)
-        return (
-            f"limit {mib(budget.limit)} = runtime {mib(budget.fixed - self.plan.dense_bytes)} + "
-            f"dense weights {mib(self.plan.dense_bytes)} + {mib(budget.limit - budget.fixed)} shared "
-            f"by KV ({self.footprint.kv_bytes / 1024:.0f} KiB a token) and the cache, which holds up "
-            f"to {min(cache.capacity, cache.most_slots)} of {len(self.pager.layouts)} "
-            f"{'experts and dense pieces' if streams else 'experts'} of {mib(cache.slot_size)}. "
-            f"Kernels: {self.kernels.name}, {self.threads} threads."
-        )
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:

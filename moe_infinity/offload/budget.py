@@ -9,10 +9,14 @@ MARGIN = 40 * MIB
 LEAST_SLOTS = 2  # one to compute on while another loads
 
 
+def enough(needed: int) -> int:
+    """A limit to advise: a process's size varies a little between runs."""
+    return round_up(needed + 8 * MIB, 16 * MIB)
+
+
 def too_small(limit: int, needed: int, what: str) -> MemoryLimitError:
-    enough = round_up(needed + 8 * MIB, 16 * MIB)  # a process's size varies a little between runs
     return MemoryLimitError(
-        f"a memory_limit of {mib(limit)} is too small for {what}; {enough // MIB} MiB would do"
+        f"a memory_limit of {mib(limit)} is too small for {what}; {mib(enough(needed))} would do"
     )
 
 

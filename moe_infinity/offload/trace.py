@@ -41,7 +41,7 @@ def count(trace: Trace, phase: int, places: NDArray[np.int64]) -> None:
     np.add.at(trace[phase].reshape(-1), places[places >= 0], np.float32(1))
 
 
-def _shares(counts: NDArray[np.float32]) -> NDArray[np.float32]:
+def shares_of(counts: NDArray[np.float32]) -> NDArray[np.float32]:
     """Each layer's counts, scaled to sum to one."""
     return np.asarray(counts / np.maximum(counts.sum(-1, keepdims=True), 1))
 
@@ -81,7 +81,7 @@ class TraceBook:
         """[layers, experts]: the share of a layer's activations that each expert has had."""
         if not self._traces:
             return None
-        return _shares(sum(_shares(trace.sum(0)) for trace in self._traces))
+        return shares_of(sum(shares_of(trace.sum(0)) for trace in self._traces))
 
     def predict(self, trace: Trace) -> NDArray[np.float32] | None:
         """The same shares, over the answers to the prompts that were routed most like this one."""
@@ -94,7 +94,7 @@ class TraceBook:
             for other in (other[PROMPT].ravel() for other in answered)
         ]
         nearest = np.argsort(likeness)[-_NEIGHBOURS:]
-        return _shares(sum(_shares(answered[index][ANSWER]) for index in nearest))
+        return shares_of(sum(shares_of(answered[index][ANSWER]) for index in nearest))
 
     def save_if_due(self) -> None:
         """The first trace is saved at once, and later ones now and then."""

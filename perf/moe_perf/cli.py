@@ -19,16 +19,16 @@ from moe_infinity.errors import ConfigError, MoEError
 from moe_infinity.models.loaded import LoadedModel
 from moe_infinity.offload.bandwidth import disk_bandwidth, memory_bandwidth
 from moe_infinity.offload.memory import MIB, available_cores, mib
+from moe_infinity.offload.trace import read_traces, shares_of
 from moe_perf.analyzer import find_analyzer
 from moe_perf.compare import CONTENDERS, Bench, Result, check_names
 from moe_perf.load import LoadTest, Point, input_data
 from moe_perf.replay import Recording, sweep
-from moe_perf.report import print_table, write_chart, write_json
-from moe_perf.workloads import WORKLOADS, short_prompts
+from moe_perf.report import print_table, write_chart, write_heat_map, write_json
+from moe_perf.workloads import DEFAULT_MODEL, WORKLOADS, short_prompts
 
 log = logging.getLogger(__name__)
 
-DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 Output = Annotated[Path, typer.Option(help="Folder for the JSON and the chart.")]
 
 app = new_app()
@@ -194,3 +194,18 @@ def load(
     for p in points:
         series.setdefault(f"{p.mode}, by {p.kind}", []).append((p.tokens_per_second, p.median_seconds))
     write_chart(output / "load.png", series, "tokens/s", "median latency, s")
+
+
+@app.command()
+@explaining_errors
+def heatmap(
+    traces: Annotated[Path, typer.Argument(help="The file at a model's trace_path.")],
+    index: Annotated[int | None, typer.Option(help="One trace, -1 the newest. Default: all.")] = None,
+    output: Output = Path("results"),
+) -> None:
+    """Draw activation traces as a layer by expert heat map."""
+    counts = read_traces(traces.expanduser())
+    if index is not None and not -len(counts) <= index < len(counts):
+        raise ConfigError(f"{traces} has {len(counts)} traces, and none at index {index}")
+    chosen = counts if index is None else counts[[index]]
+    write_heat_map(output / "heatmap.png", shares_of(chosen.sum(axis=(0, 1))))

@@ -16,7 +16,7 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from moe_infinity.checkpoint.locate import Checkpoint
-from moe_infinity.config import Config, cache_folder
+from moe_infinity.config import Config, cache_folder, default_stores
 from moe_infinity.errors import ConfigError
 from moe_infinity.models.loaded import LoadedModel
 from moe_infinity.offload.reader import advise
@@ -88,7 +88,7 @@ class Bench:
     def __init__(self, checkpoint: Checkpoint, threads: int) -> None:
         self.checkpoint, self.threads = checkpoint, threads
         self._tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder)
-        self._stores = cache_folder() / "stores"
+        self._stores = default_stores()
         self._prepared: dict[str, Path] = {}
 
     def options(self, name: str) -> dict[str, Any]:

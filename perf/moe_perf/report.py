@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -42,6 +43,20 @@ def write_chart(
     axes.spines[["top", "right"]].set_visible(False)
     if axes.lines:
         axes.legend(frameon=False)
+    _save(figure, path)
+
+
+def write_heat_map(path: Path, shares: ArrayLike) -> None:
+    """`shares` is [layers, experts]."""
+    figure = Figure(figsize=(6.4, 4.4), dpi=130, layout="constrained")
+    axes = figure.subplots()
+    image = axes.imshow(shares, aspect="auto", interpolation="nearest")
+    figure.colorbar(image, label="share of the layer's activations")
+    axes.set(xlabel="expert", ylabel="layer")
+    _save(figure, path)
+
+
+def _save(figure: Figure, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path)
     print(f"Wrote {path}")

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from importlib import resources
 from typing import Any
 
+DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
 Batch = list[list[int]]  # prompts that start together
 
 

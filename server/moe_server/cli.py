@@ -59,7 +59,7 @@ def main(
         if front is not None:
             from moe_server.gateway.app import serving  # FastAPI is slow to import
 
-            stack.enter_context(serving(front, endpoints.address(grpc_port), api_key))
+            stack.enter_context(serving(front, server.url, api_key))
             stack.callback(server.stop)  # first, so that the gateway's requests are answered
             ports["OpenAI"] = front.getsockname()[1]
         where = ", ".join(f"{kind} on {endpoints.address(port)}" for kind, port in ports.items())

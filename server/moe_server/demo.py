@@ -1,6 +1,5 @@
 """`make demo`: serve a model that does not fit in its limit, ask it two things, and stop."""
 
-import re
 import tempfile
 import time
 from pathlib import Path
@@ -23,11 +22,6 @@ QUESTIONS = (
 app = new_app()
 
 
-def read_metric(endpoints: Endpoints, name: str) -> float:
-    page = endpoints.get(endpoints.metrics, "/metrics") or ""
-    return sum(map(float, re.findall(rf"^{name}{{.*}} (\S+)$", page, re.MULTILINE)))
-
-
 @app.command()
 @explaining_errors
 @with_config_flags
@@ -40,7 +34,7 @@ def main(config: Config, model: Annotated[str, typer.Option()]) -> None:
             if not server.wait_until_ready(stop):
                 server.kill()
                 return
-            with Client(endpoints.address(endpoints.grpc)) as client:
+            with Client(server.url) as client:
                 for question in QUESTIONS:
                     print(f"\n> {question}\n")
                     chat, times = [{"role": "user", "content": question}], []
@@ -51,7 +45,7 @@ def main(config: Config, model: Annotated[str, typer.Option()]) -> None:
                         times.append(time.monotonic())
                     print(f"\n\n[{(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s]")
             time.sleep(0.5)  # until the metrics are next published
-            hits, misses = (read_metric(endpoints, f"moe_expert_{k}_total") for k in ("hits", "misses"))
+            hits, misses = (endpoints.metric(f"moe_expert_{k}_total") for k in ("hits", "misses"))
             print(f"[expert hit rate {hits / max(1, hits + misses):.0%}, prefetches included]")
 
 

@@ -5,6 +5,7 @@ import ctypes
 import http.client
 import ipaddress
 import logging
+import re
 import signal
 import socket
 import subprocess
@@ -61,6 +62,11 @@ class Endpoints:
             return response.read().decode() if response.status == 200 else None
         return None
 
+    def metric(self, name: str) -> float:
+        """A metric's value, summed over its labels."""
+        page = self.get(self.metrics, "/metrics") or ""
+        return sum(map(float, re.findall(rf"^{name}{{.*}} (\S+)$", page, re.MULTILINE)))
+
 
 def listen(host: str, port: int) -> socket.socket:
     try:
@@ -73,6 +79,7 @@ def listen(host: str, port: int) -> socket.socket:
 class Server:
     def __init__(self, process: psutil.Popen, endpoints: Endpoints) -> None:
         self.process, self.endpoints = process, endpoints
+        self.url = endpoints.address(endpoints.grpc)
 
     def wait_until_ready(self, stop: threading.Event) -> bool:
         """False if `stop` is set first."""

@@ -2,8 +2,11 @@
 
 import asyncio
 import contextlib
+import re
+import tempfile
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +14,30 @@ from moe_client import AsyncClient
 from moe_converter.repository import convert
 from moe_infinity.config import Config
 from moe_perf.systems import Setup
-from moe_server.launcher import Endpoints, triton_server
+from moe_server.launcher import Endpoints, Server, triton_server
+
+
+@contextlib.contextmanager
+def serving(model: str, config: Config) -> Iterator[Server]:
+    """A server that is ready, on ports of its own."""
+    with tempfile.TemporaryDirectory() as repository:
+        convert(model, config, Path(repository))
+        with triton_server(Path(repository), Endpoints.unused()) as server:
+            server.wait_until_ready(threading.Event())
+            yield server
+
+
+def engine_memory(server: Server) -> tuple[int, int]:
+    """Resident bytes of the engine's process: now, and at their most."""
+    engine = max(server.process.children(), key=lambda child: child.memory_info().rss)
+    peak = re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{engine.pid}/status").read_text())
+    return engine.memory_info().rss, 1024 * int(peak[0])
 
 
 class Triton:
     def __init__(self, setup: Setup) -> None:
-        repository, endpoints = Path(setup.scratch) / "repository", Endpoints.unused()
-        convert(setup.weights, Config.parse(setup.config), repository)
-        self._running, self._url = contextlib.ExitStack(), endpoints.address(endpoints.grpc)
-        server = self._running.enter_context(triton_server(repository, endpoints))
-        server.wait_until_ready(threading.Event())
+        self._running = contextlib.ExitStack()
+        self._url = self._running.enter_context(serving(setup.weights, Config.parse(setup.config))).url
 
     def run(self, prompts: list[list[int]], new_tokens: int) -> list[float]:
         return asyncio.run(self._run(prompts, new_tokens))

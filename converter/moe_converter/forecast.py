@@ -1,0 +1,99 @@
+"""`moe-convert --dry-run`: will it run here, and how fast? From the config and the headers alone."""
+
+import dataclasses
+import os
+import tempfile
+from pathlib import Path
+
+import huggingface_hub as hub
+
+from moe_infinity.checkpoint import locate
+from moe_infinity.checkpoint.tensors import StoredTensor, parse_safetensors, read_headers
+from moe_infinity.config import Config, default_stores
+from moe_infinity.errors import CheckpointError
+from moe_infinity.kernels.native import best_kernels
+from moe_infinity.models.inventory import Bank
+from moe_infinity.models.plan import Plan
+from moe_infinity.models.skeleton import build_skeleton
+from moe_infinity.offload.bandwidth import disk_bandwidth, memory_bandwidth
+from moe_infinity.offload.budget import enough
+from moe_infinity.offload.memory import MIB, mib
+
+# Seconds of Python, at best and at worst: for a layer, and for an expert that has to be read.
+_LAYER_SECONDS = 0.2e-3, 0.7e-3
+_READ_SECONDS = 0.05e-3, 0.3e-3
+
+
+def describe(model: str, config: Config) -> None:
+    """Print the plan that `moe-serve` would follow, or raise if there is none."""
+    folder, tensors = _headers(model, config)
+    skeleton = build_skeleton(model, folder, tensors, config.trust_remote_code)
+    plan = Plan.of(skeleton, config, default_store=default_stores() / "new.store")
+    plan.check()
+    files = sorted({tensor.span.path for tensor in tensors.values()})
+    disk, memory = _disk_speed(files[0], folder), memory_bandwidth()
+    slowest, fastest = decode_rates(plan, disk, memory)
+    missing = sum(t.span.size for t in tensors.values() if not t.span.path.exists())
+    store = sum(item.stored_size for item in plan.inventory.items) if plan.stored else 0
+    experts = sum(item.size for bank in plan.inventory.banks for item in bank.items)
+    streaming = plan.streaming().least_limit
+    rows = {
+        "checkpoint": f"{mib(experts)} of experts, {mib(sum(t.span.size for t in tensors.values()) - experts)} dense",
+        "least memory": f"{mib(enough(plan.least_limit))} as planned, "
+        f"{mib(enough(min(streaming, plan.least_limit)))} at the very least",
+        "disk needed": f"{mib(missing)} to download, {mib(store)} for the store",
+        "measured here": f"disk {disk / 1e9:.1f} GB/s, memory {memory / 1e9:.1f} GB/s",
+        "one stream": f"{slowest:.3g} to {fastest:.3g} tokens/s, on the {best_kernels().name}",
+    }
+    print(f"{model} would run here:\n{plan.describe(plan.fixed)}")
+    print("\n".join(f"  {name:16}{value}" for name, value in rows.items()))
+
+
+def decode_rates(plan: Plan, disk: float, memory: float) -> tuple[float, float]:
+    """At worst, routing is uniform and nothing overlaps. At best, it is as skewed as in trained
+    models and reads hide behind the arithmetic."""
+    active = sum(
+        plan.footprint.top_k if isinstance(layer, Bank) else len(layer.items) for layer in plan.paged
+    )
+    cached = plan.slots(plan.fixed) / max(1, sum(len(layer.items) for layer in plan.paged))
+    streaming = (plan.dense_bytes + active * plan.slot_size) / memory
+    layers = max(len(plan.inventory.banks), len(plan.inventory.linears) // 7)
+    few, many = active * (1 - cached**0.35), active * (1 - cached)
+    best = max(
+        streaming + layers * _LAYER_SECONDS[0] + few * _READ_SECONDS[0], few * plan.slot_size / disk
+    )
+    worst = 1.5 * streaming + layers * _LAYER_SECONDS[1]
+    worst += many * (_READ_SECONDS[1] + plan.slot_size / disk)
+    return 1 / worst, 1 / best
+
+
+def _headers(model: str, config: Config) -> tuple[Path, dict[str, StoredTensor]]:
+    """From the files if they are here, and else by asking the hub for each one's first bytes."""
+    if locate.local_path(model) is not None:
+        checkpoint = locate.locate(model)
+        return checkpoint.folder, read_headers(checkpoint.files)
+    folder = locate.download(model, config.revision, with_code=config.trust_remote_code, weights=False)
+    tensors: dict[str, StoredTensor] = {}
+    with locate.hub_errors_explained(model):
+        for name in locate.weight_files(folder, locate.hub_entry_file(model, config.revision, folder)):
+            if (folder / name).exists():
+                tensors |= read_headers([folder / name])
+            elif name.endswith(".safetensors"):
+                found = hub.parse_safetensors_file_metadata(model, name, revision=folder.name)
+                header = {key: dataclasses.asdict(info) for key, info in found.tensors.items()}
+                tensors |= parse_safetensors(folder / name, header, start=0)
+            else:
+                raise CheckpointError(f"{name} has no header to ask for; download {model} first")
+    return folder, tensors
+
+
+def _disk_speed(weights: Path, folder: Path) -> float:
+    """On the weights, or on a scratch file where they would be downloaded to."""
+    if weights.exists():
+        return disk_bandwidth(weights)
+    with tempfile.NamedTemporaryFile(dir=folder.parents[2]) as scratch:
+        block = os.urandom(MIB)
+        scratch.writelines(block for _ in range(256))
+        scratch.flush()
+        os.fsync(scratch.fileno())
+        return disk_bandwidth(Path(scratch.name))

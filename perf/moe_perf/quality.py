@@ -1,0 +1,76 @@
+"""How far each encoding's predictions are from the float32 model's: `python -m moe_perf.quality`."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+
+from moe_infinity import MoE
+from moe_infinity.checkpoint.locate import Checkpoint, locate
+from moe_infinity.config import default_stores
+from moe_infinity.offload.memory import available_cores
+from moe_perf import llama_build
+from moe_perf.report import print_table
+from moe_perf.systems import Setup
+from moe_perf.workloads import DEFAULT_MODEL, short_prompts
+
+PROMPTS, NEW_TOKENS = 8, 48
+
+Text = tuple[list[int], list[int]]  # a prompt and its answer
+
+
+def answer_logits(model: Any, prompt: list[int], answer: list[int]) -> Tensor:
+    """[answer, V]: what the model predicts for each token of a given answer. The cache is passed
+    in so that keys and values are rounded as they are when generating."""
+    ids = torch.tensor([prompt + answer[:-1]])
+    config = model._model.module.config if isinstance(model, MoE) else model.config
+    logits: Tensor = model(ids, cache=DynamicCache(config=config), logits_to_keep=len(answer)).logits
+    return logits[0].float()
+
+
+def mean_kl(exact: Sequence[Tensor], other: Sequence[Tensor]) -> float:
+    truth, guess = (torch.cat(list(logits)).log_softmax(dim=-1) for logits in (exact, other))
+    return float(F.kl_div(guess, truth, log_target=True, reduction="batchmean"))
+
+
+def _llama_logits(checkpoint: Checkpoint, kind: str, texts: list[Text]) -> list[Tensor]:
+    sys.path.append(str(llama_build.build()))
+    weights, options = llama_build.gguf(checkpoint, kind), {"logits_per_sequence": NEW_TOKENS}
+    setup = Setup(str(weights), available_cores(), None, 1, 256, "", options)
+    system, found = importlib.import_module("moe_perf.systems.llama").LlamaCpp(setup), []
+    for prompt, answer in texts:
+        system.forget()
+        tokens = [(0, at, t, at >= len(prompt) - 1) for at, t in enumerate(prompt + answer[:-1])]
+        found.append(torch.stack([torch.tensor(row) for row in system.step(tokens)]))
+    return found
+
+
+@torch.no_grad()
+def main(model: str = DEFAULT_MODEL) -> None:
+    checkpoint, stock = locate(model), AutoModelForCausalLM.from_pretrained
+    texts: list[Text] = []
+    with MoE(model, {"dtype": "float32"}) as writer:
+        for prompt in short_prompts(AutoTokenizer.from_pretrained(model))[:PROMPTS]:
+            ids = writer.generate(torch.tensor([prompt]), max_new_tokens=NEW_TOKENS, do_sample=False)
+            texts.append((prompt, ids[0, len(prompt) :].tolist()))
+
+    def logits(system: Any) -> list[Tensor]:
+        return [answer_logits(system, *text) for text in texts]
+
+    exact, found = logits(stock(model, dtype=torch.float32)), {"transformers": logits(stock(model))}
+    for quantize in (None, "int8", "int4"):
+        with MoE(model, {"offload_path": default_stores(), "quantize": quantize}) as ours:
+            found[f"ours {quantize or 'lossless'}"] = logits(ours)
+    for kind in ("BF16", "Q8_0", "Q4_K_M"):
+        found[f"llama.cpp {kind}"] = _llama_logits(checkpoint, kind, texts)
+    rows = ([name, f"{mean_kl(exact, each):.5f}"] for name, each in found.items())
+    print_table(["", "mean KL to float32"], rows, f"Over {sum(map(len, exact))} tokens")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

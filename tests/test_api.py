@@ -1,0 +1,192 @@
+"""`MoE`, against transformers."""
+
+import copy
+import gc
+import json
+import logging
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from transformers import DynamicCache
+
+import moe_infinity
+from harness import PROMPTS, Job, assert_close, assert_idle, engine_for, greedy, open_files, shrink_cache
+from moe_infinity import MoE, MoEError
+from moe_infinity.engine.probe import pad
+from moe_infinity.kernels import native
+from moe_infinity.models.fusion import FusedLayer
+from tiny import VOCABULARY, load_stock
+
+IDS = torch.tensor([PROMPTS[0]])
+
+
+@pytest.fixture(scope="module")
+def model(checkpoint):
+    with shrink_cache(MoE(checkpoint), 5) as loaded:
+        yield loaded
+
+
+@pytest.mark.parametrize("slots", [1, 2, 7, 32])
+@pytest.mark.parametrize("prefetch", [False, True])
+def test_logits_are_the_same_to_the_bit_at_any_cache_size(checkpoint, model, slots, prefetch):
+    with shrink_cache(MoE(checkpoint, {"prefetch": prefetch}), slots) as other:
+        assert torch.equal(other(IDS).logits, model(IDS).logits)
+        assert prefetch or other.stats()["prefetches"] == 0
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"do_sample": True, "top_p": 0.9, "temperature": 0.8, "num_return_sequences": 2},
+        {"num_beams": 3, "num_return_sequences": 2},
+        {"repetition_penalty": 1.3, "no_repeat_ngram_size": 2},
+        {"prompt_lookup_num_tokens": 3},
+        {"use_cache": False},
+        {"prefill_chunk_size": 4},
+        {"cache_implementation": "static"},
+        {"max_new_tokens": 300, "min_new_tokens": 300},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_generate_takes_transformers_arguments(model, stock, options):
+    outputs = []
+    for each in (model, stock):
+        torch.manual_seed(1)
+        outputs.append(each.generate(IDS, **{"max_new_tokens": 10} | options))
+    assert torch.equal(*outputs)
+
+
+def test_padded_batch_and_streamer(model, stock):
+    class Streamer(list):
+        put = list.append
+
+        def end(self):
+            self.append("end")
+
+    batch, streamer = pad(PROMPTS, stock), Streamer()
+    output = model.generate(**batch, max_new_tokens=5, streamer=streamer)
+    assert torch.equal(output, stock.generate(**batch, max_new_tokens=5))
+    assert torch.equal(torch.stack(streamer[1:-1], dim=1), output[:, -5:])
+    assert streamer[-1] == "end"
+
+
+def test_a_copied_cache_is_its_own(model, stock):
+    cache = DynamicCache(config=stock.config)
+    model(IDS[:, :-1], cache=cache)
+    for last in (7, 9):
+        prompt = [*PROMPTS[0][:-1], last]
+        assert greedy(model, prompt, cache=copy.deepcopy(cache)) == greedy(stock, prompt)
+    assert cache.get_seq_length() == IDS.shape[1] - 1
+
+
+def test_forward_gives_loss_and_hidden_states(model, stock):
+    ours, expected = (each(IDS, labels=IDS, output_hidden_states=True) for each in (model, stock))
+    assert_close(ours.loss, expected.loss)
+    assert_close(torch.stack(ours.hidden_states), torch.stack(expected.hidden_states))
+
+
+def test_decode_layers_are_fused(model):
+    assert all(isinstance(layer.forward, FusedLayer) for layer in model._model.module.model.layers)
+
+
+@pytest.mark.parametrize("dtype", [None, "float16", "float32"])
+def test_dtype_is_that_of_logits_and_kv(packable, dtype):
+    expected = load_stock(packable).generate(IDS, max_new_tokens=2, output_logits=True, return_dict_in_generate=True)
+    with MoE(packable, {"dtype": dtype}) as model:
+        ours = model.generate(IDS, max_new_tokens=2, output_logits=True, return_dict_in_generate=True)
+        assert model(IDS).logits.dtype == ours.cache.layers[0].keys.dtype == getattr(torch, dtype or "bfloat16")
+    assert_close(torch.stack(ours.logits), torch.stack(expected.logits), 0.02)
+
+
+def test_stats_count_every_expert_that_was_needed(checkpoint):
+    with MoE(checkpoint, {"prefetch": False}) as model:
+        for _ in range(2):
+            model(torch.tensor([[5]]))
+        stats = model.stats()
+    assert (stats["hits"], stats["misses"]) == (8, 8)  # 4 layers, 2 experts each
+    assert 8 * 3 * 44 * 53 * 4 <= stats["bytes_read"] <= 8 * stats["budget"]["slot_size"]
+    assert stats["bottleneck"] in ("disk", "memory")
+    assert json.loads(json.dumps(stats))["kernels"].startswith("C core")
+
+
+def test_without_the_c_core_torch_does_the_work_and_says_so_once(checkpoint, stock, monkeypatch, caplog):
+    def missing():
+        raise OSError("not built")
+
+    monkeypatch.setattr(native, "core", missing)
+    monkeypatch.setattr(native, "available", native.functools.cache(native.available.__wrapped__))
+    with caplog.at_level(logging.WARNING), MoE(checkpoint) as model, engine_for(checkpoint) as engine:
+        assert greedy(model, PROMPTS[0]) == greedy(stock, PROMPTS[0])
+        assert Job(engine, *PROMPTS).answers() == [greedy(stock, prompt) for prompt in PROMPTS]
+        assert model.stats()["kernels"] == "torch reference"
+    assert caplog.text.count("slow torch kernels") == 1
+
+
+@pytest.mark.parametrize(
+    ("ids", "cause"),
+    [
+        (torch.tensor([[5, VOCABULARY]]), "259 is outside the vocabulary"),
+        (torch.zeros(1, 0, dtype=torch.long), "empty"),
+        (torch.tensor([5, 6]), "rows, tokens"),
+        ("hello", "tensor of integers"),
+    ],
+)
+def test_bad_input_is_named_and_leaves_the_model_usable(model, stock, ids, cause):
+    with pytest.raises(ValueError, match=cause):
+        model.generate(ids, max_new_tokens=2)
+    assert greedy(model, PROMPTS[1]) == greedy(stock, PROMPTS[1])
+    assert_idle(model)
+
+
+def test_limits_that_were_set_bind_generate(checkpoint):
+    with MoE(checkpoint, {"max_batch_size": 1, "max_input_len": 19, "max_output_len": 3}) as model:
+        assert model.generate(IDS, max_new_tokens=3, min_new_tokens=3).shape == (1, 22)
+        past = {"batch_size": (IDS.repeat(2, 1), 1), "input_len": (IDS.repeat(1, 2), 1), "output_len": (IDS, 4)}
+        for limit, (ids, new) in past.items():
+            with pytest.raises(MoEError, match=f"max_{limit}"):
+                model.generate(ids, max_new_tokens=new)
+
+
+def test_two_models_and_many_threads(checkpoint, packable, model, stock):
+    with ThreadPoolExecutor(4) as pool:
+        second, third = pool.map(MoE, [checkpoint, packable])
+        jobs = [(each, prompt) for each in (model, second) for prompt in PROMPTS * 2]
+        answers = list(pool.map(lambda job: greedy(*job), jobs))
+    assert answers == [greedy(stock, prompt) for _, prompt in jobs]
+    assert torch.get_default_dtype() is torch.float32
+    second.close()
+    third.close()
+
+
+@pytest.mark.parametrize("how", ["closed", "forgotten"])
+def test_nothing_is_left_behind(packable, tmp_path, how):
+    def ours():
+        return sum(thread.name.startswith("moe-") for thread in threading.enumerate())
+
+    gc.collect()
+    before = ours(), open_files()
+    model = moe_infinity.LLM(packable, {"offload_path": tmp_path})
+    model(IDS)
+    assert ours() > before[0]
+    if how == "closed":
+        model.close()
+        model.close()
+        with pytest.raises(RuntimeError, match="closed"):
+            model(IDS)
+    else:
+        del model
+        gc.collect()
+    assert (ours(), open_files()) == before
+
+
+def test_a_limit_that_is_too_small_says_what_would_do(checkpoint):
+    with pytest.raises(ValueError, match="memory_limit of 10 MiB is too small") as caught:
+        MoE(checkpoint, {"memory_limit": "10MiB"})
+    enough = re.search(r"(\d+ MiB) would do", str(caught.value))[1]
+    with MoE(checkpoint, {"memory_limit": enough}) as model:
+        assert len(greedy(model, PROMPTS[0])) == 8
+        with pytest.raises(ValueError, match=r"30000 tokens with the logits.*would do"):
+            model(torch.full((1, 30000), 5))

@@ -1,0 +1,211 @@
+"""Continuous batching, sampling and streaming text, against transformers."""
+
+import threading
+import time
+from collections import Counter
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoTokenizer
+
+from harness import PROMPTS, Job, assert_idle, engine_for, greedy, random_prompts, wait_for
+from moe_infinity.config import Config
+from moe_infinity.engine import flat
+from moe_infinity.engine.engine import Engine
+from moe_infinity.engine.params import SamplingParams
+from moe_infinity.engine.sampling import Sampler
+from moe_infinity.engine.text import TextStream
+from moe_infinity.errors import CancelledError, MoEError, OverloadedError, StoppedError
+from moe_infinity.models.loaded import LoadedModel
+from tiny import load_stock, save_tiny
+
+
+@pytest.fixture(scope="module")
+def engine(checkpoint):
+    with engine_for(checkpoint, slots=6, max_batch_size=4) as running:
+        yield running
+        assert running.stats()["kv_bytes"] == 0
+        assert_idle(running.model)
+
+
+@pytest.fixture(scope="module", params=["continuous", "padded"])
+def either(request, engine, stock, tmp_path_factory):
+    """An engine of each kind, and its oracle."""
+    if request.param == "continuous":
+        yield engine, stock
+        return
+    folder = save_tiny(tmp_path_factory.mktemp("bloom"), "bloom")
+    with engine_for(folder, max_batch_size=4) as padded:
+        yield padded, load_stock(folder)
+
+
+def test_requests_join_and_leave_at_any_step(either):
+    engine, stock = either
+    prompts, jobs = random_prompts(1, 40, 16, 17, 3, 700, 33, 2, 32), []
+    for at, prompt in enumerate(prompts):
+        jobs.append(Job(engine, prompt, max_tokens=3 + 5 * at % 23))
+        time.sleep(0.005)
+    for at, (prompt, job) in enumerate(zip(prompts, jobs, strict=True)):
+        assert job.answers() == [greedy(stock, prompt, 3 + 5 * at % 23)]
+
+
+def test_a_seed_gives_the_same_draws_whatever_is_in_the_batch(either):
+    engine, _ = either
+    options = {"temperature": 1.5, "seed": 7, "max_tokens": 20}
+    (alone,) = Job(engine, PROMPTS[0], **options).answers()
+    others = Job(engine, *PROMPTS[1:], temperature=1, max_tokens=30)
+    first, second = Job(engine, PROMPTS[0], **options, n=2).answers()
+    assert first == alone != second
+    assert Job(engine, PROMPTS[0], **options | {"seed": 8}).answers() != [alone]
+    others.wait()
+
+
+def test_cancelling_frees_a_request_within_a_step(either):
+    engine, stock = either
+    left = threading.Event()
+    job = Job(engine, PROMPTS[0], max_tokens=9000, request={"is_cancelled": left.is_set})
+    neighbour = Job(engine, PROMPTS[1], max_tokens=30)
+    wait_for(lambda: job.reports)
+    left.set()
+    steps = job.reports
+    with pytest.raises(CancelledError):
+        job.wait()
+    assert job.reports <= steps + 2
+    assert neighbour.answers() == [greedy(stock, PROMPTS[1], 30)]
+
+
+def test_repetition_penalty_and_bias_equal_transformers(engine, stock):
+    ours = Job(engine, PROMPTS[0], max_tokens=20, repetition_penalty=1.7, logit_bias={"9": 2.5})
+    options = {"repetition_penalty": 1.7, "sequence_bias": [[[9], 2.5]]}
+    assert ours.answers() == [greedy(stock, PROMPTS[0], 20, **options)]
+
+
+def test_eos_min_tokens_and_stop_tokens(engine, stock):
+    eager = {"logit_bias": {2: 100}, "ignore_eos": False}
+    tokens = greedy(stock, PROMPTS[0])
+    (at_once,), (later,) = (Job(engine, PROMPTS[0], **eager, min_tokens=n).wait() for n in (0, 3))
+    assert (at_once.answer, at_once.finish_reason) == ([2], "stop")
+    assert later.answer == [*tokens[:3], 2]
+    assert Job(engine, PROMPTS[0], stop_token_ids=[tokens[2]]).answers() == [tokens[: tokens.index(tokens[2]) + 1]]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [0.5, 0.3, 0.15, 0.05]),
+        ({"temperature": 0.5}, [0.685, 0.247, 0.062, 0.007]),
+        ({"top_k": 2}, [0.625, 0.375, 0, 0]),
+        ({"top_p": 0.85}, [0.526, 0.316, 0.158, 0]),
+        ({"min_p": 0.5}, [0.625, 0.375, 0, 0]),
+        ({"presence_penalty": 0.693}, [0.333, 0.4, 0.2, 0.067]),  # halves token 0
+        ({"frequency_penalty": 0.693}, [0.2, 0.48, 0.24, 0.08]),  # twice
+    ],
+    ids=str,
+)
+def test_sampling_distribution(options, expected):
+    sampler = Sampler(SamplingParams(seed=0, **options), 0, [])
+    logits = torch.tensor([0.5, 0.3, 0.15, 0.05]).log()
+    draws = Counter(sampler.sample(logits, [1, 0, 0], prompt_length=1) for _ in range(3000))
+    assert [draws[token] / 3000 for token in range(4)] == pytest.approx(expected, abs=0.025)
+
+
+def test_logits_that_are_not_numbers_are_an_error():
+    with pytest.raises(MoEError, match="not finite"):
+        Sampler(SamplingParams(temperature=0), 0, []).sample(torch.tensor([1, torch.nan]), [0], 1)
+
+
+@pytest.fixture(scope="module", params=["bytes", "google-t5/t5-small"])
+def tokenizer(request, checkpoint):
+    return AutoTokenizer.from_pretrained(checkpoint if request.param == "bytes" else request.param)
+
+
+@given(
+    words=st.lists(st.sampled_from(["a", "ab", " b", " the", "é", "世界", "🙂", ".", " ,"]), max_size=12),
+    stops=st.lists(st.sampled_from(["ab", "b a", "aab", "界🙂", "he."]), max_size=2),
+)
+def test_text_only_grows_and_never_shows_a_stop_or_half_a_character(tokenizer, words, stops):
+    def decode(tokens):
+        return tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    prompt, answer = (tokenizer.encode(t, add_special_tokens=False) for t in ("Say 世界世界", "".join(words)))
+    stream, shown, used = TextStream(decode, prompt, stops), [], 0
+    for used, token in enumerate(answer, 1):  # noqa: B007
+        if stream.push(token):
+            break
+        shown.append(stream.text)
+    stream.finish()
+    whole = decode(prompt + answer[:used])[len(decode(prompt)) :]
+    assert stream.text == whole[: min([whole.find(s) for s in stops if s in whole], default=None)]
+    assert used == len(answer) or any(stop in whole for stop in stops)
+    assert all(stream.text.startswith(text) for text in shown)
+    assert "\ufffd" not in stream.text
+
+
+def test_a_second_turn_reuses_the_first_one_s_pages(engine, stock):
+    (history,) = random_prompts(100, seed=3)
+    (answer,) = Job(engine, history, max_tokens=20).answers()
+    before, turn = engine.stats()["prefix_cache_tokens"], history + answer + PROMPTS[1]
+    assert Job(engine, turn).answers() == [greedy(stock, turn)]
+    assert engine.stats()["prefix_cache_tokens"] - before == 112
+    turn[5] += 1
+    assert Job(engine, turn).answers() == [greedy(stock, turn)]
+
+
+def test_answers_that_outgrow_kv_memory_take_turns(checkpoint, stock, monkeypatch):
+    table = flat.PageTable
+    monkeypatch.setattr(flat, "PageTable", lambda _, most_kept: table(7, 2))
+    with engine_for(checkpoint) as engine:
+        assert Job(engine, *PROMPTS, max_tokens=60).answers() == [greedy(stock, p, 60) for p in PROMPTS]
+        assert engine.stats()["steps"] > 70
+
+
+def test_streams_keep_moving_while_a_long_prompt_is_read(engine):
+    stream = Job(engine, PROMPTS[0], max_tokens=9000, request={"deadline": time.monotonic() + 60})
+    wait_for(lambda: stream.reports)
+    before = stream.reports
+    Job(engine, random_prompts(3000, seed=9)[0], max_tokens=1).wait()
+    assert stream.reports - before >= 3000 // 256
+    stream.request.deadline = 0
+    with pytest.raises(CancelledError, match="deadline"):
+        stream.wait()
+
+
+def test_kv_memory_is_taken_from_the_cache_and_given_back(checkpoint):
+    with engine_for(checkpoint) as engine:
+        budget, cache = engine.model.budget, engine.model.pager.cache
+        budget.limit = budget.fixed + 1_000_000
+        budget.remeasure = lambda in_use: None
+        slots, watch = [], lambda: slots.append(cache.capacity)
+        Job(engine, PROMPTS[1], max_tokens=600, request={"is_cancelled": watch}).wait()
+        assert slots[5] >= slots[-1] + 5
+        with engine.model.lock:
+            engine._runner._pages.keep_at_most(0)
+            engine._runner.rest()
+        assert cache.capacity == 1_000_000 // cache.slot_size
+
+
+def test_a_full_queue_refuses_and_closing_fails_the_rest(checkpoint):
+    with engine_for(checkpoint, max_batch_size=2) as engine:
+        jobs = [Job(engine, PROMPTS[1], max_tokens=9000) for _ in range(2)]
+        wait_for(lambda: all(job.reports for job in jobs))
+        jobs += [Job(engine, PROMPTS[1]) for _ in range(engine.limits.most_waiting)]
+        with pytest.raises(OverloadedError):
+            Job(engine, PROMPTS[1])
+    for job in jobs:
+        with pytest.raises(StoppedError):
+            job.wait()
+
+
+def test_a_crash_of_the_engine_s_thread_fails_every_request(checkpoint):
+    crashed = threading.Event()
+    engine = Engine(LoadedModel.load(checkpoint, Config()), on_crash=crashed.set)
+    job = Job(engine, PROMPTS[0], max_tokens=9000)
+    engine._runner._scheduler.schedule = lambda: 1 / 0
+    with pytest.raises(StoppedError, match=r"crashed.*ZeroDivision"):
+        job.wait()
+    assert crashed.wait(5)
+    with pytest.raises(StoppedError, match="crashed"):
+        Job(engine, PROMPTS[0])
+    engine.close()

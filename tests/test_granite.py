@@ -1,0 +1,91 @@
+"""The real model, which does not fit in its limit."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from harness import GRANITE, ROOT, Job, engine_for, greedy, run, shrink_cache
+from moe_client import Client
+from moe_infinity import MoE
+from moe_perf.analyzer import find_analyzer
+from moe_perf.cgroup import memory_cgroup
+from moe_perf.load import LoadTest
+from moe_perf.quality import mean_kl, answer_logits
+from moe_perf.workloads import short_prompts
+from serving import serve
+from tiny import load_stock
+
+LIMIT = 1536 << 20
+NEW = 12
+
+
+@pytest.fixture(scope="module")
+def oracle():
+    """Prompts, transformers' float32 answers to them, and its logits along those answers."""
+    stock, prompts = load_stock(GRANITE), short_prompts(AutoTokenizer.from_pretrained(GRANITE))[:3]
+    answers = [greedy(stock, prompt, NEW) for prompt in prompts]
+    with torch.no_grad():
+        logits = [answer_logits(stock, *pair) for pair in zip(prompts, answers, strict=True)]
+    return prompts, answers, logits
+
+
+def test_float32_tokens_equal_transformers_in_place_at_the_least_cache(oracle):
+    prompts, answers, _ = oracle
+    with shrink_cache(MoE(GRANITE, {"dtype": "float32"})) as model:
+        assert greedy(model, prompts[0], NEW) == answers[0]
+    with engine_for(GRANITE, slots=2, dtype="float32") as engine:
+        assert Job(engine, *prompts, max_tokens=NEW).answers() == answers
+
+
+def test_bfloat16_is_nearer_to_float32_than_transformers_own(oracle):
+    prompts, answers, exact = oracle
+
+    def divergence(model):
+        return mean_kl(exact, [answer_logits(model, *pair) for pair in zip(prompts, answers, strict=True)])
+
+    with MoE(GRANITE) as ours:
+        assert divergence(ours) <= divergence(AutoModelForCausalLM.from_pretrained(GRANITE))
+
+
+def test_through_triton_packed_and_under_the_limit(oracle):
+    prompts, answers, _ = oracle
+    name = GRANITE.replace("/", "--")
+    flags = "--model", GRANITE, "--memory-limit", LIMIT, "--dtype", "float32"
+    with serve(name, *flags, openai=True) as served, Client(served.url, GRANITE) as client:
+        assert "Building the store" in served.log
+        options = {"sampling_parameters": {"ignore_eos": True}}
+        assert served.unary([prompts[0]], NEW, **options).as_numpy("output_ids")[0, -NEW:].tolist() == answers[0]
+        assert client.generate(prompts[1], max_tokens=NEW, temperature=0, ignore_eos=True).token_ids == answers[1]
+        assert json.loads(served.endpoints.get(served.openai_port, "/v1/models"))["data"][0]["id"] == GRANITE
+        for mode, batch in (("unary", 8), ("streaming", 1)):
+            data = ROOT / "perf" / "data" / f"{mode}.json"
+            test = LoadTest(find_analyzer(), served.url, name, data, mode == "streaming", 2, batch)
+            assert test.measure("concurrency", 2, requests=4).tokens_per_second > 0
+        with open(f"/proc/{served.engine_process().pid}/status") as status:
+            assert 0.8 * LIMIT < 1024 * int(re.search(r"VmHWM:\s+(\d+)", status.read())[1]) <= LIMIT
+
+
+WORK = """
+import json, resource, sys, torch
+from moe_infinity import MoE
+model = MoE(sys.argv[1], json.loads(sys.argv[2]))
+ids = torch.randint(100, 40000, (1, 600), generator=torch.Generator().manual_seed(0))
+model.generate(ids[:, :30], max_new_tokens=8, num_beams=2)
+assert model(ids).logits.shape == (1, 600, 49155)
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+"""
+
+
+def test_the_budget_follows_a_cgroup_and_large_logits_stay_inside_it():
+    with memory_cgroup(LIMIT) as group:
+        command = group.command([sys.executable, "-c", WORK, GRANITE, "{}"])
+        done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+        assert (done.returncode, group.kills()) == (0, 0), done.stderr
+    assert int(done.stdout) > 0.7 * LIMIT
+    peak = int(run("python", "-c", WORK, GRANITE, json.dumps({"memory_limit": LIMIT})).stdout)
+    assert peak <= LIMIT

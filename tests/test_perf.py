@@ -1,0 +1,125 @@
+"""moe-perf runs and reports. Speeds are for benchmarks, so none is asserted here."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from harness import run
+from moe_infinity.offload.policy import ActivationPolicy
+from moe_infinity.offload.prefetch import Lookahead
+from moe_infinity.offload.trace import TraceBook
+from moe_perf.cgroup import Cgroup, delegate_memory, memory_cgroup
+from moe_perf.replay import Recording, sweep
+
+
+def test_compare(checkpoint, tmp_path):
+    systems = ["ours", "transformers"]
+    table = run("moe-perf", "compare", "--model", checkpoint, "--systems", ",".join(systems), "--limits", "1GiB,100MiB", "--output", tmp_path).stdout
+    report = json.loads((tmp_path / "compare.json").read_text())
+    roomy, cramped = report["results"][:2], report["results"][2:]
+    assert [(r["system"], len(r["rates"])) for r in roomy] == [(name, 5) for name in systems]
+    assert [r["failure"] for r in cramped] == ["killed for memory"] * 2
+    assert f"{roomy[0]['rate'] / roomy[1]['rate']:.2f}x" in table
+    assert report["machine"]["disk_bytes_per_second"] > 0
+    assert (tmp_path / "compare.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_cgroup_really_limits():
+    for size, status in ((10, 0), (200, -9)):
+        with memory_cgroup(100 << 20) as group:
+            command = group.command([sys.executable, "-c", f"b'x' * ({size} << 20)"])
+            assert subprocess.run(command, timeout=60).returncode == status
+        assert not group.folder.exists()
+
+
+def test_cgroup_v2_files(tmp_path):
+    (tmp_path / "cgroup.subtree_control").write_text("cpu\n")
+    assert delegate_memory(tmp_path) == delegate_memory(tmp_path / "moe-perf") == tmp_path
+    assert (tmp_path / "cgroup.subtree_control").read_text() == "+memory"
+    (tmp_path / "memory.swap.max").write_text("max")
+    (tmp_path / "memory.events").write_text("oom 3\noom_kill 2\n")
+    Cgroup(tmp_path, v1=False).limit(4096)
+    assert [(tmp_path / name).read_text() for name in ("memory.max", "memory.swap.max")] == ["4096", "0"]
+    assert Cgroup(tmp_path, v1=False).kills() == 2
+
+
+def test_load_sweeps_with_the_real_perf_analyzer(server, tmp_path):
+    levels = "--concurrency", "1,3", "--request-rate", 20, "--requests", 6, "--new-tokens", 5
+    run("moe-perf", "load", "--url", server.url, *levels, "--output", tmp_path)
+    points = json.loads((tmp_path / "load.json").read_text())
+    assert [(p["mode"], p["level"]) for p in points] == [(m, level) for m in ("unary", "streaming") for level in (1, 3, 20)]
+    assert all(p["first_token_seconds"] < p["median_seconds"] for p in points[3:])
+    assert (tmp_path / "load.png").exists()
+
+
+def test_replay_and_heat_map(checkpoint, tmp_path):
+    flags = "--model", checkpoint, "--requests", 4, "--new-tokens", 8, "--shares", "0.25,1"
+    run("moe-perf", "replay", *flags, "--output", tmp_path)
+    rates = json.loads((tmp_path / "replay.json").read_text())["hit_rates"]
+    assert all(rates["Belady"][0] >= small and large == rates["LRU"][1] for small, large in rates.values())
+    recording = Recording.load(tmp_path / "routes.npz")
+    assert sweep(recording, [0.25, 1], streams=1) == rates
+    book = TraceBook(4, 8, 9, tmp_path / "traces")
+    book.add(recording.trace_of(*recording.requests[0]))
+    book.save()
+    run("moe-perf", "heatmap", tmp_path / "traces", "--output", tmp_path)
+    assert (tmp_path / "heatmap.png").read_bytes().startswith(b"\x89PNG")
+
+
+def topical(requests, experts=16, layers=6):
+    """Routing in which each request favours the experts of one of three topics."""
+    draw = np.random.default_rng(0)
+    topics = draw.dirichlet(np.full(experts, 0.4), size=(3, 2, layers))
+
+    def routes(chances, tokens):
+        scores = np.log(chances + 1e-9) + draw.gumbel(size=(tokens, layers, experts))
+        return np.argsort(-scores)[..., :3] + experts * np.arange(layers)[:, None]
+
+    picks = [topics[at % 3] for at in range(requests)]
+    return Recording(experts, [(routes(asked, 12), routes(answered, 16)) for asked, answered in picks])
+
+
+@pytest.mark.parametrize("streams", [1, 12])
+def test_the_policy_beats_lru_and_lfu_alone_and_in_batches(streams):
+    rates = sweep(topical(48), [0.125, 0.25, 0.5], streams)
+    for lru, lfu, ours, _, belady in zip(*rates.values(), strict=True):
+        assert max(lru, lfu) <= ours <= belady
+
+
+def test_traces_of_similar_requests_raise_the_hit_rate():
+    rates = sweep(topical(48), [0.25], streams=1)
+    assert rates["ours with traces"][0] > rates["ours"][0] + 0.01
+
+
+def test_lookahead_depth_follows_precision():
+    lookahead = Lookahead(cached={100})
+    for used, expected in (({101, 102}, [100, 101, 102]), ({101, 102, 103}, [100, 101, 102, 103])):
+        for _ in range(100):
+            chosen = lookahead.choose(1, 100, [[0, 1, 2, 3]])
+            lookahead.score(1, used)
+        assert chosen == expected
+
+
+def test_bookkeeping_does_not_grow_with_the_number_of_experts():
+    def lines_run(experts):
+        policy, count = ActivationPolicy([layer for layer in range(8) for _ in range(experts)]), [0]
+        for key in range(8 * experts):
+            policy.add(key)
+
+        def tracer(*_):
+            count[0] += 1
+            return tracer
+
+        sys.settrace(tracer)
+        for step in range(50):
+            policy.begin_step(1, 1)
+            for layer in range(8):
+                policy.observe(layer, {layer * experts + step % 16: 1}, 1)
+                policy.add(policy.evict(()))
+        sys.settrace(None)
+        return count[0]
+
+    assert lines_run(2048) < 1.2 * lines_run(16)
