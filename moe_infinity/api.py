@@ -34,6 +34,8 @@ class MoE:
         with self._model.running():
             if input_ids is not None:
                 self._check(input_ids, kwargs.get("max_new_tokens"))
+            if self._model.ranks.size > 1:  # so that all of them draw the same tokens
+                torch.set_rng_state(self._model.ranks.from_first(torch.get_rng_state()))
             return self._call(input_ids).generate(input_ids, **kwargs)
 
     def __call__(self, input_ids: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:

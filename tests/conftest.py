@@ -11,7 +11,11 @@ from serving import serve
 from tiny import load_stock, save_byte_tokenizer, save_tiny
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()

@@ -23,7 +23,10 @@ def random_matrix(encoding, rows, cols, transposed=False):
         block = (16, 128) if rows % 2 else (3, 10)
         matrix = Matrix(encoding, rows, cols, transposed, Encoding.BF16, *block)
         scales = torch.rand(matrix.part_sizes()[1] // 2).bfloat16()
-        return matrix, [as_bytes((torch.randn(rows, cols) * 9).to(torch.float8_e4m3fn)), as_bytes(scales)]
+        return matrix, [
+            as_bytes((torch.randn(rows, cols) * 9).to(torch.float8_e4m3fn)),
+            as_bytes(scales),
+        ]
     if encoding is Encoding.MXFP4:
         matrix = Matrix(encoding, rows, ceil_div(cols, 32) * 32, transposed)
         data, scales = map(_noise, matrix.part_sizes())

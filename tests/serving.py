@@ -46,7 +46,9 @@ class Served:
         stubs = [p for p in self.process.children(recursive=True) if "stub" in p.cmdline()[0]]
         return next(stub for stub in stubs if "--stream" in stub.cmdline()[1])
 
-    def unary(self, ids, new_tokens, temperature=0.0, outputs=("output_ids",), timeout=240, **extra):
+    def unary(
+        self, ids, new_tokens, temperature=0.0, outputs=("output_ids",), timeout=240, **extra
+    ):
         ids = np.array(ids, dtype=np.int32)
         arrays = {
             "input_ids": ids,
@@ -55,7 +57,9 @@ class Served:
         }
         wanted = [triton.InferRequestedOutput(name) for name in outputs]
         with triton.InferenceServerClient(self.url) as client:
-            return client.infer(self.name, inputs(arrays | extra), outputs=wanted, client_timeout=timeout)
+            return client.infer(
+                self.name, inputs(arrays | extra), outputs=wanted, client_timeout=timeout
+            )
 
     def stream(self, request=None, **arrays):
         """Every response of the streaming model, or its error raised."""

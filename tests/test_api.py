@@ -13,7 +13,16 @@ import torch
 from transformers import DynamicCache
 
 import moe_infinity
-from harness import PROMPTS, Job, assert_close, assert_idle, engine_for, greedy, open_files, shrink_cache
+from harness import (
+    PROMPTS,
+    Job,
+    assert_close,
+    assert_idle,
+    engine_for,
+    greedy,
+    open_files,
+    shrink_cache,
+)
 from moe_infinity import MoE, MoEError
 from moe_infinity.engine.probe import pad
 from moe_infinity.kernels import native
@@ -94,10 +103,18 @@ def test_decode_layers_are_fused(model):
 
 @pytest.mark.parametrize("dtype", [None, "float16", "float32"])
 def test_dtype_is_that_of_logits_and_kv(packable, dtype):
-    expected = load_stock(packable).generate(IDS, max_new_tokens=2, output_logits=True, return_dict_in_generate=True)
+    expected = load_stock(packable).generate(
+        IDS, max_new_tokens=2, output_logits=True, return_dict_in_generate=True
+    )
     with MoE(packable, {"dtype": dtype}) as model:
-        ours = model.generate(IDS, max_new_tokens=2, output_logits=True, return_dict_in_generate=True)
-        assert model(IDS).logits.dtype == ours.cache.layers[0].keys.dtype == getattr(torch, dtype or "bfloat16")
+        ours = model.generate(
+            IDS, max_new_tokens=2, output_logits=True, return_dict_in_generate=True
+        )
+        assert (
+            model(IDS).logits.dtype
+            == ours.cache.layers[0].keys.dtype
+            == getattr(torch, dtype or "bfloat16")
+        )
     assert_close(torch.stack(ours.logits), torch.stack(expected.logits), 0.02)
 
 
@@ -112,13 +129,19 @@ def test_stats_count_every_expert_that_was_needed(checkpoint):
     assert json.loads(json.dumps(stats))["kernels"].startswith("C core")
 
 
-def test_without_the_c_core_torch_does_the_work_and_says_so_once(checkpoint, stock, monkeypatch, caplog):
+def test_without_the_c_core_torch_does_the_work_and_says_so_once(
+    checkpoint, stock, monkeypatch, caplog
+):
     def missing():
         raise OSError("not built")
 
     monkeypatch.setattr(native, "core", missing)
     monkeypatch.setattr(native, "available", native.functools.cache(native.available.__wrapped__))
-    with caplog.at_level(logging.WARNING), MoE(checkpoint) as model, engine_for(checkpoint) as engine:
+    with (
+        caplog.at_level(logging.WARNING),
+        MoE(checkpoint) as model,
+        engine_for(checkpoint) as engine,
+    ):
         assert greedy(model, PROMPTS[0]) == greedy(stock, PROMPTS[0])
         assert Job(engine, *PROMPTS).answers() == [greedy(stock, prompt) for prompt in PROMPTS]
         assert model.stats()["kernels"] == "torch reference"
@@ -144,7 +167,11 @@ def test_bad_input_is_named_and_leaves_the_model_usable(model, stock, ids, cause
 def test_limits_that_were_set_bind_generate(checkpoint):
     with MoE(checkpoint, {"max_batch_size": 1, "max_input_len": 19, "max_output_len": 3}) as model:
         assert model.generate(IDS, max_new_tokens=3, min_new_tokens=3).shape == (1, 22)
-        past = {"batch_size": (IDS.repeat(2, 1), 1), "input_len": (IDS.repeat(1, 2), 1), "output_len": (IDS, 4)}
+        past = {
+            "batch_size": (IDS.repeat(2, 1), 1),
+            "input_len": (IDS.repeat(1, 2), 1),
+            "output_len": (IDS, 4),
+        }
         for limit, (ids, new) in past.items():
             with pytest.raises(MoEError, match=f"max_{limit}"):
                 model.generate(ids, max_new_tokens=new)

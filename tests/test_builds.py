@@ -25,13 +25,25 @@ CSRC = ROOT / "moe_infinity" / "kernels" / "csrc"
 
 def compile_core(folder, compiler, flags, *linking):
     def compile_one(source):
-        command = [compiler, "-std=gnu11", "-fPIC", *flags, "-c", source, "-o", folder / f"{source.stem}.o"]
+        command = [
+            compiler,
+            "-std=gnu11",
+            "-fPIC",
+            *flags,
+            "-c",
+            source,
+            "-o",
+            folder / f"{source.stem}.o",
+        ]
         subprocess.run(command, check=True)
         return command[-1]
 
     with ThreadPoolExecutor(2) as pool:
         objects = list(pool.map(compile_one, sorted(CSRC.glob("*.c"))))
-    subprocess.run([compiler, *flags, f"-I{CSRC}", *objects, *linking, "-lm", "-o", folder / "core"], check=True)
+    subprocess.run(
+        [compiler, *flags, f"-I{CSRC}", *objects, *linking, "-lm", "-o", folder / "core"],
+        check=True,
+    )
     return folder / "core"
 
 
@@ -49,17 +61,29 @@ def test_other_instruction_sets(tmp_path, name, compiler, flags, emulator):
     cases = [
         (weights, torch.randn(tokens, weights.inputs) / 50)
         for encoding in list(Encoding)[:-1]
-        for rows, cols, tokens, flip in [(37, 128, 1, 0), (8, 192, 2, 0), (6, 1101, 15, 0), (9, 150, 3, 1)]
+        for rows, cols, tokens, flip in [
+            (37, 128, 1, 0),
+            (8, 192, 2, 0),
+            (6, 1101, 15, 0),
+            (9, 150, 3, 1),
+        ]
         for weights in [place(random_matrix(encoding, rows, cols, bool(flip)))]
     ]
     data = b"".join(
-        struct.pack("2q", len(x), len(w.buffer)) + w.placed[0].describe(0) + w.buffer.numpy().tobytes() + x.numpy().tobytes()
+        struct.pack("2q", len(x), len(w.buffer))
+        + w.placed[0].describe(0)
+        + w.buffer.numpy().tobytes()
+        + x.numpy().tobytes()
         for w, x in cases
     )
-    done = subprocess.run([*emulator, program], input=data, capture_output=True, check=True, timeout=120)
+    done = subprocess.run(
+        [*emulator, program], input=data, capture_output=True, check=True, timeout=120
+    )
     assert done.stderr.decode() == name
     results = torch.frombuffer(bytearray(done.stdout), dtype=torch.float32)
-    for (weights, x), found in zip(cases, results.split([4 * len(x) * w.outputs for w, x in cases]), strict=True):
+    for (weights, x), found in zip(
+        cases, results.split([4 * len(x) * w.outputs for w, x in cases]), strict=True
+    ):
         y = Kernels().linear(x, weights).flatten()
         expected = y, F.silu(y) * y, (y - y.max()).exp(), F.rms_norm(y, y.shape, y, 1e-6)
         for ours, reference in zip(found.view(4, -1), expected, strict=True):
@@ -69,14 +93,34 @@ def test_other_instruction_sets(tmp_path, name, compiler, flags, emulator):
 def test_the_core_under_address_and_undefined_behaviour_sanitizers(tmp_path):
     flags = ["-O0", "-fopenmp", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     library = compile_core(tmp_path, "gcc", flags, "-shared")
-    runtimes = [subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip() for name in ("libasan.so", "libstdc++.so")]
+    runtimes = [
+        subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
     script = (
         "import sys, pytest; from moe_infinity.kernels import native; "
-        "core = native.bind(sys.argv[1]); native.core = lambda: core; sys.exit(pytest.main(sys.argv[2:]))"
+        "core = native.bind(sys.argv[1]); native.core = lambda: core; "
+        "sys.exit(pytest.main(sys.argv[2:]))"
     )
-    tests = "tests/test_kernels.py", "tests/test_fuzz.py", "tests/test_engine.py::test_eos_min_tokens_and_stop_tokens"
+    tests = (
+        "tests/test_kernels.py",
+        "tests/test_fuzz.py",
+        "tests/test_engine.py::test_eos_min_tokens_and_stop_tokens",
+    )
     environment = os.environ | {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
-    done = run("python", "-c", script, library, "-q", "-s", "-p", "no:cacheprovider", *tests, env=environment, cwd=ROOT)
+    done = run(
+        "python",
+        "-c",
+        script,
+        library,
+        "-q",
+        "-s",
+        "-p",
+        "no:cacheprovider",
+        *tests,
+        env=environment,
+        cwd=ROOT,
+    )
     assert " passed" in done.stdout
 
 
@@ -89,8 +133,12 @@ def test_the_wheel_serves_outside_the_checkout(checkpoint, stock, tmp_path):
     (wheel,) = (tmp_path / "dist").glob("*.whl")
     run("pip", "--python", venv / "bin" / "python", "install", "--no-deps", wheel)
     # Dependencies come from this environment. Its .pth files, which lead to the checkout, do not.
-    (next(venv.glob("lib/*/site-packages")) / "shared.pth").write_text(sysconfig.get_path("purelib"))
-    with serve("tiny", "--model", checkpoint, command=venv / "bin" / "moe-serve", cwd=tmp_path) as served:
+    (next(venv.glob("lib/*/site-packages")) / "shared.pth").write_text(
+        sysconfig.get_path("purelib")
+    )
+    with serve(
+        "tiny", "--model", checkpoint, command=venv / "bin" / "moe-serve", cwd=tmp_path
+    ) as served:
         ids = served.unary([PROMPTS[1]], 3).as_numpy("output_ids")
         assert ids[0, -3:].tolist() == greedy(stock, PROMPTS[1], 3)
         (core,) = {m.path for m in served.engine_process().memory_maps() if "_core.abi3" in m.path}
@@ -100,7 +148,9 @@ def test_the_wheel_serves_outside_the_checkout(checkpoint, stock, tmp_path):
 @pytest.mark.parametrize("profile", ["cpu", "gpu"])
 def test_compose_file(profile):
     compose = shlex.split(os.environ.get("COMPOSE", "docker compose"))
-    output = subprocess.check_output([*compose, "--profile", profile, "config", "--format", "json"], cwd=ROOT)
+    output = subprocess.check_output(
+        [*compose, "--profile", profile, "config", "--format", "json"], cwd=ROOT
+    )
     services = json.loads(output)["services"]
     assert set(services) == {f"triton-{profile}", "openai"}
     triton = services[f"triton-{profile}"]

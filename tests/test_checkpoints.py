@@ -108,9 +108,13 @@ DAMAGE = {
     "no config.json": lambda folder: (folder / "config.json").unlink(),
     "cannot use .*config.json": lambda folder: (folder / "config.json").write_text("{"),
     "holds no weights": take_weights,
-    "model.safetensors is truncated": lambda folder: os.truncate(folder / "model.safetensors", 99999),
+    "model.safetensors is truncated": lambda folder: os.truncate(
+        folder / "model.safetensors", 99999
+    ),
     "not a safetensors file": only("model.safetensors", b"<html>"),
-    "Git LFS pointer.*git lfs pull": only("model.safetensors", b"version https://git-lfs.github.com/spec/v1\n"),
+    "Git LFS pointer.*git lfs pull": only(
+        "model.safetensors", b"version https://git-lfs.github.com/spec/v1\n"
+    ),
     "GGUF.*safetensors": only("model-Q4_K_M.gguf", b"GGUF"),
     "outside its folder": only("model.safetensors.index.json", b'{"weight_map": {"a": "../x"}}'),
     "model-1.safetensors is missing": lose_a_shard,

@@ -8,7 +8,9 @@ from moe_infinity.errors import ConfigError
 from moe_infinity.offload.memory import cgroup_headroom
 
 
-@pytest.mark.parametrize(("text", "size"), [("1.5GiB", 3 << 29), ("12 GB", 12 * 10**9), (4096, 4096)])
+@pytest.mark.parametrize(
+    ("text", "size"), [("1.5GiB", 3 << 29), ("12 GB", 12 * 10**9), (4096, 4096)]
+)
 def test_sizes(text, size):
     assert Config.parse({"memory_limit": text}).memory_limit == size
 
@@ -52,7 +54,9 @@ def test_a_file_as_editors_save_it(tmp_path, monkeypatch, encoding):
         ),
     ],
 )
-def test_a_parent_cgroup_s_limit_counts_and_its_page_cache_does_not(tmp_path, membership, mount, files):
+def test_a_parent_cgroup_s_limit_counts_and_its_page_cache_does_not(
+    tmp_path, membership, mount, files
+):
     limit, usage, prefix, unlimited = files
     (tmp_path / "cgroup").write_text(membership)
     (tmp_path / "mountinfo").write_text(f"30 25 0:26 / {tmp_path}/sys rw shared:9 - {mount}\n")

@@ -88,7 +88,9 @@ def test_eos_min_tokens_and_stop_tokens(engine, stock):
     (at_once,), (later,) = (Job(engine, PROMPTS[0], **eager, min_tokens=n).wait() for n in (0, 3))
     assert (at_once.answer, at_once.finish_reason) == ([2], "stop")
     assert later.answer == [*tokens[:3], 2]
-    assert Job(engine, PROMPTS[0], stop_token_ids=[tokens[2]]).answers() == [tokens[: tokens.index(tokens[2]) + 1]]
+    assert Job(engine, PROMPTS[0], stop_token_ids=[tokens[2]]).answers() == [
+        tokens[: tokens.index(tokens[2]) + 1]
+    ]
 
 
 @pytest.mark.parametrize(
@@ -122,14 +124,20 @@ def tokenizer(request, checkpoint):
 
 
 @given(
-    words=st.lists(st.sampled_from(["a", "ab", " b", " the", "é", "世界", "🙂", ".", " ,"]), max_size=12),
+    words=st.lists(
+        st.sampled_from(["a", "ab", " b", " the", "é", "世界", "🙂", ".", " ,"]), max_size=12
+    ),
     stops=st.lists(st.sampled_from(["ab", "b a", "aab", "界🙂", "he."]), max_size=2),
 )
 def test_text_only_grows_and_never_shows_a_stop_or_half_a_character(tokenizer, words, stops):
     def decode(tokens):
-        return tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return tokenizer.decode(
+            tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
 
-    prompt, answer = (tokenizer.encode(t, add_special_tokens=False) for t in ("Say 世界世界", "".join(words)))
+    prompt, answer = (
+        tokenizer.encode(t, add_special_tokens=False) for t in ("Say 世界世界", "".join(words))
+    )
     stream, shown, used = TextStream(decode, prompt, stops), [], 0
     for used, token in enumerate(answer, 1):  # noqa: B007
         if stream.push(token):
@@ -157,7 +165,9 @@ def test_answers_that_outgrow_kv_memory_take_turns(checkpoint, stock, monkeypatc
     table = flat.PageTable
     monkeypatch.setattr(flat, "PageTable", lambda _, most_kept: table(7, 2))
     with engine_for(checkpoint) as engine:
-        assert Job(engine, *PROMPTS, max_tokens=60).answers() == [greedy(stock, p, 60) for p in PROMPTS]
+        assert Job(engine, *PROMPTS, max_tokens=60).answers() == [
+            greedy(stock, p, 60) for p in PROMPTS
+        ]
         assert engine.stats()["steps"] > 70
 
 
@@ -203,7 +213,7 @@ def test_a_crash_of_the_engine_s_thread_fails_every_request(checkpoint):
     engine = Engine(LoadedModel.load(checkpoint, Config()), on_crash=crashed.set)
     job = Job(engine, PROMPTS[0], max_tokens=9000)
     engine._runner._scheduler.schedule = lambda: 1 / 0
-    with pytest.raises(StoppedError, match=r"crashed.*ZeroDivision"):
+    with pytest.raises(StoppedError, match=r"crashed: division by zero"):
         job.wait()
     assert crashed.wait(5)
     with pytest.raises(StoppedError, match="crashed"):

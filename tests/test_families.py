@@ -106,7 +106,8 @@ def test_experts_may_be_saved_stacked(family, tmp_path):
 def test_longrope_rows_do_not_disturb_each_other(tmp_path):
     rope = {
         "rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 16,
-        "short_factor": [1.0] * 11, "long_factor": [4.0] * 11, "short_mscale": 1.0, "long_mscale": 1.3,
+        "short_factor": [1.0] * 11, "long_factor": [4.0] * 11,
+        "short_mscale": 1.0, "long_mscale": 1.3,
     }  # fmt: skip
     stock = load_stock(save_tiny(tmp_path, "phimoe", rope_parameters=rope))
     with engine_for(tmp_path) as engine:
@@ -117,7 +118,9 @@ def test_longrope_rows_do_not_disturb_each_other(tmp_path):
     "name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"]
 )
 def test_real_dense_model(name):
-    prompt = transformers.AutoTokenizer.from_pretrained(name).encode("translate English to German: The house is")
+    prompt = transformers.AutoTokenizer.from_pretrained(name).encode(
+        "translate English to German: The house is"
+    )
     expected = greedy(load_stock(name), prompt)
     with moe_infinity.LLM(name, {"dtype": "float32"}) as model:
         assert greedy(model, prompt) == expected

@@ -14,7 +14,7 @@ from moe_infinity.checkpoint.tensors import read_headers
 from moe_infinity.kernels.matrix import Weights
 from moe_infinity.kernels.native import NativeKernels
 from moe_infinity.offload import store_format
-from moe_infinity.offload.source import layout_in_place
+from moe_infinity.offload.source import Item, layout_in_place
 from moe_infinity.offload.trace import read_traces
 from test_quantized import write_pair
 
@@ -43,7 +43,10 @@ def multiply(layout):
     buffer = torch.randint(256, (layout.size,), dtype=torch.uint8)
     for placed in layout.placed:
         weights = Weights(buffer, (placed,))
-        assert NativeKernels().linear(torch.ones(3, weights.inputs), weights).shape[1] == weights.outputs
+        assert (
+            NativeKernels().linear(torch.ones(3, weights.inputs), weights).shape[1]
+            == weights.outputs
+        )
 
 
 def test_store_index(packable, tmp_path):
@@ -80,7 +83,7 @@ def test_tensor_offsets(tmp_path, kind):
             file.write(len(damaged).to_bytes(8, "little") + damaged)
         with contextlib.suppress(MoEError):
             for weight in find_weights(read_headers([path]), options).values():
-                multiply(layout_in_place([weight.matrix()]))
+                multiply(layout_in_place(Item("", (weight.matrix(),))))
                 opened += 1
     assert 0 < opened < CASES
 

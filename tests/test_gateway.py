@@ -31,15 +31,22 @@ def test_chat_uses_the_checkpoint_s_template(api, checkpoint, stock):
     prompt = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
     answer = api.chat.completions.create(messages=CHAT, **GREEDY)
     (choice,) = answer.choices
-    assert choice.message.content == tokenizer.decode(greedy(stock, prompt, 12), skip_special_tokens=True)
+    assert choice.message.content == tokenizer.decode(
+        greedy(stock, prompt, 12), skip_special_tokens=True
+    )
     assert (choice.message.role, choice.finish_reason) == ("assistant", "length")
-    assert (answer.usage.prompt_tokens, answer.usage.total_tokens) == (len(prompt), len(prompt) + 12)
+    assert (answer.usage.prompt_tokens, answer.usage.total_tokens) == (
+        len(prompt),
+        len(prompt) + 12,
+    )
 
 
 def test_a_streamed_chat_equals_the_whole_one(api):
     options = GREEDY | {"messages": CHAT, "temperature": 1, "seed": 5, "n": 2}
     whole = api.chat.completions.create(**options)
-    *chunks, last = api.chat.completions.create(**options, stream=True, stream_options={"include_usage": True})
+    *chunks, last = api.chat.completions.create(
+        **options, stream=True, stream_options={"include_usage": True}
+    )
     for choice in whole.choices:
         own = [c.choices[0] for c in chunks if c.choices[0].index == choice.index]
         assert own[0].delta.role == "assistant"
@@ -79,7 +86,11 @@ def test_logprobs(api):
         ({"extra_body": {"beams": 2}}, openai.BadRequestError, "unknown.*beams"),
         ({"response_format": {"type": "json_object"}}, openai.BadRequestError, "response_format"),
         ({"messages": []}, openai.BadRequestError, "messages"),
-        ({"messages": [{"role": "user", "content": "x" * 500}]}, openai.BadRequestError, "too long"),
+        (
+            {"messages": [{"role": "user", "content": "x" * 500}]},
+            openai.BadRequestError,
+            "too long",
+        ),
     ],
 )
 def test_errors_have_openai_s_shape(api, options, kind, cause, stream):
@@ -92,7 +103,9 @@ def test_the_key_guards_everything_but_health(api, server):
     with pytest.raises(openai.AuthenticationError):
         api.with_options(api_key="guess").models.list()
     assert server.endpoints.get(server.openai_port, "/health") == ""
-    broken = urllib.request.Request(f"{api.base_url}completions", b"{", {"Authorization": "Bearer sesame"})
+    broken = urllib.request.Request(
+        f"{api.base_url}completions", b"{", {"Authorization": "Bearer sesame"}
+    )
     with pytest.raises(urllib.error.HTTPError, match="400"):
         urllib.request.urlopen(broken, timeout=10)
 

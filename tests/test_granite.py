@@ -15,7 +15,7 @@ from moe_infinity import MoE
 from moe_perf.analyzer import find_analyzer
 from moe_perf.cgroup import memory_cgroup
 from moe_perf.load import LoadTest
-from moe_perf.quality import mean_kl, answer_logits
+from moe_perf.quality import answer_logits, mean_kl
 from moe_perf.workloads import short_prompts
 from serving import serve
 from tiny import load_stock
@@ -46,7 +46,9 @@ def test_bfloat16_is_nearer_to_float32_than_transformers_own(oracle):
     prompts, answers, exact = oracle
 
     def divergence(model):
-        return mean_kl(exact, [answer_logits(model, *pair) for pair in zip(prompts, answers, strict=True)])
+        return mean_kl(
+            exact, [answer_logits(model, *pair) for pair in zip(prompts, answers, strict=True)]
+        )
 
     with MoE(GRANITE) as ours:
         assert divergence(ours) <= divergence(AutoModelForCausalLM.from_pretrained(GRANITE))
@@ -59,9 +61,18 @@ def test_through_triton_packed_and_under_the_limit(oracle):
     with serve(name, *flags, openai=True) as served, Client(served.url, GRANITE) as client:
         assert "Building the store" in served.log
         options = {"sampling_parameters": {"ignore_eos": True}}
-        assert served.unary([prompts[0]], NEW, **options).as_numpy("output_ids")[0, -NEW:].tolist() == answers[0]
-        assert client.generate(prompts[1], max_tokens=NEW, temperature=0, ignore_eos=True).token_ids == answers[1]
-        assert json.loads(served.endpoints.get(served.openai_port, "/v1/models"))["data"][0]["id"] == GRANITE
+        assert (
+            served.unary([prompts[0]], NEW, **options).as_numpy("output_ids")[0, -NEW:].tolist()
+            == answers[0]
+        )
+        assert (
+            client.generate(prompts[1], max_tokens=NEW, temperature=0, ignore_eos=True).token_ids
+            == answers[1]
+        )
+        assert (
+            json.loads(served.endpoints.get(served.openai_port, "/v1/models"))["data"][0]["id"]
+            == GRANITE
+        )
         for mode, batch in (("unary", 8), ("streaming", 1)):
             data = ROOT / "perf" / "data" / f"{mode}.json"
             test = LoadTest(find_analyzer(), served.url, name, data, mode == "streaming", 2, batch)

@@ -72,7 +72,9 @@ def test_a_token_is_the_same_to_the_bit_batched_or_alone_packed_or_plain(kernels
     assert len(packed[1][0]) > packed[0].part_sizes()[0] + 400
     expected = kernels.linear(x, place(plain))
     for size in (1, 2, 11):
-        assert torch.equal(torch.cat([kernels.linear(r, place(packed)) for r in x.split(size)]), expected)
+        assert torch.equal(
+            torch.cat([kernels.linear(r, place(packed)) for r in x.split(size)]), expected
+        )
 
 
 def test_packing_keeps_every_bit_pattern(kernels):
@@ -131,7 +133,9 @@ def test_paged_attention(kernels, dtype, width, window, sunk):
             paged.store(pool, x, tables[row, positions // 16] * 16 + positions % 16)
         how = Scoring(0.3, window, sinks, None)
         expected.append(how.attend(query[:, :, row : row + 1], *both.to(dtype).float()))
-    ours = paged.attend(query, *pools, paged.Decoding(tables, torch.tensor(lengths)), 0.3, window, sinks)
+    ours = paged.attend(
+        query, *pools, paged.Decoding(tables, torch.tensor(lengths)), 0.3, window, sinks
+    )
     assert_close(ours, torch.cat(expected, dim=2).transpose(1, 2), 1e-5)
 
 

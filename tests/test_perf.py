@@ -17,7 +17,18 @@ from moe_perf.replay import Recording, sweep
 
 def test_compare(checkpoint, tmp_path):
     systems = ["ours", "transformers"]
-    table = run("moe-perf", "compare", "--model", checkpoint, "--systems", ",".join(systems), "--limits", "1GiB,100MiB", "--output", tmp_path).stdout
+    table = run(
+        "moe-perf",
+        "compare",
+        "--model",
+        checkpoint,
+        "--systems",
+        ",".join(systems),
+        "--limits",
+        "1GiB,100MiB",
+        "--output",
+        tmp_path,
+    ).stdout
     report = json.loads((tmp_path / "compare.json").read_text())
     roomy, cramped = report["results"][:2], report["results"][2:]
     assert [(r["system"], len(r["rates"])) for r in roomy] == [(name, 5) for name in systems]
@@ -42,7 +53,10 @@ def test_cgroup_v2_files(tmp_path):
     (tmp_path / "memory.swap.max").write_text("max")
     (tmp_path / "memory.events").write_text("oom 3\noom_kill 2\n")
     Cgroup(tmp_path, v1=False).limit(4096)
-    assert [(tmp_path / name).read_text() for name in ("memory.max", "memory.swap.max")] == ["4096", "0"]
+    assert [(tmp_path / name).read_text() for name in ("memory.max", "memory.swap.max")] == [
+        "4096",
+        "0",
+    ]
     assert Cgroup(tmp_path, v1=False).kills() == 2
 
 
@@ -50,7 +64,9 @@ def test_load_sweeps_with_the_real_perf_analyzer(server, tmp_path):
     levels = "--concurrency", "1,3", "--request-rate", 20, "--requests", 6, "--new-tokens", 5
     run("moe-perf", "load", "--url", server.url, *levels, "--output", tmp_path)
     points = json.loads((tmp_path / "load.json").read_text())
-    assert [(p["mode"], p["level"]) for p in points] == [(m, level) for m in ("unary", "streaming") for level in (1, 3, 20)]
+    assert [(p["mode"], p["level"]) for p in points] == [
+        (m, level) for m in ("unary", "streaming") for level in (1, 3, 20)
+    ]
     assert all(p["first_token_seconds"] < p["median_seconds"] for p in points[3:])
     assert (tmp_path / "load.png").exists()
 
@@ -59,7 +75,9 @@ def test_replay_and_heat_map(checkpoint, tmp_path):
     flags = "--model", checkpoint, "--requests", 4, "--new-tokens", 8, "--shares", "0.25,1"
     run("moe-perf", "replay", *flags, "--output", tmp_path)
     rates = json.loads((tmp_path / "replay.json").read_text())["hit_rates"]
-    assert all(rates["Belady"][0] >= small and large == rates["LRU"][1] for small, large in rates.values())
+    assert all(
+        rates["Belady"][0] >= small and large == rates["LRU"][1] for small, large in rates.values()
+    )
     recording = Recording.load(tmp_path / "routes.npz")
     assert sweep(recording, [0.25, 1], streams=1) == rates
     book = TraceBook(4, 8, 9, tmp_path / "traces")
@@ -79,7 +97,9 @@ def topical(requests, experts=16, layers=6):
         return np.argsort(-scores)[..., :3] + experts * np.arange(layers)[:, None]
 
     picks = [topics[at % 3] for at in range(requests)]
-    return Recording(experts, [(routes(asked, 12), routes(answered, 16)) for asked, answered in picks])
+    return Recording(
+        experts, [(routes(asked, 12), routes(answered, 16)) for asked, answered in picks]
+    )
 
 
 @pytest.mark.parametrize("streams", [1, 12])
@@ -98,7 +118,7 @@ def test_lookahead_depth_follows_precision():
     lookahead = Lookahead(cached={100})
     for used, expected in (({101, 102}, [100, 101, 102]), ({101, 102, 103}, [100, 101, 102, 103])):
         for _ in range(100):
-            chosen = lookahead.choose(1, 100, [[0, 1, 2, 3]])
+            chosen = lookahead.choose(1, 100, range(100, 104), [[0, 1, 2, 3, 4]])
             lookahead.score(1, used)
         assert chosen == expected
 

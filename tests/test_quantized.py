@@ -21,10 +21,16 @@ SIZES = {"hidden_size": 128, "moe_intermediate_size": 64, "intermediate_size": 6
 def fp8(block):
     def quantize(name, weight):
         data = (weight * 100).to(torch.float8_e4m3fn)
-        grid = [-(-size // step) for size, step in zip(weight.shape, block, strict=True)] if block else []
+        grid = (
+            [-(-size // step) for size, step in zip(weight.shape, block, strict=True)]
+            if block
+            else []
+        )
         scales = (1 + torch.rand(grid)) / 150
         # transformers' dequantiser wants whole blocks; DeepSeek's checkpoints have ragged ones.
-        rows, cols = (-size % step for size, step in zip(weight.shape, block or (1, 1), strict=True))
+        rows, cols = (
+            -size % step for size, step in zip(weight.shape, block or (1, 1), strict=True)
+        )
         padded = F.pad(data.float(), (0, cols, 0, rows)).to(data.dtype)
         plain = Fp8Dequantize(None)._dequantize_one(padded, scales, torch.float32)
         suffix = "_scale_inv" if block else "_scale"
@@ -51,7 +57,10 @@ def gptq(shuffled, form):
     def quantize(name, weight):
         outputs, inputs = weight.shape
         groups = (torch.randperm(inputs) if shuffled else torch.arange(inputs)) // 32
-        levels, zeros = torch.randint(16, weight.shape), torch.randint(6, 10, (inputs // 32, outputs))
+        levels, zeros = (
+            torch.randint(16, weight.shape),
+            torch.randint(6, 10, (inputs // 32, outputs)),
+        )
         scales = ((1 + torch.rand(zeros.shape)) / 60).half()
         tensors = {
             "qweight": words(levels).T, "qzeros": words(zeros - int(form == "gptq")),
@@ -110,7 +119,9 @@ def test_quantize_makes_a_smaller_store_and_a_near_model(packable, tmp_path):
     ids, errors, sizes = IDS[:, :6], [], []
     exact = load_stock(packable)(ids).logits
     for quantize in (None, "int8", "int4"):
-        with MoE(packable, {"quantize": quantize, "offload_path": tmp_path, "dtype": "float32"}) as model:
+        with MoE(
+            packable, {"quantize": quantize, "offload_path": tmp_path, "dtype": "float32"}
+        ) as model:
             errors.append((model(ids).logits - exact).abs().median() / exact.abs().median())
             sizes.append(model.stats()["budget"]["slot_size"])
     assert errors[0] < 1e-5 < errors[1] < errors[2] < 0.3

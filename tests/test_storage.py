@@ -61,12 +61,17 @@ def test_the_store_is_lossless_smaller_and_built_once(packable, exact, tmp_path)
     built = the_store(tmp_path).stat()
     assert torch.equal(through_store(packable, tmp_path), exact)
     assert the_store(tmp_path).stat().st_mtime_ns == built.st_mtime_ns
-    record = store_format.read_index(the_store(tmp_path)).records["model.layers.0.block_sparse_moe.experts[0]"]
+    record = store_format.read_index(the_store(tmp_path)).records[
+        "model.layers.0.block_sparse_moe.experts[0]"
+    ]
     assert sum(placed.sizes[0] for placed in record.layout.placed) < 0.77 * 3 * 128 * 64 * 2
 
 
 def test_models_share_a_folder_and_a_changed_checkpoint_is_noticed(packable, exact, tmp_path):
-    other, sizes = shutil.copytree(packable, tmp_path / "a" / packable.name), {"hidden_size": 128, "intermediate_size": 64}
+    other, sizes = (
+        shutil.copytree(packable, tmp_path / "a" / packable.name),
+        {"hidden_size": 128, "intermediate_size": 64},
+    )
     assert torch.equal(through_store(other, tmp_path), exact)
     save_tiny(other, "granitemoe", torch.bfloat16, seed=1, **sizes)
     with MoE(other) as changed:
@@ -151,7 +156,9 @@ def test_a_server_s_default_store_needs_room(packable, checkpoint, tmp_path, mon
     assert stored(packable)
 
 
-def test_a_read_only_folder_serves_a_store_but_cannot_take_one(packable, exact, tmp_path, monkeypatch):
+def test_a_read_only_folder_serves_a_store_but_cannot_take_one(
+    packable, exact, tmp_path, monkeypatch
+):
     def read_only(*_, **__):
         raise OSError(errno.EROFS, os.strerror(errno.EROFS))
 
@@ -181,7 +188,9 @@ def test_awkward_file_systems(packable, exact, monkeypatch, fault):
         assert torch.equal(model(IDS).logits, exact)
 
 
-@pytest.mark.parametrize(("change", "cause"), [("truncate", "truncated|modified"), ("edit", "modified")])
+@pytest.mark.parametrize(
+    ("change", "cause"), [("truncate", "truncated|modified"), ("edit", "modified")]
+)
 def test_a_checkpoint_changed_while_in_use_is_named(checkpoint, tmp_path, change, cause):
     path = shutil.copytree(checkpoint, tmp_path / "copy") / "model.safetensors"
     with MoE(path) as model:
@@ -278,8 +287,12 @@ def test_version_1_files_still_open(tmp_path, monkeypatch):
         path = tmp_path / f"{quantize or 'lossless'}.store"
         monkeypatch.setattr(LoadedModel, "_store_path", lambda _, path=path: path)
         identity = store_format.read_index(path).identity  # unpacking changed the files' times
-        monkeypatch.setattr("moe_infinity.checkpoint.locate.Checkpoint.identity", lambda _, i=identity: i)
+        monkeypatch.setattr(
+            "moe_infinity.checkpoint.locate.Checkpoint.identity", lambda _, i=identity: i
+        )
         config = {"offload_path": tmp_path, "quantize": quantize, "dtype": "float32"}
-        with MoE(tmp_path / "checkpoint", config | {"trace_path": tmp_path / "traces.npz"}) as model:
+        with MoE(
+            tmp_path / "checkpoint", config | {"trace_path": tmp_path / "traces.npz"}
+        ) as model:
             assert model.stats()["traces"] > 0
             np.testing.assert_allclose(model(IDS[:, :4]).logits, expected[path.stem], atol=1e-4)

@@ -26,10 +26,14 @@ def tokenizer(checkpoint):
 
 
 def test_unary_returns_the_prompt_its_answer_and_the_last_logits(server, stock):
-    result = server.unary([PROMPTS[0]], 8, outputs=["output_ids", "logits"], sampling_parameters=ENDLESS)
+    result = server.unary(
+        [PROMPTS[0]], 8, outputs=["output_ids", "logits"], sampling_parameters=ENDLESS
+    )
     ids = PROMPTS[0] + greedy(stock, PROMPTS[0])
     assert result.as_numpy("output_ids").tolist() == [ids]
-    assert_close(torch.tensor(result.as_numpy("logits")), stock(torch.tensor([ids[:-1]])).logits[:, -1])
+    assert_close(
+        torch.tensor(result.as_numpy("logits")), stock(torch.tensor([ids[:-1]])).logits[:, -1]
+    )
     assert server.unary([PROMPTS[0]], 1).as_numpy("logits") is None
 
 
@@ -58,8 +62,12 @@ def test_unary_over_http(server, stock):
         tritonclient.http.InferInput(name, array.shape, kind).set_data_from_numpy(array)
         for name, (kind, array) in arrays.items()
     ]
-    with tritonclient.http.InferenceServerClient(server.endpoints.address(server.endpoints.http)) as http:
-        assert http.infer("tiny", inputs).as_numpy("output_ids")[0, -3:].tolist() == greedy(stock, PROMPTS[1], 3)
+    with tritonclient.http.InferenceServerClient(
+        server.endpoints.address(server.endpoints.http)
+    ) as http:
+        assert http.infer("tiny", inputs).as_numpy("output_ids")[0, -3:].tolist() == greedy(
+            stock, PROMPTS[1], 3
+        )
 
 
 def test_bad_requests_fail_alone_and_name_the_cause(server, stock):
@@ -103,7 +111,9 @@ def test_a_unary_client_that_gives_up_frees_its_request(server):
 
 def test_a_request_s_timeout_is_its_deadline(server):
     with pytest.raises(InferenceServerException, match="deadline"):
-        server.stream({"timeout": 300_000}, text_input="a", sampling_parameters=GREEDY | {"max_tokens": 20000})
+        server.stream(
+            {"timeout": 300_000}, text_input="a", sampling_parameters=GREEDY | {"max_tokens": 20000}
+        )
     server.wait_until_idle()
 
 
@@ -120,7 +130,13 @@ def test_streamed_pieces_join_to_the_whole_answer(server, stock, tokenizer):
 
 
 def test_optional_outputs(server, stock):
-    names = "finish_reason logprobs cumulative_logprob num_input_tokens num_output_tokens".split()
+    names = [
+        "finish_reason",
+        "logprobs",
+        "cumulative_logprob",
+        "num_input_tokens",
+        "num_output_tokens",
+    ]
     (result,) = server.stream(
         input_ids=np.array([PROMPTS[1]], dtype=np.int32), exclude_input_in_output=True,
         sampling_parameters=GREEDY | {"max_tokens": 3, "logprobs": 2},
@@ -138,9 +154,16 @@ def test_optional_outputs(server, stock):
 
 def test_genai_perf_s_input_and_request_parameters(server):
     options = {"max_tokens": "5", "min_tokens": "5"}
-    pieces = server.stream(text_input="hi", stream=True, exclude_input_in_output=True, sampling_parameters=options)
+    pieces = server.stream(
+        text_input="hi", stream=True, exclude_input_in_output=True, sampling_parameters=options
+    )
     assert len(pieces) == 5
-    assert len(server.stream({"parameters": ENDLESS | {"max_tokens": 3}}, text_input="hi", stream=True)) == 3
+    assert (
+        len(
+            server.stream({"parameters": ENDLESS | {"max_tokens": 3}}, text_input="hi", stream=True)
+        )
+        == 3
+    )
 
 
 @pytest.mark.parametrize(
@@ -195,11 +218,21 @@ def test_overload_is_refused_and_nothing_is_lost(server):
 
 
 def test_metrics_count_what_was_served(server):
-    names = "vllm:prompt_tokens_total", "vllm:generation_tokens_total", "vllm:time_to_first_token_seconds_count", "vllm:time_per_output_token_seconds_count", "moe_requests_total"  # fmt: skip
+    names = (
+        "vllm:prompt_tokens_total",
+        "vllm:generation_tokens_total",
+        "vllm:time_to_first_token_seconds_count",
+        "vllm:time_per_output_token_seconds_count",
+        "moe_requests_total",
+    )
     server.wait_until_idle()
     before = [server.metric(name) for name in names]
     server.unary([PROMPTS[0]], 7, sampling_parameters=ENDLESS)
-    wait_for(lambda: [server.metric(n) - b for n, b in zip(names, before, strict=True)] == [19, 7, 1, 1, 1])
+    wait_for(
+        lambda: (
+            [server.metric(n) - b for n, b in zip(names, before, strict=True)] == [19, 7, 1, 1, 1]
+        )
+    )
     for name in ("expert_hits", "expert_misses", "bytes_read", "stall_seconds", "prefetches_used"):
         assert server.metric(f"moe_{name}_total") > 0
 

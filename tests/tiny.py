@@ -86,7 +86,9 @@ SPECIAL = {
     "llama4_text": {"attention_chunk_size": WINDOW},
     "dbrx": {
         "attn_config": {"kv_n_heads": 1, "clip_qkv": 8.0, "rope_theta": 1e4},
-        "ffn_config": {"hidden_size": 44, "ffn_hidden_size": 37, "moe_num_experts": 8, "moe_top_k": 2},
+        "ffn_config": {
+            "hidden_size": 44, "ffn_hidden_size": 37, "moe_num_experts": 8, "moe_top_k": 2,
+        },
     },
     "switch_transformers": {
         "expert_capacity": 3, "num_sparse_encoder_layers": 2, "num_sparse_decoder_layers": 2,
@@ -123,7 +125,11 @@ def tiny_model(family, seed=0, **overrides):
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.ndim > 1:
-                parameter.normal_(std=1.2 * min(parameter.shape[-2:]) ** -0.5 if min(parameter.shape[-2:]) > 20 else 0.2)
+                parameter.normal_(
+                    std=1.2 * min(parameter.shape[-2:]) ** -0.5
+                    if min(parameter.shape[-2:]) > 20
+                    else 0.2
+                )
             else:
                 parameter.add_(0.1 * torch.randn_like(parameter))
     return model
@@ -138,7 +144,9 @@ def load_stock(folder, **options):
     """transformers' plainest code, in float32: the oracle."""
     config = transformers.AutoConfig.from_pretrained(folder)
     options = {"attn_implementation": "eager", "experts_implementation": "eager"} | options
-    return auto_class(config).from_pretrained(folder, dtype=torch.float32, use_kernels=False, **options)
+    return auto_class(config).from_pretrained(
+        folder, dtype=torch.float32, use_kernels=False, **options
+    )
 
 
 def save_byte_tokenizer(folder):

@@ -17,7 +17,9 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 class Conversation:
     """Prints answers as they come. Text is a user's turn, unless the model has no chat template."""
 
-    def __init__(self, client: Client, system: str | None, raw: bool, options: dict[str, Any]) -> None:
+    def __init__(
+        self, client: Client, system: str | None, raw: bool, options: dict[str, Any]
+    ) -> None:
         self._client, self._raw, self._options = client, raw, options
         self._history = [] if system is None else [{"role": "system", "content": system}]
 

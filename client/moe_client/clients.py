@@ -20,7 +20,9 @@ def _explained(url: str) -> Iterator[None]:
         yield
     except grpc.RpcError as error:
         if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
-            raise ClientError(f"{wire.CANCELLED}the server at {url} did not answer in time") from None
+            raise ClientError(
+                f"{wire.CANCELLED}the server at {url} did not answer in time"
+            ) from None
         if error.code() is grpc.StatusCode.UNAVAILABLE:
             raise ClientError(
                 f"{wire.UNAVAILABLE}cannot reach a server at {url}; is moe-serve running, and is "
@@ -51,9 +53,13 @@ class Client:
 
     def models(self) -> list[ServedModel]:
         with _explained(self._url):
-            index = self._stub.RepositoryIndex(service_pb2.RepositoryIndexRequest(), _LOOKUP_SECONDS)
+            index = self._stub.RepositoryIndex(
+                service_pb2.RepositoryIndexRequest(), _LOOKUP_SECONDS
+            )
             asks = (service_pb2.ModelConfigRequest(name=name) for name in wire.stream_models(index))
-            return [wire.served_model(self._stub.ModelConfig(a, _LOOKUP_SECONDS).config) for a in asks]
+            return [
+                wire.served_model(self._stub.ModelConfig(a, _LOOKUP_SECONDS).config) for a in asks
+            ]
 
     def generate(self, prompt: Prompt, **parameters: Any) -> Completion:
         (answer,) = self._submit(prompt, _one_choice(parameters), stream=False)

@@ -8,7 +8,7 @@ from moe_client.wire import ClientError, Prompt
 
 
 def read_prompts(path: Path) -> list[Prompt]:
-    """A .jsonl line is a string, or an object with `prompt` or `messages`. Blank lines are skipped."""
+    """Blank lines are skipped. In .jsonl, each is a string, or has `prompt` or `messages`."""
     try:
         text = path.expanduser().read_text(encoding="utf-8-sig")
     except OSError as error:

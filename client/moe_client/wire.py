@@ -181,7 +181,8 @@ def join(chunks: Iterable[Completion]) -> list[Completion]:
             parts[-1],
             text="".join(part.text for part in parts),
             token_ids=[token for part in parts for token in part.token_ids],
-            logprobs=parts[-1].logprobs and [step for part in parts for step in part.logprobs or ()],
+            logprobs=parts[-1].logprobs
+            and [step for part in parts for step in part.logprobs or ()],
         )
         for _, parts in sorted(pieces.items())
     ]

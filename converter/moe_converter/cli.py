@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from moe_converter.options import explaining_errors, new_app, with_config_flags
 from moe_client.wire import STREAM_SUFFIX
+from moe_converter.options import explaining_errors, new_app, with_config_flags
 from moe_converter.repository import convert
 from moe_infinity.config import Config
 

@@ -1,4 +1,4 @@
-"""`moe-convert --dry-run`: will it run here, and how fast? From the config and the headers alone."""
+"""`moe-convert --dry-run`: will it run here, and how fast? From config and headers alone."""
 
 import dataclasses
 import os
@@ -14,6 +14,7 @@ from moe_infinity.errors import CheckpointError
 from moe_infinity.kernels.native import best_kernels
 from moe_infinity.models.inventory import Bank
 from moe_infinity.models.plan import Plan
+from moe_infinity.models.ranks import Ranks
 from moe_infinity.models.skeleton import build_skeleton
 from moe_infinity.offload.bandwidth import disk_bandwidth, memory_bandwidth
 from moe_infinity.offload.budget import enough
@@ -28,7 +29,7 @@ def describe(model: str, config: Config) -> None:
     """Print the plan that `moe-serve` would follow, or raise if there is none."""
     folder, tensors = _headers(model, config)
     skeleton = build_skeleton(model, folder, tensors, config.trust_remote_code)
-    plan = Plan.of(skeleton, config, default_store=default_stores() / "new.store")
+    plan = Plan.of(skeleton, config, Ranks(), default_store=default_stores() / "new.store")
     plan.check()
     files = sorted({tensor.span.path for tensor in tensors.values()})
     disk, memory = _disk_speed(files[0], folder), memory_bandwidth()
@@ -36,9 +37,10 @@ def describe(model: str, config: Config) -> None:
     missing = sum(t.span.size for t in tensors.values() if not t.span.path.exists())
     store = sum(item.stored_size for item in plan.inventory.items) if plan.stored else 0
     experts = sum(item.size for bank in plan.inventory.banks for item in bank.items)
+    dense = sum(tensor.span.size for tensor in tensors.values()) - experts
     streaming = plan.streaming().least_limit
     rows = {
-        "checkpoint": f"{mib(experts)} of experts, {mib(sum(t.span.size for t in tensors.values()) - experts)} dense",
+        "checkpoint": f"{mib(experts)} of experts, {mib(dense)} dense",
         "least memory": f"{mib(enough(plan.least_limit))} as planned, "
         f"{mib(enough(min(streaming, plan.least_limit)))} at the very least",
         "disk needed": f"{mib(missing)} to download, {mib(store)} for the store",
@@ -53,7 +55,8 @@ def decode_rates(plan: Plan, disk: float, memory: float) -> tuple[float, float]:
     """At worst, routing is uniform and nothing overlaps. At best, it is as skewed as in trained
     models and reads hide behind the arithmetic."""
     active = sum(
-        plan.footprint.top_k if isinstance(layer, Bank) else len(layer.items) for layer in plan.paged
+        plan.footprint.top_k if isinstance(layer, Bank) else len(layer.items)
+        for layer in plan.paged
     )
     cached = plan.slots(plan.fixed) / max(1, sum(len(layer.items) for layer in plan.paged))
     streaming = (plan.dense_bytes + active * plan.slot_size) / memory
@@ -72,10 +75,14 @@ def _headers(model: str, config: Config) -> tuple[Path, dict[str, StoredTensor]]
     if locate.local_path(model) is not None:
         checkpoint = locate.locate(model)
         return checkpoint.folder, read_headers(checkpoint.files)
-    folder = locate.download(model, config.revision, with_code=config.trust_remote_code, weights=False)
+    folder = locate.download(
+        model, config.revision, with_code=config.trust_remote_code, weights=False
+    )
     tensors: dict[str, StoredTensor] = {}
     with locate.hub_errors_explained(model):
-        for name in locate.weight_files(folder, locate.hub_entry_file(model, config.revision, folder)):
+        for name in locate.weight_files(
+            folder, locate.hub_entry_file(model, config.revision, folder)
+        ):
             if (folder / name).exists():
                 tensors |= read_headers([folder / name])
             elif name.endswith(".safetensors"):

@@ -38,7 +38,9 @@ def quoted(text: str) -> str:
 def served_name(model: str) -> str:
     """`org/name` is served as `org--name`, and a local checkpoint under its folder's name."""
     path = local_path(model)
-    name = model.replace("/", "--") if path is None else (path if path.is_dir() else path.parent).name
+    name = (
+        model.replace("/", "--") if path is None else (path if path.is_dir() else path.parent).name
+    )
     return re.sub(r"^\.|^$|[\x00-\x1f]", "_", name)
 
 
@@ -60,7 +62,9 @@ def render(model: str, config: Config) -> dict[str, dict[str, str]]:
     }
     return {
         name: {
-            "1/model.py": templates.get_template("model.py.j2").render(module=kind, adapter=adapter),
+            "1/model.py": templates.get_template("model.py.j2").render(
+                module=kind, adapter=adapter
+            ),
             "config.pbtxt": templates.get_template(f"{kind}.pbtxt.j2").render(
                 name=name,
                 max_batch_size=config.max_batch_size,
@@ -121,7 +125,9 @@ def _install(models: Mapping[str, Mapping[str, str]], output: Path) -> None:
 def read_parameters(model_config: Mapping[str, object]) -> dict[str, str]:
     """The parameters of a config.pbtxt, from the JSON that Triton makes of it."""
     entries = model_config.get("parameters")
-    parameters = {k: v["string_value"] for k, v in entries.items()} if isinstance(entries, dict) else {}
+    parameters = (
+        {k: v["string_value"] for k, v in entries.items()} if isinstance(entries, dict) else {}
+    )
     if parameters.get("format_version") != FORMAT_VERSION:
         raise ConfigError(
             f"this repository has format version {parameters.get('format_version')}, and this "

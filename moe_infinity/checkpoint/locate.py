@@ -11,8 +11,8 @@ from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils.tqdm import tqdm
 
-from huggingface_hub.utils import tqdm
 from moe_infinity.errors import CheckpointError
 
 # In order of preference.
@@ -23,8 +23,9 @@ WEIGHT_FILES = (
     "pytorch_model.bin.index.json",
 )
 _SMALL_FILES = (
-    "config.json", "generation_config.json", "*.index.json", "tokenizer*", "special_tokens_map.json",
-    "added_tokens.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "chat_template.*",
+    "config.json", "generation_config.json", "*.index.json", "tokenizer*", "vocab.*",
+    "special_tokens_map.json", "added_tokens.json", "merges.txt", "*.model", "*.tiktoken",
+    "chat_template.*",
 )  # fmt: skip
 _GGUF = "is a GGUF checkpoint, which is not supported; use the model's safetensors release"
 
@@ -36,7 +37,7 @@ class Checkpoint:
     files: tuple[Path, ...]  # the weights
 
     def identity(self) -> str:
-        """Changes when the weights do: it covers each file's size, time and samples of its bytes."""
+        """Changes when the weights do: it covers each file's size, time and sampled bytes."""
         digest = hashlib.sha256((self.folder / "config.json").read_bytes())
         for path in self.files:
             stat = path.stat()
@@ -104,11 +105,11 @@ def hub_entry_file(name: str, revision: str | None, snapshot: Path) -> str:
         raise
 
 
-class Quiet(tqdm):  # type: ignore[misc]
+class Quiet(tqdm):
     """A progress bar that is never drawn, for steps too quick to need one."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"disable": True})
+        super().__init__(*args, **kwargs | {"disable": True})  # type: ignore[no-untyped-call]
 
 
 def _snapshot(name: str, revision: str | None, patterns: list[str], *, shown: bool = False) -> Path:

@@ -5,16 +5,16 @@ that it has in the model, and is cut into matrices that the kernels can read whe
 """
 
 import json
-from pathlib import Path
-from moe_infinity.kernels.decode import decode
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from moe_infinity.checkpoint.tensors import Span, StoredTensor
 from moe_infinity.errors import CheckpointError
+from moe_infinity.kernels.decode import decode
 from moe_infinity.kernels.matrix import FLOAT_ENCODINGS, FLOAT_TYPES, Encoding, Matrix, ceil_div
 
 _SCALE_TYPES = FLOAT_ENCODINGS | {torch.uint8: Encoding.E8M0, torch.float8_e8m0fnu: Encoding.E8M0}

@@ -45,7 +45,7 @@ class Window:
 class FlatBatch:
     """One step's segments, those of one token first. Also the `cache` that the model is given.
 
-    With `latent`, the model makes its keys and values from what it caches (as MLA does), so `update`
+    With `latent`, the model makes keys and values from what it caches (as MLA does), so `update`
     returns every sequence's whole past. Otherwise attention reads the pages themselves.
     """
 
@@ -116,7 +116,9 @@ class FlatBatch:
         outputs, done = [], 0
         if self._singles and self._native and not self._latent and how.softcap is None:
             pages, done = self._memory.layers[layer], self._singles
-            outputs.append(paged.attend(query, *pages, self._decoding, how.scale, how.window, how.sinks))
+            outputs.append(
+                paged.attend(query, *pages, self._decoding, how.scale, how.window, how.sinks)
+            )
         at = 0
         for index in range(done, len(self._segments)):
             if self._latent:

@@ -1,5 +1,6 @@
 """The step loop, on a thread of its own. Servers only adapt it."""
 
+import contextlib
 import logging
 import threading
 import time
@@ -30,6 +31,9 @@ class Runner(Protocol):
 
         A failure is put on the requests that it belongs to, and is not raised.
         """
+
+    def follow(self, order: Any) -> None:
+        """On a rank after the first: do what rank 0's `step` has announced."""
 
     def remove(self, sequence: Sequence) -> None: ...
 
@@ -96,7 +100,9 @@ class Engine:
     def _queued(self) -> int:
         """Sequences that will find no place in the next step."""
         arriving = sum(len(request.sequences) for request in self._arrivals)
-        places = 0 if self._runner.waiting else self.limits.max_batch_size - len(self._runner.running)
+        places = (
+            0 if self._runner.waiting else self.limits.max_batch_size - len(self._runner.running)
+        )
         return len(self._runner.waiting) + max(0, arriving - places)
 
     def _serve(self) -> None:
@@ -108,10 +114,12 @@ class Engine:
                         self._runner.step(self._report)
                     self._runner.rest()
                 self.model.pager.traces.save_if_due()
+            self.model.ranks.from_first(None)
         except BaseException as error:
             log.exception("The engine has crashed")
             with self._changed:
-                self._stopped = StoppedError(f"the engine has crashed: {error!r}")
+                self._stopped = StoppedError(f"the engine has crashed: {error}")
+            self.model.ranks.close()
             for request in (*self._open, *self._arrivals):
                 request.error = self._stopped
                 self._tell(request)
@@ -171,6 +179,15 @@ class Engine:
         self.stop()
         self._thread.join()
         self.model.close()
+
+
+def follow(model: LoadedModel) -> None:
+    """What the ranks after the first run in place of an `Engine`, until rank 0 closes its own."""
+    with contextlib.closing(model):
+        runner, _ = _choose_runner(model)
+        with model.running():
+            while (order := model.ranks.from_first(None)) is not None:
+                runner.follow(order)
 
 
 def _choose_runner(model: LoadedModel) -> tuple[Runner, str]:

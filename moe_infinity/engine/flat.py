@@ -32,6 +32,7 @@ class FlatRunner:
         self._memory = KVMemory(form.shapes, footprint.kv_dtype, capacity)
         self._pages = PageTable(capacity, most_kept=int(_KEPT_SHARE * room) // size)
         self._scheduler = Scheduler[Sequence](self._pages, model.config.max_batch_size, self._chunk)
+        self._emptied: set[int] = set()  # pages that the other ranks have yet to give back
         self.waiting, self.running = self._scheduler.waiting, self._scheduler.running
 
     def step(self, report: Callable[[list[Sequence]], None]) -> None:
@@ -47,6 +48,8 @@ class FlatRunner:
         try:
             logits = self._forward(work)
         except Exception as error:
+            if self._model.ranks.size > 1:
+                raise  # the ranks are no longer in step
             if len(work) == 1:
                 work[0].sequence.request.error = error
                 return
@@ -59,10 +62,28 @@ class FlatRunner:
     def _forward(self, work: list[Work[Sequence]]) -> Tensor:
         self._borrow(self._needs(work))
         segments = [
-            Segment(item.sequence.tokens[item.begin : item.end].tolist(), item.begin, item.sequence.pages)
+            Segment(
+                item.sequence.tokens[item.begin : item.end].tolist(),
+                item.begin,
+                item.sequence.pages,
+            )
             for item in work
         ]
         sampled = [at for at, item in enumerate(work) if item.end == len(item.sequence.tokens)]
+        order = segments, sampled, self._model.budget.lent, self._emptied
+        self._model.ranks.from_first(order)
+        self._emptied = set()
+        return self._compute(segments, sampled)
+
+    def follow(self, order: tuple[list[Segment], list[int], int, set[int]]) -> None:
+        segments, sampled, loan, emptied = order
+        for page in emptied:
+            self._memory.release(page)
+        self._model.budget.lend(loan)
+        self._compute(segments, sampled)
+        self._model.pager.take_routes(1)
+
+    def _compute(self, segments: list[Segment], sampled: list[int]) -> Tensor:
         with self._model.step(sum(len(s.tokens) for s in segments), len(segments)):
             return self._form.run(self._model.module, segments, self._memory, sampled)
 
@@ -102,6 +123,7 @@ class FlatRunner:
         self._pages.keep_at_most(max(0, self._room() - activations) // self._memory.page_bytes)
         for page in self._pages.take_emptied():
             self._memory.release(page)
+            self._emptied.add(page)
         self._model.budget.lend(self._pages.in_memory * self._memory.page_bytes + activations)
 
     def remove(self, sequence: Sequence) -> None:

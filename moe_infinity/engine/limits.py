@@ -21,7 +21,9 @@ class Limits:
 
     def check_size(self, prompts: list[Prompt]) -> None:
         if not 0 < len(prompts) <= self.max_batch_size:
-            raise RequestError(f"{len(prompts)} rows exceed max_batch_size of {self.max_batch_size}")
+            raise RequestError(
+                f"{len(prompts)} rows exceed max_batch_size of {self.max_batch_size}"
+            )
         choices, most = sum(prompt.params.n for prompt in prompts), max(128, self.most_waiting)
         if choices > most:
             raise RequestError(f"rows times n is {choices}; the limit is {most}")
@@ -29,7 +31,8 @@ class Limits:
     def check_length(self, length: int) -> None:
         if length > self.max_input_len:
             raise RequestError(
-                f"the prompt is too long: {length} tokens exceed max_input_len of {self.max_input_len}"
+                f"the prompt is too long: {length} tokens exceed "
+                f"max_input_len of {self.max_input_len}"
             )
 
     def new_tokens(self, prompt: Prompt) -> int:

@@ -1,9 +1,9 @@
 """Models that cannot go flat: a padded batch runs to its end through transformers' `generate`."""
 
 import bisect
+import itertools
 from collections import deque
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,9 +50,11 @@ class PaddedRunner:
 
     def _run(self, batch: list[Sequence], report: Callable[[list[Sequence]], None]) -> None:
         try:
-            self._generate(batch, report)
+            self._lead(batch, report)
             return
         except Exception as error:
+            if self._model.ranks.size > 1:
+                raise  # the ranks are no longer in step
             if len(batch) == 1 and not batch[0].over:
                 batch[0].request.error = error
                 report(batch)
@@ -60,32 +62,48 @@ class PaddedRunner:
             if not sequence.over:
                 self._run([sequence], report)
 
-    def _generate(self, batch: list[Sequence], report: Callable[[list[Sequence]], None]) -> None:
-        steps = 0
+    def _lead(self, batch: list[Sequence], report: Callable[[list[Sequence]], None]) -> None:
+        steps = itertools.count()
 
-        def choose(_: Tensor, logits: Tensor) -> Tensor:
+        def choose(logits: Tensor) -> list[int]:
             """Tokens that a sequence has from an earlier try are given again."""
-            nonlocal steps
+            step = next(steps)
+            moving = {row: s for row, s in enumerate(batch) if not s.over and s.answered == step}
+            for row, sequence in moving.items():
+                sequence.advance(logits[row])
+            report(list(moving.values()))
+            if all(s.over for s in batch):
+                return []
+            return [s.tokens[min(s.prompt_length + step, len(s.tokens) - 1)] for s in batch]
+
+        prompts = [s.tokens[: s.prompt_length].tolist() for s in batch]
+        order = prompts, max(sequence.max_tokens for sequence in batch)
+        self._generate(*self._model.ranks.from_first(order), choose)
+
+    def follow(self, order: tuple[list[list[int]], int]) -> None:
+        self._generate(*order, lambda _: [])
+
+    def _generate(
+        self, prompts: list[list[int]], most: int, choose: Callable[[Tensor], list[int]]
+    ) -> None:
+        """`choose` gives each row's token, or none to stop. Only rank 0's counts."""
+        chosen: list[int] = []
+
+        def force(_: Tensor, logits: Tensor) -> Tensor:
+            chosen[:] = self._model.ranks.from_first(choose(logits))
             forced = torch.full_like(logits, -torch.inf)
-            moving = [s for s in batch if not s.over and s.answered == steps]
-            for row, sequence in enumerate(batch):
-                if sequence in moving:
-                    sequence.advance(logits[row].cpu())
-                forced[row, sequence.tokens[: sequence.prompt_length + steps + 1][-1]] = 0
-            steps += 1
-            report(moving)
+            forced[range(len(prompts)), chosen or 0] = 0
             return forced
 
-        def finished(ids: Tensor, *_: Any, **__: Any) -> Tensor:
-            return torch.full([len(batch)], all(s.over for s in batch), device=ids.device)
-
-        inputs = pad([s.tokens[: s.prompt_length].tolist() for s in batch], self._model.module)
-        StockCall(self._model, len(batch)).generate(
+        inputs = pad(prompts, self._model.module)
+        StockCall(self._model, len(prompts)).generate(
             inputs.pop("input_ids"),
             **inputs,
-            max_new_tokens=max(sequence.max_tokens for sequence in batch),
-            logits_processor=LogitsProcessorList([choose]),
-            stopping_criteria=StoppingCriteriaList([finished]),
+            max_new_tokens=most,
+            logits_processor=LogitsProcessorList([force]),
+            stopping_criteria=StoppingCriteriaList(
+                [lambda *_, **__: torch.tensor([not chosen] * len(prompts))]
+            ),
         )
 
     def remove(self, sequence: Sequence) -> None:

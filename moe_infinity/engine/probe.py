@@ -90,7 +90,9 @@ def flat_form(model: LoadedModel) -> FlatForm:
 def padding_is_harmless(model: LoadedModel) -> bool:
     """Whether a padded row gives the logits that it gives alone."""
     module: Any = model.module
-    if positions_interact(model) or not all(b.family.rows_apart for b in model.plan.inventory.banks):
+    if positions_interact(model) or not all(
+        b.family.rows_apart for b in model.plan.inventory.banks
+    ):
         return False
     options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
     with _without_experts(model), _failure_is_an_answer():

@@ -62,7 +62,9 @@ class Sampler:
             scores = penalise(torch.tensor([tokens]), scores[None])[0]
         if answered and (params.presence_penalty or params.frequency_penalty):
             counts = torch.tensor(tokens[prompt_length:]).bincount(minlength=len(scores))
-            scores = scores - params.frequency_penalty * counts - params.presence_penalty * (counts > 0)
+            scores = (
+                scores - params.frequency_penalty * counts - params.presence_penalty * (counts > 0)
+            )
         if answered < params.min_tokens and self._end_tokens:
             scores = scores.index_fill(0, torch.tensor(self._end_tokens), -torch.inf)
         return scores

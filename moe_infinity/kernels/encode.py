@@ -25,7 +25,7 @@ def encoded_size(matrix: Matrix, target: Encoding) -> int | None:
 
 
 def encode(matrix: Matrix, parts: list[Tensor], target: Encoding) -> tuple[Matrix, list[Tensor]]:
-    """`matrix` as PACKED, INT8 or INT4; or as it is, where that encoding cannot hold or shrink it."""
+    """`matrix` as PACKED, INT8 or INT4; or as it is, where that cannot hold or shrink it."""
     if encoded_size(matrix, target) is None:
         return matrix, parts
     if target is not Encoding.PACKED:

@@ -96,17 +96,18 @@ class AttentionBlock:
     eps: float
     scale: float
     residual_scale: float
+    input_scale: float  # of x in the sum: 1, or 0 on all ranks but one
 
     @cached_property
     def _described(self) -> bytes:
         norms = self.input_norm, self.output_norm
         vectors = *norms, self.qkv_bias, self.output_bias, self.q_norm, self.k_norm
         return struct.pack(
-            "12q3f4x",
+            "12q4f",
             *(ctypes.cast(w.described, ctypes.c_void_p).value for w in (self.qkv, self.output)),  # type: ignore[arg-type]
             *(0 if vector is None else vector.data_ptr() for vector in vectors),
             len(self.qkv.placed), len(self.output.placed), self.qkv.inputs, self.heads,
-            self.eps, self.scale, self.residual_scale,
+            self.eps, self.scale, self.residual_scale, self.input_scale,
         )  # fmt: skip
 
     def __call__(

@@ -8,16 +8,17 @@ from typing import Any
 
 import torch
 import transformers
-from moe_infinity.checkpoint.locate import Quiet
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from moe_infinity.checkpoint.locate import Quiet
 from moe_infinity.errors import CheckpointError
 from moe_infinity.kernels.reference import Kernels
 from moe_infinity.models.dense import DiskTable, HollowWeight, Projection
-from moe_infinity.models.experts import Experts
+from moe_infinity.models.experts import Experts, ExpertsFunction
 from moe_infinity.models.inventory import Bank, Inventory
+from moe_infinity.models.ranks import Ranks
 from moe_infinity.models.skeleton import Skeleton
 from moe_infinity.offload.pager import Pager
 
@@ -34,9 +35,10 @@ def load_small(skeleton: Skeleton, inventory: Inventory, folder: Path) -> PreTra
         if name not in inventory.hollow and (weight := skeleton.origins.get(name)) and weight.only:
             skeleton.whole(name)  # checks its shape
     model: PreTrainedModel
+    kind: Any = type(skeleton.model)
     hook = transformers.logging.set_tqdm_hook(lambda _, args, kwargs: Quiet(*args, **kwargs))
     try:
-        model, report = type(skeleton.model).from_pretrained(
+        model, report = kind.from_pretrained(
             None,
             config=skeleton.model.config,
             state_dict=state,
@@ -72,7 +74,7 @@ def attach_dense(model: nn.Module, backings: Mapping[str, Projection | DiskTable
 
 
 def attach_experts(
-    model: nn.Module, banks: Mapping[int, Bank], pager: Pager, kernels: Kernels
+    model: nn.Module, banks: Mapping[int, Bank], pager: Pager, kernels: Kernels, ranks: Ranks
 ) -> None:
     """`banks` is keyed by the pager's layers."""
     routers = [(at, model.get_parameter(b.router)) for at, b in banks.items() if b.router]
@@ -86,9 +88,16 @@ def attach_experts(
         )
         recipe = bank.family.recipe(module)
         experts = Experts(pager, layer, kernels, recipe, next(ahead, None))
-        bank.family.attach(module, block, experts)
+        bank.family.attach(module, block, experts if ranks.size == 1 else _summed(experts, ranks))
         for name in bank.family.parameters(module):
             _hollow(module, name, None)
+
+
+def _summed(experts: Experts, ranks: Ranks) -> ExpertsFunction:
+    def forward(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        return ranks.add_up(experts(hidden_states, top_k_index, top_k_weights))
+
+    return forward
 
 
 def _stack(bank: Bank) -> str:

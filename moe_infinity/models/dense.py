@@ -1,4 +1,4 @@
-"""Dense weights in their stored encoding: in memory, streamed through the cache, or left on disk."""
+"""Dense weights as they are encoded: in memory, streamed through the cache, or left on disk."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -74,7 +74,7 @@ class Streamed:
         return torch.cat(self._each_piece(_decoded))
 
     def _each_piece(self, work: Callable[[Weights], Tensor]) -> list[Tensor]:
-        keys, done = self.pager.keys[self.layer], {}
+        keys, done = self.pager.keys[self.layer], dict[int, Tensor]()
         with self.pager.fetch(self.layer, dict.fromkeys(keys, 1), 1) as batches:
             if self.pager.wants_guesses:
                 self.pager.look_ahead(self.layer)
@@ -129,12 +129,16 @@ class HollowWeight(Tensor):
     def __init__(self, *_: Any, **__: Any) -> None:
         pass
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:
         return f"HollowWeight({list(self.shape)})"
 
     @classmethod
     def __torch_function__(
-        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+        cls,
+        func: Any,
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         weight = args[1] if len(args) > 1 else None
         if isinstance(weight, HollowWeight):
@@ -147,7 +151,11 @@ class HollowWeight(Tensor):
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+        cls,
+        func: Any,
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         args, kwargs = tree_map_only(HollowWeight, HollowWeight._copy, (args, kwargs or {}))
         return func(*args, **kwargs)

@@ -17,7 +17,7 @@ _MOST_GUESSING_TOKENS = 64  # so many already name nearly every expert that a pr
 
 @dataclass(frozen=True)
 class Recipe:
-    """What an expert does around its two projections. The default is plain SwiGLU, which is fused."""
+    """What an expert does around its two projections. The default is SwiGLU, which is fused."""
 
     activate: Callable[[Tensor], Tensor] | None = None
     up_bias: Tensor | None = None  # [E, outputs]
@@ -49,6 +49,9 @@ def _row(bias: Tensor | None, expert: int, like: Tensor) -> Tensor | None:
     return None if bias is None else bias[expert].to(like)
 
 
+ExpertsFunction = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
 class Experts:
     """Stands in for the `forward` of transformers' experts modules."""
 
@@ -61,13 +64,18 @@ class Experts:
         self._keys, self._next_router = pager.keys[layer], next_router
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        """[T, H], routed by [T, K] -> [T, H]. A route that names no expert adds nothing."""
-        x, routes, pager, first = hidden_states, top_k_index, self._pager, self._keys.start
+        """[T, H], routed by [T, K] -> [T, H]. Routes to no expert of this rank add nothing."""
+        x, routes, pager, first = (
+            hidden_states,
+            top_k_index,
+            self._pager,
+            self._pager.offsets[self._layer],
+        )
         if pager.skips_experts:
             return torch.zeros_like(x)
-        chosen, size = routes.tolist(), len(self._keys)
+        chosen = routes.tolist()
         votes = Counter(itertools.chain.from_iterable(chosen))
-        counts = {first + expert: count for expert, count in votes.items() if 0 <= expert < size}
+        counts = {first + e: count for e, count in votes.items() if first + e in self._keys}
         pager.note_routes(self._layer, chosen)
         if not counts:
             return torch.zeros_like(x)

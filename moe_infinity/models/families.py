@@ -12,7 +12,7 @@ from transformers.activations import SiLUActivation
 from transformers.integrations.moe import _default_apply_gate
 
 from moe_infinity.checkpoint.matrices import StoredMatrix
-from moe_infinity.models.experts import Experts, Recipe
+from moe_infinity.models.experts import ExpertsFunction, Recipe
 from moe_infinity.models.skeleton import Skeleton
 
 ExpertMatrices = list[tuple[StoredMatrix, ...]]  # for each expert: gate and up, then down
@@ -47,7 +47,7 @@ class Family:
     def recipe(self, module: Any) -> Recipe:
         raise NotImplementedError
 
-    def attach(self, module: Any, block: Any, experts: Experts) -> None:
+    def attach(self, module: Any, block: Any, experts: ExpertsFunction) -> None:
         """Make the model call `experts`. `block` is the module's parent."""
         module.forward = experts
 
@@ -83,7 +83,7 @@ class Llama4(Family):
     def recipe(self, module: Any) -> Recipe:
         return _gated(module.act_fn)
 
-    def attach(self, module: Any, block: Any, experts: Experts) -> None:
+    def attach(self, module: Any, block: Any, experts: ExpertsFunction) -> None:
         def forward(hidden_states: Tensor) -> tuple[Tensor, Tensor]:
             x = hidden_states.flatten(0, -2)
             scores, logits = block.router(x)
@@ -110,7 +110,7 @@ class Dbrx(Family):
     def recipe(self, module: Any) -> Recipe:
         return _gated(module.mlp.activation_fn)
 
-    def attach(self, module: Any, block: Any, experts: Experts) -> None:
+    def attach(self, module: Any, block: Any, experts: ExpertsFunction) -> None:
         module.forward = lambda x, *routing: experts(x.flatten(0, -2), *routing).view(x.shape)
 
 
@@ -134,7 +134,7 @@ class Switch(Family):
     def recipe(self, module: Any) -> Recipe:
         return Recipe(module["expert_0"].act)
 
-    def attach(self, module: Any, block: Any, experts: Experts) -> None:
+    def attach(self, module: Any, block: Any, experts: ExpertsFunction) -> None:
         def forward(x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:  # chosen: [T, 1, E]
             kept, routes = chosen.max(dim=-1)
             return experts(x, routes.masked_fill(kept == 0, NOWHERE), shares)
@@ -159,7 +159,7 @@ class Nllb(Switch):
         )
         return Recipe(module["expert_0"].act, up, down)
 
-    def attach(self, module: Any, block: Any, experts: Experts) -> None:
+    def attach(self, module: Any, block: Any, experts: ExpertsFunction) -> None:
         def forward(x: Tensor, _mask: Tensor, probabilities: Tensor) -> Tensor:
             shares, routes = probabilities.topk(2)
             routes = routes.masked_fill(shares == 0, NOWHERE)

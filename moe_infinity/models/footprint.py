@@ -46,7 +46,9 @@ class Footprint:
         head_size = _first(config, "head_dim", "d_kv", default=hidden // heads)
         per_layer = 2 * _first(config, "num_key_value_heads", default=heads) * head_size
         if latent := _first(config, "kv_lora_rank", default=0):
-            rotary, plain = (_first(config, f"qk_{k}_head_dim", default=0) for k in ("rope", "nope"))
+            rotary, plain = (
+                _first(config, f"qk_{k}_head_dim", default=0) for k in ("rope", "nope")
+            )
             per_layer, head_size = latent + rotary, plain + rotary
         layers = _first(config, "num_hidden_layers", "num_layers", default=1)
         kinds = getattr(config, "layer_types", None) or ["full_attention"] * layers
@@ -55,9 +57,11 @@ class Footprint:
         vocabulary = config.vocab_size
         widths = (sum(i.matrices[0].matrix.outputs for i in x.items) for x in inventory.linears)
         widest = max((width for width in widths if width < vocabulary), default=4 * hidden)
-        experts = max((len(bank.items) for bank in inventory.banks), default=1)
+        experts = max((bank.experts for bank in inventory.banks), default=1)
         routing = getattr(config, "ffn_config", config)
-        top_k = _first(routing, "num_experts_per_tok", "moe_top_k", "moe_topk", "top_k_experts", default=2)
+        top_k = _first(
+            routing, "num_experts_per_tok", "moe_top_k", "moe_topk", "top_k_experts", default=2
+        )
         inner = max((b.items[0].matrices[-1].matrix.inputs for b in inventory.banks), default=0)
         routed = top_k * (hidden + 2 * inner) if inner else 0
         chunk = _TOKENS_PER_EXPERT * experts // top_k if inner else 512
@@ -81,7 +85,7 @@ class Footprint:
         return self.kv_values * self.kv_dtype.itemsize
 
     def step_bytes(self, tokens: int, logit_rows: int, context: int, rows: int = 1) -> int:
-        """Activations of a step, in which attention sees `rows` times `context` positions at once."""
+        """Activations of a step whose attention sees `rows` times `context` positions at once."""
         widened = rows * context * self.heads * self.head_size * 4 * 3
         scores = tokens * context * (12 * self.heads if self.scores_in_memory else 6)
         return tokens * self.token_bytes + logit_rows * self.vocabulary * 4 * 3 + widened + scores

@@ -21,6 +21,7 @@ from moe_infinity.kernels import native
 from moe_infinity.kernels.matrix import Weights
 from moe_infinity.kernels.paged import AttentionBlock
 from moe_infinity.models.dense import Resident
+from moe_infinity.models.sharding import Sharded
 
 # Layers that are norm, attention, residual, norm, feed-forward, residual: the names of their
 # feed-forward module and of their residual's multiplier.
@@ -72,7 +73,14 @@ def _attention_block(layer: Any, residual_scale: float) -> AttentionBlock | None
         return None
     linears = [attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj]
     backings: list[Any] = [getattr(linear.weight, "backing", None) for linear in linears]
-    biases = [linear.bias for linear in linears[:3] if linear.bias is not None]
+    biases = [linear.bias for linear in linears]
+    keeps_input = True
+    if isinstance(backings[3], Sharded):  # the sum over ranks must count the input once
+        keeps_input = backings[3].ranks.index == 0
+        biases = [backing.own_bias(bias) for backing, bias in zip(backings, biases, strict=True)]
+        backings = [backing.part for backing in backings]
+    *biases, output_bias = biases
+    biases = [bias for bias in biases if bias is not None]
     if not (
         all(_is_like(norm, llama.LlamaRMSNorm) for norm in norms)
         and len({norm.variance_epsilon for norm in norms}) == 1
@@ -85,9 +93,9 @@ def _attention_block(layer: Any, residual_scale: float) -> AttentionBlock | None
     weights = [norm.weight for norm in norms] + [None, None]
     return AttentionBlock(
         Weights(q.buffer, q.placed + k.placed + v.placed), output, weights[0], weights[1],
-        torch.cat(biases) if biases else None, attention.o_proj.bias, weights[2], weights[3],
+        torch.cat(biases) if biases else None, output_bias, weights[2], weights[3],
         heads=q.outputs // attention.head_dim, eps=norms[0].variance_epsilon,
-        scale=attention.scaling, residual_scale=residual_scale,
+        scale=attention.scaling, residual_scale=residual_scale, input_scale=float(keeps_input),
     )  # fmt: skip
 
 
@@ -98,6 +106,8 @@ class FusedLayer:
 
     def __init__(self, layer: Any, block: AttentionBlock, feed_forward: nn.Module) -> None:
         self._stock, self._block, self._feed_forward = layer.forward, block, feed_forward
+        output = layer.self_attn.o_proj.weight.backing
+        self._ranks = output.ranks if isinstance(output, Sharded) else None
         self._index, self._head_size = layer.self_attn.layer_idx, layer.self_attn.head_dim
 
     def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -107,5 +117,9 @@ class FusedLayer:
             mask, whole_heads = kwargs.get("attention_mask"), cos.shape[-1] == self._head_size
             if whole_heads and (place := decode_into(self._index, hidden_states, mask)):
                 total, normed = self._block(hidden_states, cos, sin, *place)
+                if self._ranks is not None:
+                    normed = native.rms_norm(
+                        self._ranks.add_up(total), self._block.output_norm, self._block.eps
+                    )
                 return total.add_(self._feed_forward(normed), alpha=self._block.residual_scale)
         return self._stock(hidden_states, *args, **kwargs)

@@ -9,8 +9,11 @@ from transformers.pytorch_utils import Conv1D
 
 from moe_infinity.checkpoint.matrices import StoredMatrix
 from moe_infinity.checkpoint.tensors import StoredTensor
+from moe_infinity.errors import ConfigError
 from moe_infinity.kernels.matrix import Encoding
 from moe_infinity.models.families import Family, family_of
+from moe_infinity.models.ranks import Ranks
+from moe_infinity.models.sharding import Cut, plan_cuts
 from moe_infinity.models.skeleton import Skeleton
 from moe_infinity.offload.memory import MIB
 from moe_infinity.offload.source import Item
@@ -31,7 +34,9 @@ class Bank:
 
     path: str
     family: Family
-    items: tuple[Item, ...]
+    items: tuple[Item, ...]  # this rank's experts
+    first: int  # the number of the first of them
+    experts: int  # over all ranks
     router: str | None  # the name of its router's [E, H] parameter, if it has a plain one
 
 
@@ -48,6 +53,7 @@ class Inventory:
     layers: list[Bank | Linear] = field(default_factory=list)  # in the order of the modules
     tables: dict[str, StoredTensor] = field(default_factory=dict)  # embeddings, by module
     hollow: set[str] = field(default_factory=set)  # the names of all their weights
+    cuts: dict[str, Cut] = field(default_factory=dict)  # linears that the ranks divide
     piece_size: int = 0  # bytes that a dense layer's pieces aim for
 
     @property
@@ -63,14 +69,14 @@ class Inventory:
         return [item for layer in self.layers for item in layer.items]
 
 
-def take_inventory(skeleton: Skeleton, quantize: str | None) -> Inventory:
+def take_inventory(skeleton: Skeleton, quantize: str | None, ranks: Ranks) -> Inventory:
     model, inventory = skeleton.model, Inventory()
     modules = dict(model.named_modules(remove_duplicate=False))
     for_experts, for_dense = _TARGETS[quantize]
     banks = {}
     for path, module in model.named_modules():
         if family := family_of(module):
-            banks[path] = _bank(skeleton, path, module, family, for_experts)
+            banks[path] = _bank(skeleton, path, module, family, for_experts, ranks)
             inventory.hollow |= {f"{path}.{name}" for name in family.parameters(module)}
 
     routers = {bank.router for bank in banks.values()}
@@ -94,19 +100,37 @@ def take_inventory(skeleton: Skeleton, quantize: str | None) -> Inventory:
     elif matrices:
         usual = statistics.median_high(matrix.size for matrix in matrices.values())
         inventory.piece_size, for_dense = min(usual, _MOST_DENSE_PIECE), for_experts
+    inventory.cuts = plan_cuts(model, matrices, ranks.size)
     for path in modules:
         if path in banks:
             inventory.layers.append(banks[path])
         elif path in matrices:
-            pieces = enumerate(matrices[path].split(inventory.piece_size))
-            items = tuple(Item(f"{path}[{i}]", (piece,), for_dense) for i, piece in pieces)
+            items = _pieces(path, matrices[path], inventory, for_dense, ranks)
             inventory.layers.append(Linear(path, items))
     return inventory
 
 
-def _bank(skeleton: Skeleton, path: str, module: Any, family: Family, target: Encoding) -> Bank:
+def _pieces(
+    path: str, whole: StoredMatrix, inventory: Inventory, target: Encoding, ranks: Ranks
+) -> tuple[Item, ...]:
+    cut, columns = inventory.cuts.get(path), None
+    if cut is Cut.INPUTS:
+        columns = ranks.share(whole.matrix.cols)
+    elif cut is not None:
+        rows = ranks.share(whole.matrix.rows)
+        whole = whole.rows(rows.start, rows.stop)
+    pieces = enumerate(whole.split(inventory.piece_size))
+    return tuple(Item(f"{path}[{at}]", (piece,), target, columns) for at, piece in pieces)
+
+
+def _bank(
+    skeleton: Skeleton, path: str, module: Any, family: Family, target: Encoding, ranks: Ranks
+) -> Bank:
     experts = family.matrices(module, path, skeleton)
-    items = tuple(Item(f"{path}[{e}]", matrices, target) for e, matrices in enumerate(experts))
+    own = ranks.share(len(experts))
+    if len(experts) < ranks.size:
+        raise ConfigError(f"tensor_parallel_size {ranks.size} exceeds the {len(experts)} experts")
+    items = tuple(Item(f"{path}[{e}]", experts[e], target) for e in own)
     block = path.rpartition(".")[0]
     shape = len(experts), experts[0][0].matrix.inputs
     routers = (
@@ -115,4 +139,4 @@ def _bank(skeleton: Skeleton, path: str, module: Any, family: Family, target: En
         if parameter.shape == shape and not name.startswith(path + ".")
         if (weight := skeleton.origin(name).only) and weight.plain
     )
-    return Bank(path, family, items, next(routers, None))
+    return Bank(path, family, items, own.start, len(experts), next(routers, None))

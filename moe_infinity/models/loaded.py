@@ -25,6 +25,8 @@ from moe_infinity.models.dense import DiskTable, Projection, Resident, Streamed,
 from moe_infinity.models.fusion import fuse
 from moe_infinity.models.inventory import Bank, Linear
 from moe_infinity.models.plan import Plan
+from moe_infinity.models.ranks import Ranks
+from moe_infinity.models.sharding import Sharded, adapt_bloom
 from moe_infinity.models.skeleton import build_skeleton
 from moe_infinity.offload.budget import Budget
 from moe_infinity.offload.memory import available_cores
@@ -39,27 +41,44 @@ _BUILDING = threading.Lock()  # transformers changes torch's default type while 
 _MEMORY_BOUND_TOKENS = 8  # up to so many tokens in a step, reading weights outlasts multiplying
 
 
+def _check_device(config: Config) -> None:
+    if config.gpu_index is not None:
+        why = (
+            "this release computes only on the CPU"
+            if torch.cuda.is_available()
+            else "torch finds no CUDA device"
+        )
+        raise ConfigError(f"device is {config.device!r}, but {why}; use 'cpu' or 'auto'")
+
+
 class LoadedModel:
     """One step runs at a time: hold `lock`."""
 
-    def __init__(self, checkpoint: Checkpoint, config: Config, *, prefer_store: bool = False) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, config: Config, *, prefer_store: bool = False
+    ) -> None:
         """With `prefer_store`, a config that does not mention `offload_path` gets a store in the
         user's cache folder, if that would shrink the weights and the disk has room."""
         self.checkpoint, self.config = checkpoint, config
         self.lock = threading.RLock()
-        self.threads = config.num_threads or available_cores()
+        _check_device(config)
+        self.ranks = ranks = Ranks(config.tensor_parallel_size)
+        self.threads = config.num_threads or max(1, available_cores() // ranks.on_this_host)
         self.kernels = native.best_kernels()
         self._seconds = {"memory": 0.0, "compute": 0.0}
         with ExitStack() as resources:
+            resources.callback(ranks.close)
             with _BUILDING:
                 tensors = read_headers(checkpoint.files)
                 skeleton = build_skeleton(
                     checkpoint.name, checkpoint.folder, tensors, config.trust_remote_code
                 )
                 default_store = self._store_path() if prefer_store else None
-                self.plan = plan = Plan.of(skeleton, config, default_store)
+                self.plan = plan = Plan.of(skeleton, config, ranks, default_store)
                 plan.check()
-                self.module: PreTrainedModel = load_small(skeleton, plan.inventory, checkpoint.folder)
+                self.module: PreTrainedModel = load_small(
+                    skeleton, plan.inventory, checkpoint.folder
+                )
             self.footprint = plan.footprint
             origin = resources.enter_context(contextlib.closing(CheckpointSource(checkpoint.files)))
             source = self._open_store(origin, resources) if plan.stored else origin
@@ -67,6 +86,8 @@ class LoadedModel:
             self._attach(origin, source)
             origin.reader.drop_cached_pages()
             self.budget = Budget(plan.limit, self.pager.cache, plan.reserved)
+            # Ranks decide alike only if they see the same room.
+            self.budget.lendable = ranks.least(self.budget.lendable)
             self.budget.require(self.footprint.least_bytes(plan.context), "this model")
             self.pager.warm()
             self._finalizer = weakref.finalize(self, resources.pop_all().close)
@@ -77,42 +98,59 @@ class LoadedModel:
 
     @classmethod
     def load(cls, model: str | os.PathLike[str], config: Config) -> Self:
-        if config.device.startswith("cuda") or config.tensor_parallel_size > 1:
-            raise ConfigError("only one rank on the CPU is supported")
         return cls(locate(model, config.revision, with_code=config.trust_remote_code), config)
 
     def _store_path(self) -> Path:
         folder = self.config.offload_path or default_stores()
-        return store_path(folder, self.checkpoint, self.config.quantize or "lossless")
+        share = f"-rank{self.ranks.index}of{self.ranks.size}" if self.ranks.size > 1 else ""
+        return store_path(folder, self.checkpoint, (self.config.quantize or "lossless") + share)
 
     def _open_store(self, origin: CheckpointSource, resources: ExitStack) -> Source:
-        store = Store(self._store_path(), self.checkpoint.identity(), self.plan.inventory.items, origin)
+        store = Store(
+            self._store_path(), self.checkpoint.identity(), self.plan.inventory.items, origin
+        )
         return resources.enter_context(contextlib.closing(store))
 
     def _start_pager(self, source: Source, resources: ExitStack) -> Pager:
         config, banks = self.config, self.plan.inventory.banks
-        experts = max((len(bank.items) for bank in banks), default=0)
-        traces = TraceBook(len(banks), experts, config.trace_capacity, config.trace_path)
-        groups = [Group(layer.items, isinstance(layer, Bank)) for layer in self.plan.paged]
-        pager = Pager(groups, source, self.plan.limit, traces, config.prefetch, self.footprint.top_k)
+        experts = max((bank.experts for bank in banks), default=0)
+        traces = TraceBook(
+            len(banks),
+            experts,
+            config.trace_capacity,
+            config.trace_path,
+            saves=self.ranks.index == 0,
+        )
+        groups = [
+            Group(x.items, True, x.first) if isinstance(x, Bank) else Group(x.items, False)
+            for x in self.plan.paged
+        ]
+        pager = Pager(
+            groups, source, self.plan.limit, traces, config.prefetch, self.footprint.top_k
+        )
         resources.callback(traces.save)
         resources.callback(pager.cache.close)
         return pager
 
     def _attach(self, origin: CheckpointSource, source: Source) -> None:
         plan, kernels = self.plan, self.kernels
-        backings: dict[str, Projection | DiskTable] = {
-            path: DiskTable(origin, table) for path, table in plan.inventory.tables.items()
-        }
+        backings: dict[str, Projection] = {}
         loaded = load_resident([layer.items for layer in plan.resident], source)
         for linear, weights in zip(plan.resident, loaded, strict=True):
             backings[linear.path] = Resident(kernels, weights)
         for at, layer in enumerate(plan.paged):
             if isinstance(layer, Linear):
                 backings[layer.path] = Streamed(kernels, self.pager, at)
+        for path, cut in plan.inventory.cuts.items():
+            outputs = len(self.module.get_parameter(f"{path}.weight"))
+            backings[path] = Sharded(backings[path], cut, self.ranks, outputs)
+        adapt_bloom(self.module, plan.inventory.cuts, self.ranks)
         attach_dense(self.module, backings)
+        attach_dense(
+            self.module, {path: DiskTable(origin, t) for path, t in plan.inventory.tables.items()}
+        )
         banks = {at: layer for at, layer in enumerate(plan.paged) if isinstance(layer, Bank)}
-        attach_experts(self.module, banks, self.pager, kernels)
+        attach_experts(self.module, banks, self.pager, kernels, self.ranks)
         if isinstance(kernels, native.NativeKernels):
             fuse(self.module)
 
@@ -138,7 +176,8 @@ class LoadedModel:
         cache.begin_step(tokens, sequences)
         start = time.perf_counter() - cache.stats.stall_seconds
         try:
-            yield
+            with self.ranks.in_step():
+                yield
         except BaseException:
             self.pager.take_routes(1)  # half a step's routing belongs to no trace
             raise
@@ -153,6 +192,7 @@ class LoadedModel:
             "hit_rate": counts.hits / max(1, counts.hits + counts.misses),
             "bottleneck": max(seconds, key=seconds.__getitem__) if any(seconds.values()) else None,
             "kernels": self.kernels.name,
+            "collective_seconds": self.ranks.seconds,
             "traces": len(self.pager.traces),
             "budget": {
                 "limit": budget.limit,

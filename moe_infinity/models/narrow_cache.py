@@ -1,4 +1,4 @@
-"""KV memory for transformers' `generate`: kept in the configured type, and grown without copying."""
+"""KV memory for transformers' `generate`: in the configured type, and grown without copying."""
 
 import functools
 from typing import Any
@@ -18,7 +18,7 @@ class NarrowLayer(DynamicLayer):
     values: Any
 
     def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._dtype = dtype
         self._buffers: list[Pages] = []  # each row of the batch is one page
 
@@ -80,6 +80,8 @@ def narrow(cache: object, dtype: torch.dtype) -> None:
     if type(cache) is DynamicCache and cache.layers and not cache.offloading:
         cache.__class__ = NarrowCache
         cache.layers[:] = [
-            NarrowLayer(dtype) if type(layer) is DynamicLayer and not layer.is_initialized else layer
+            NarrowLayer(dtype)
+            if type(layer) is DynamicLayer and not layer.is_initialized
+            else layer
             for layer in cache.layers
         ]

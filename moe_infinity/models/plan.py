@@ -10,6 +10,7 @@ import torch
 from moe_infinity.config import Config
 from moe_infinity.models.footprint import LEAST_CONTEXT, Footprint
 from moe_infinity.models.inventory import Bank, Inventory, Linear, take_inventory
+from moe_infinity.models.ranks import Ranks
 from moe_infinity.models.skeleton import Skeleton
 from moe_infinity.offload.budget import LEAST_SLOTS, MARGIN, too_small
 from moe_infinity.offload.memory import MIB, available_bytes, mib, resident_bytes
@@ -37,9 +38,11 @@ class Plan:
     resident: tuple[Linear, ...]
 
     @classmethod
-    def of(cls, skeleton: Skeleton, config: Config, default_store: Path | None = None) -> Self:
+    def of(
+        cls, skeleton: Skeleton, config: Config, ranks: Ranks, default_store: Path | None = None
+    ) -> Self:
         """`default_store` is used if the config does not mention `offload_path`, and if it pays."""
-        inventory = take_inventory(skeleton, config.quantize)
+        inventory = take_inventory(skeleton, config.quantize, ranks)
         footprint = Footprint.of(skeleton.model, inventory, _dtype(skeleton, config))
         stored = bool(config.offload_path or config.quantize)
         if default_store and not stored and "offload_path" not in config.given():
@@ -50,14 +53,15 @@ class Plan:
             for name, parameter in skeleton.model.named_parameters()
             if name not in inventory.hollow
         )
-        trace = 2 * 4 * sum(len(bank.items) for bank in inventory.banks)
+        trace = 2 * 4 * sum(bank.experts for bank in inventory.banks)
         traces = config.max_batch_size + config.trace_capacity * (3 if config.trace_path else 1)
         context = (config.max_input_len or 0) + (config.max_output_len or 0) or LEAST_CONTEXT
         plan = cls(
             inventory,
             footprint,
             stored,
-            limit=config.memory_limit or in_use + int(config.host_memory_ratio * available_bytes()),
+            limit=config.memory_limit
+            or in_use + int(config.host_memory_ratio * available_bytes() / ranks.on_this_host),
             runtime=in_use + _LOADING_GROWTH + MARGIN + small,
             reserved=traces * trace + (encoding_bytes(inventory.items) if stored else 0),
             context=min(context, footprint.context or context),
@@ -70,14 +74,14 @@ class Plan:
         return min(plan, plan.streaming(), key=lambda option: option.least_limit)
 
     def streaming(self) -> Self:
-        """With dense layers in the cache too, but for those that would leave a slot nearly empty."""
+        """With dense layers in the cache too, but for those that would hardly fill a slot."""
         inventory = self.inventory
         small = {x.path: x for x in inventory.linears if 4 * x.items[0].size < inventory.piece_size}
         paged = tuple(layer for layer in inventory.layers if layer.path not in small)
         return replace(self, paged=paged, resident=tuple(small.values()))
 
     def size_of(self, item: Item) -> int:
-        return item.stored_size if self.stored else layout_in_place(item.matrices).size
+        return item.stored_size if self.stored else layout_in_place(item).size
 
     @property
     def dense_bytes(self) -> int:

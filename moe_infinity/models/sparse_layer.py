@@ -56,7 +56,7 @@ class SparseMoELayer(nn.Module):
         items = _find_experts(found, prefix, n_experts, names)
         self.hidden_size = items[0].matrices[0].matrix.inputs
         size = Config.parse({"memory_limit": cache_size}).memory_limit or available_bytes() // 2
-        one = max(layout_in_place(item.matrices).size for item in items)
+        one = max(layout_in_place(item).size for item in items)
         if size < one:
             raise ConfigError(f"cache_size is too small for one expert; {one} bytes would do")
         with ExitStack() as resources:

@@ -52,7 +52,9 @@ class StockCall:
             any(option(name) not in (None, False) for name in (*whole, "prefill_chunk_size"))
             or option("use_cache") is False
         ):
-            kwargs["prefill_chunk_size"] = max(1, footprint.chunk_within(room, length, rows) // rows)
+            kwargs["prefill_chunk_size"] = max(
+                1, footprint.chunk_within(room, length, rows) // rows
+            )
 
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
@@ -130,6 +132,8 @@ def _shape(named: dict[str, Any], prefix: str = "") -> tuple[int, int]:
     for name in (f"{prefix}input_ids", f"{prefix}inputs_embeds", "labels"):
         if (given := named.get(name)) is not None:
             if given.ndim < 2 or not given.numel():
-                raise RequestError(f"{name} is empty, or is not [rows, tokens]: {list(given.shape)}")
+                raise RequestError(
+                    f"{name} is empty, or is not [rows, tokens]: {list(given.shape)}"
+                )
             return given.shape[0], given.shape[1]
     raise RequestError(f"{prefix}input_ids is missing")

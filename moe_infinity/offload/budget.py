@@ -36,7 +36,7 @@ class Budget:
         return resident_bytes() - self._cache.resident_bytes + loading + self._reserved
 
     def remeasure(self, in_use: int = 0) -> None:
-        """Follow the rest of the process as it grows or shrinks. `in_use` of the loan is resident."""
+        """Follow the rest of the process as it changes size. `in_use` of the loan is resident."""
         self.fixed = self._measure() - in_use
         self._resize()
 

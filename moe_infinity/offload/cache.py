@@ -184,7 +184,9 @@ class ExpertCache:
                 continue
             if guess and sum(self._loading.values()) >= MOST_GUESSES_IN_FLIGHT:
                 return None
-            if not self._free and (queue is self._warming or not self._evict(pinned, force=not guess)):
+            if not self._free and (
+                queue is self._warming or not self._evict(pinned, force=not guess)
+            ):
                 if guess:
                     queue.clear()
                 return None

@@ -24,6 +24,7 @@ class Group:
 
     items: tuple[Item, ...]
     routed: bool  # only some are needed at each step
+    first: int = 0  # the number of its first expert; other ranks have those before
 
 
 class Pager:
@@ -38,6 +39,8 @@ class Pager:
         items = [item for group in groups for item in group.items]
         ends = itertools.accumulate((len(group.items) for group in groups), initial=0)
         self.keys = [range(*pair) for pair in itertools.pairwise(ends)]
+        # Added to an expert's number, this gives its key.
+        self.offsets = [keys.start - g.first for keys, g in zip(self.keys, groups, strict=True)]
         self.layer_of = [layer for layer, keys in enumerate(self.keys) for _ in keys]
         self.layouts = [source.layout(item) for item in items]
         whole = len(items) * max((layout.size for layout in self.layouts), default=0)
@@ -76,7 +79,7 @@ class Pager:
 
     def guess(self, layer: int, ranked: Sequence[Sequence[int]]) -> None:
         """Each token's likely experts at a layer that is still to come, best first."""
-        self._guessed = self._lookahead.choose(layer, self.keys[layer].start, ranked)
+        self._guessed = self._lookahead.choose(layer, self.offsets[layer], self.keys[layer], ranked)
 
     def look_ahead(self, layer: int) -> None:
         """Start on what comes after `layer`: the guessed experts, and streamed dense layers."""
@@ -124,5 +127,7 @@ class Pager:
         chances = np.ones(len(self.layouts))
         for layer, row in self._trace_row.items():
             keys = self.keys[layer]
-            chances[keys.start : keys.stop] = shares[row, : len(keys)] * self._top_k
+            chances[keys.start : keys.stop] = (
+                shares[row, keys.start - self.offsets[layer] :][: len(keys)] * self._top_k
+            )
         return chances

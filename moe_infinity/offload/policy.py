@@ -49,7 +49,9 @@ class ActivationPolicy:
         """Count each key's chance per token as if it had been seen for so many steps."""
         weight = self._unit * steps
         self._total += weight
-        self._rescore([s + chance * weight for s, chance in zip(self._scores, chances, strict=True)])
+        self._rescore(
+            [s + chance * weight for s, chance in zip(self._scores, chances, strict=True)]
+        )
 
     def _rescore(self, scores: list[float]) -> None:
         self._scores = scores

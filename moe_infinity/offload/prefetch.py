@@ -21,13 +21,14 @@ class Lookahead:
         self._open: dict[int, list[tuple[int, Kind]]] = {}  # layer -> guesses not yet scored
 
     def choose(
-        self, layer: int, first_key: int, ranked: Sequence[Sequence[int]]
+        self, layer: int, offset: int, keys: range, ranked: Sequence[Sequence[int]]
     ) -> list[int]:
-        """From each token's guessed experts, best first, the keys to have ready, likeliest first."""
+        """From each token's guessed experts, best first, the keys to load, likeliest first."""
         by_rank = list(itertools.chain.from_iterable(zip(*ranked, strict=True)))
         chosen, guesses = [], self._open.setdefault(layer, [])
         for expert in dict.fromkeys(by_rank):
-            key = first_key + expert
+            if (key := offset + expert) not in keys:
+                continue  # another rank's
             # Only absent keys are scored: they are the rarer experts, and guessed less well.
             if key not in self._cached:
                 kind = by_rank.index(expert) // len(ranked), min(by_rank.count(expert), 3)

@@ -1,7 +1,7 @@
 """Where the cache gets its bytes: here, the checkpoint itself; in store.py, the packed store."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -11,9 +11,9 @@ from moe_infinity.checkpoint.matrices import StoredMatrix
 from moe_infinity.checkpoint.tensors import Span
 from moe_infinity.errors import StorageError
 from moe_infinity.kernels.encode import encoded_size
-from moe_infinity.kernels.matrix import Encoding, Placed
+from moe_infinity.kernels.matrix import Encoding, Matrix, Placed
+from moe_infinity.offload.memory import Arena, round_up
 from moe_infinity.offload.reader import ALIGNMENT, FileReader
-from moe_infinity.offload.memory import round_up
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,15 +23,22 @@ class Item:
     name: str
     matrices: tuple[StoredMatrix, ...]
     stored_as: Encoding = Encoding.PACKED  # what a store would make of them
+    columns: range | None = None  # only these, of one plain matrix
+
+    @property
+    def shapes(self) -> list[Matrix]:
+        """The matrices as they are once read."""
+        whole = [stored.matrix for stored in self.matrices]
+        return whole if self.columns is None else [replace(whole[0], cols=len(self.columns))]
 
     @property
     def size(self) -> int:
-        return sum(matrix.size for matrix in self.matrices)
+        return sum(sum(matrix.part_sizes()) for matrix in self.shapes)
 
     @property
     def stored_size(self) -> int:
         """About what it takes in a store."""
-        return sum(encoded_size(s.matrix, self.stored_as) or s.size for s in self.matrices)
+        return sum(encoded_size(m, self.stored_as) or sum(m.part_sizes()) for m in self.shapes)
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,9 +62,11 @@ def _blocks(span: Span) -> tuple[int, int]:
     return begin, round_up(span.offset + span.size, ALIGNMENT) - begin
 
 
-def layout_in_place(matrices: Sequence[StoredMatrix]) -> Layout:
+def layout_in_place(item: Item) -> Layout:
+    if item.columns is not None:
+        return Layout(round_up(item.size, ALIGNMENT), (Placed(item.shapes[0], (0,), (item.size,)),))
     at, placed = 0, []
-    for stored in matrices:
+    for stored in item.matrices:
         offsets = []
         for span in stored.parts:
             offsets.append(at + span.offset % ALIGNMENT)
@@ -75,17 +84,29 @@ class CheckpointSource:
         self._stamps = {path: self.reader.stamp(path) for path in paths}
 
     def layout(self, item: Item) -> Layout:
-        return layout_in_place(item.matrices)
+        return layout_in_place(item)
 
     def read(self, item: Item, buffer: Tensor) -> None:
+        if item.columns is not None:
+            self._read_columns(replace(item, columns=None), item.columns, buffer[: item.size])
+            return
         view, at = buffer.numpy().data, 0
         spans = [span for stored in item.matrices for span in stored.parts]
         for span in spans:
             begin, size = _blocks(span)
-            self.reader.read(span.path, begin, view[at : at + size], span.offset + span.size - begin)
+            self.reader.read(
+                span.path, begin, view[at : at + size], span.offset + span.size - begin
+            )
             at += size
         for path in {span.path for span in spans}:
             self._check_unchanged(path)
+
+    def _read_columns(self, whole: Item, columns: range, buffer: Tensor) -> None:
+        layout = layout_in_place(whole)
+        scratch, (placed,) = Arena(layout.size).bytes, layout.placed
+        self.read(whole, scratch)
+        values = placed.parts(scratch)[0].view(placed.matrix.rows, placed.matrix.cols, -1)
+        buffer.copy_(values[:, columns.start : columns.stop].flatten())
 
     def read_rows(self, table: Span, rows: Sequence[int], buffer: Tensor) -> None:
         """Some rows of a table, into a uint8 [rows, bytes per row]."""

@@ -131,7 +131,7 @@ def _holds(index: Index, item: Item) -> bool:
     """The kernels trust these shapes, so they must be the model's and not merely the file's."""
     found = index.records[item.name].layout.placed if item.name in index.records else ()
     shapes = [(p.matrix.inputs, p.matrix.outputs) for p in found]
-    return shapes == [(s.matrix.inputs, s.matrix.outputs) for s in item.matrices]
+    return shapes == [(matrix.inputs, matrix.outputs) for matrix in item.shapes]
 
 
 def _build(path: Path, identity: str, items: Sequence[Item], origin: CheckpointSource) -> Index:
@@ -181,7 +181,7 @@ def _write(path: Path, identity: str, items: Sequence[Item], origin: CheckpointS
 
 def _encode(item: Item, origin: CheckpointSource) -> tuple[Layout, Tensor]:
     """An item's record. The same input always gives the same bytes, which repair relies on."""
-    original = layout_in_place(item.matrices)
+    original = layout_in_place(item)
     buffer = Arena(original.size).bytes
     origin.read(item, buffer)
     at, placed, pieces = 0, [], []

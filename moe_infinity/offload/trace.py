@@ -4,6 +4,7 @@ import logging
 import os
 import time
 from collections import deque
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +26,7 @@ Trace = NDArray[np.float32]  # [prompt or answer, layers, experts]: tokens route
 def read_traces(path: Path) -> NDArray[np.float32]:
     """[traces, 2, layers, experts]"""
     try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
+        with path.open("rb") as file, np.load(file) as archive:
             version, traces = int(archive["version"]), archive["traces"].astype(np.float32)
     except Exception as error:  # zipfile, zlib and NumPy each have their own
         raise StorageError(f"{path} is not a trace file, or is damaged: {error}") from None
@@ -46,10 +47,18 @@ def shares_of(counts: NDArray[np.float32]) -> NDArray[np.float32]:
     return np.asarray(counts / np.maximum(counts.sum(-1, keepdims=True), 1))
 
 
+def _average(counts: Iterable[NDArray[np.float32]]) -> NDArray[np.float32]:
+    """Shares in which each request has the same weight, however long it was."""
+    return shares_of(np.asarray(sum(map(shares_of, counts))))
+
+
 class TraceBook:
     """The newest `capacity` traces of one model."""
 
-    def __init__(self, layers: int, experts: int, capacity: int, path: Path | None) -> None:
+    def __init__(
+        self, layers: int, experts: int, capacity: int, path: Path | None, *, saves: bool = True
+    ) -> None:
+        self._saves = saves  # ranks all see the same traces, so only one writes them
         self._shape, self._capacity = (2, layers, experts), capacity
         self._path = path / "traces.npz" if path and path.is_dir() else path
         self._traces: deque[Trace] = deque(self._stored(), maxlen=capacity)
@@ -81,7 +90,7 @@ class TraceBook:
         """[layers, experts]: the share of a layer's activations that each expert has had."""
         if not self._traces:
             return None
-        return shares_of(sum(shares_of(trace.sum(0)) for trace in self._traces))
+        return _average(trace.sum(0) for trace in self._traces)
 
     def predict(self, trace: Trace) -> NDArray[np.float32] | None:
         """The same shares, over the answers to the prompts that were routed most like this one."""
@@ -94,7 +103,7 @@ class TraceBook:
             for other in (other[PROMPT].ravel() for other in answered)
         ]
         nearest = np.argsort(likeness)[-_NEIGHBOURS:]
-        return shares_of(sum(shares_of(answered[index][ANSWER]) for index in nearest))
+        return _average(answered[index][ANSWER] for index in nearest)
 
     def save_if_due(self) -> None:
         """The first trace is saved at once, and later ones now and then."""
@@ -104,7 +113,7 @@ class TraceBook:
 
     def save(self) -> None:
         """Add the new traces to the file, beside any that another process has put there."""
-        if self._path is None or not self._unsaved:
+        if self._path is None or not (self._saves and self._unsaved):
             return
         partial = self._path.with_name(self._path.name + ".partial")
         try:

@@ -12,8 +12,6 @@ class Baseline:
         Path(os.environ["MOE_BASELINE_CGROUP"], "cgroup.procs").write_text(str(os.getpid()))
         from transformers import AutoModelForCausalLM  # only now, so that the limit counts it
 
-
-
         self._model: Any = AutoModelForCausalLM.from_pretrained(os.environ["MOE_BASELINE_MODEL"])
 
     def execute(self, requests: list[Any]) -> list[Any]:
@@ -27,5 +25,7 @@ class Baseline:
             )
             new = dict.fromkeys(("max_new_tokens", "min_new_tokens"), length.shape[1])
             output = self._model.generate(torch.tensor(ids).long(), do_sample=False, **new)
-            responses.append(triton.InferenceResponse([triton.Tensor("output_ids", output.int().numpy())]))
+            responses.append(
+                triton.InferenceResponse([triton.Tensor("output_ids", output.int().numpy())])
+            )
         return responses

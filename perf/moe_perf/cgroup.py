@@ -19,7 +19,13 @@ class Cgroup:
 
     def command(self, arguments: list[str]) -> list[str]:
         """`arguments`, run inside the cgroup from the first instruction on."""
-        return ["sh", "-c", 'echo $$ > "$0" && exec "$@"', str(self.folder / "cgroup.procs"), *arguments]
+        return [
+            "sh",
+            "-c",
+            'echo $$ > "$0" && exec "$@"',
+            str(self.folder / "cgroup.procs"),
+            *arguments,
+        ]
 
     def limit(self, size: int) -> None:
         """Swap would make the limit mean nothing, so there is none."""
@@ -55,7 +61,9 @@ def memory_cgroup(size: int) -> Iterator[Cgroup]:
         try:
             parent = next(memory_cgroups())
             v1 = (parent / "memory.limit_in_bytes").exists()
-            folder = (parent if v1 else delegate_memory(parent)) / f"moe-perf-{uuid.uuid4().hex[:8]}"
+            folder = (
+                parent if v1 else delegate_memory(parent)
+            ) / f"moe-perf-{uuid.uuid4().hex[:8]}"
             folder.mkdir()
             cleanup.callback(_remove, folder)
             group = Cgroup(folder, v1)

@@ -18,7 +18,7 @@ from moe_infinity.config import Config
 from moe_infinity.errors import ConfigError, MoEError
 from moe_infinity.models.loaded import LoadedModel
 from moe_infinity.offload.bandwidth import disk_bandwidth, memory_bandwidth
-from moe_infinity.offload.memory import MIB, available_cores, mib
+from moe_infinity.offload.memory import available_cores, mib
 from moe_infinity.offload.trace import read_traces, shares_of
 from moe_perf.analyzer import find_analyzer
 from moe_perf.compare import CONTENDERS, Bench, Result, check_names
@@ -95,13 +95,17 @@ def compare(
             for size in sizes
         ),
         f"Medians; in brackets, how many times faster {names[0]} is. "
-        "Disk {disk_bytes_per_second:.2e} B/s, memory {memory_bytes_per_second:.2e} B/s".format(**machine),
+        "Disk {disk_bytes_per_second:.2e} B/s, memory {memory_bytes_per_second:.2e} B/s".format(
+            **machine
+        ),
     )
     rows = [dataclasses.asdict(result) for result in results.values()]
     write_json(output / "compare.json", {"model": model, "machine": machine, "results": rows})
     places = {size: float(at) for at, size in enumerate(sorted(sizes, key=lambda s: s or 1 << 62))}
     series = {
-        name: [(x, rate) for size, x in places.items() if (rate := results[kinds[0], size, name].rate)]
+        name: [
+            (x, rate) for size, x in places.items() if (rate := results[kinds[0], size, name].rate)
+        ]
         for name in names
     }
     ticks = {x: _limit_name(size) for size, x in places.items()}
@@ -120,7 +124,9 @@ def replay(
     routes: Annotated[
         Path | None, typer.Option(help="A recording to use; it is made if it does not exist.")
     ] = None,
-    requests: Annotated[int, typer.Option(min=2, max=48, help="To record; half are held out.")] = 48,
+    requests: Annotated[
+        int, typer.Option(min=2, max=48, help="To record; half are held out.")
+    ] = 48,
     new_tokens: Annotated[int, typer.Option(min=1)] = 64,
     streams: Annotated[int, typer.Option(min=1, help="Requests that run together.")] = 1,
     shares: Annotated[str, typer.Option(help="Of the experts, cached.")] = "0.125,0.25,0.5,0.75",
@@ -153,7 +159,9 @@ def load(
     model: Annotated[str | None, typer.Option(help="Needed if it has several.")] = None,
     tokenizer: Annotated[str | None, typer.Option(help="Default: the served model's.")] = None,
     modes: str = "unary,streaming",
-    concurrency: Annotated[str, typer.Option(help="Requests in flight, level by level.")] = "1,4,16",
+    concurrency: Annotated[
+        str, typer.Option(help="Requests in flight, level by level.")
+    ] = "1,4,16",
     request_rate: Annotated[str, typer.Option(help="Requests a second, level by level.")] = "",
     prompt_tokens: Annotated[int, typer.Option(min=1)] = 16,
     new_tokens: Annotated[int, typer.Option(min=1)] = 32,
@@ -186,13 +194,24 @@ def load(
             points.append(test.measure(kind, level, requests or max(6, round(usual))))
     rows = [dataclasses.asdict(point) for point in points]
     print_table(
-        ["mode", "load", "level", "requests/s", "tokens/s", "first token, s", "median, s", "p95, s"],
+        [
+            "mode",
+            "load",
+            "level",
+            "requests/s",
+            "tokens/s",
+            "first token, s",
+            "median, s",
+            "p95, s",
+        ],
         ([v if isinstance(v, str) else f"{v:.3g}" for v in row.values()] for row in rows),
     )
     write_json(output / "load.json", rows)
     series: dict[str, list[tuple[float, float]]] = {}
     for p in points:
-        series.setdefault(f"{p.mode}, by {p.kind}", []).append((p.tokens_per_second, p.median_seconds))
+        series.setdefault(f"{p.mode}, by {p.kind}", []).append(
+            (p.tokens_per_second, p.median_seconds)
+        )
     write_chart(output / "load.png", series, "tokens/s", "median latency, s")
 
 
@@ -200,7 +219,9 @@ def load(
 @explaining_errors
 def heatmap(
     traces: Annotated[Path, typer.Argument(help="The file at a model's trace_path.")],
-    index: Annotated[int | None, typer.Option(help="One trace, -1 the newest. Default: all.")] = None,
+    index: Annotated[
+        int | None, typer.Option(help="One trace, -1 the newest. Default: all.")
+    ] = None,
     output: Output = Path("results"),
 ) -> None:
     """Draw activation traces as a layer by expert heat map."""

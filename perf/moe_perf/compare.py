@@ -1,4 +1,4 @@
-"""Measure each system in a process of its own, under a real memory limit, from a cold page cache."""
+"""Measure each system in its own process, under a real memory limit, from a cold page cache."""
 
 import contextlib
 import dataclasses
@@ -68,6 +68,7 @@ class Result:
     rate: float | None  # median tokens/s; None if it failed
     rates: list[float] = field(default_factory=list)
     peak_bytes: int | None = None
+    seconds: float | None = None  # of all the runs
     failure: str | None = None
     stats: dict[str, Any] = field(default_factory=dict)
 
@@ -106,7 +107,11 @@ class Bench:
         return self._prepared[name]
 
     def measure(self, name: str, workload_name: str, limit: int | None) -> Result:
-        contender, workload, weights = CONTENDERS[name], WORKLOADS[workload_name], self.prepare(name)
+        contender, workload, weights = (
+            CONTENDERS[name],
+            WORKLOADS[workload_name],
+            self.prepare(name),
+        )
         batches = workload.batches(self._tokenizer)
         # Resident systems first see enough text to have touched their experts.
         warm_up = [] if limit else [[long_prompt(self._tokenizer, 256, seed=-100)]]
@@ -136,7 +141,7 @@ class Bench:
         timings = found["timings"]
         return Result(
             name, workload_name, limit, workload.rate(timings), workload.rates(timings),
-            found["peak_bytes"], stats=found["stats"],
+            found["peak_bytes"], sum(times[-1] for times in timings), stats=found["stats"],
         )  # fmt: skip
 
 

@@ -46,7 +46,9 @@ def build() -> Path:
         with tempfile.TemporaryDirectory(dir=home().parent) as scratch:
             work, package = Path(scratch) / "work", "llama-cpp-python"
             only_source = "--no-deps", "--no-binary", package
-            run_python("-m", "pip", "download", *only_source, f"{package}=={RELEASE}", "-d", scratch)
+            run_python(
+                "-m", "pip", "download", *only_source, f"{package}=={RELEASE}", "-d", scratch
+            )
             with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as archive:
                 archive.extractall(scratch, filter="data")
             source = Path(scratch) / f"llama_cpp_python-{RELEASE}"

@@ -65,9 +65,10 @@ class LoadTest:
         """Send so many requests, and time them from the first one's start to the last one's end."""
         with tempfile.TemporaryDirectory() as scratch:
             export = Path(scratch) / "profile.json"
-            command = [
+            command: list[str | Path] = [
                 self.analyzer.path, "-i", "grpc", "-u", self.url, "--async",
-                "-m", self.model + STREAM_SUFFIX * self.streaming, *["--streaming"] * self.streaming,
+                "-m", self.model + STREAM_SUFFIX * self.streaming,
+                *["--streaming"] * self.streaming,
                 "--input-data", self.data, "-b", str(self.batch_size), f"--{kind}-range={level:g}",
                 f"--request-count={requests}", "--profile-export-file", export,
             ]  # fmt: skip
@@ -75,7 +76,9 @@ class LoadTest:
                 command, env=self.analyzer.environment, capture_output=True, text=True
             )
             if done.returncode or not export.exists():
-                raise MoEError(f"perf_analyzer failed: {(done.stdout + done.stderr)[-600:].strip()}")
+                raise MoEError(
+                    f"perf_analyzer failed: {(done.stdout + done.stderr)[-600:].strip()}"
+                )
             (experiment,) = json.loads(export.read_bytes())["experiments"]
         calls = [(r["timestamp"], r["response_timestamps"]) for r in experiment["requests"]]
         seconds = (max(ends[-1] for _, ends in calls) - min(start for start, _ in calls)) / 1e9

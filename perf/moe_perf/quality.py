@@ -1,4 +1,4 @@
-"""How far each encoding's predictions are from the float32 model's: `python -m moe_perf.quality`."""
+"""Each encoding's distance from the float32 model's predictions: `python -m moe_perf.quality`."""
 
 import importlib
 import sys
@@ -29,7 +29,9 @@ def answer_logits(model: Any, prompt: list[int], answer: list[int]) -> Tensor:
     in so that keys and values are rounded as they are when generating."""
     ids = torch.tensor([prompt + answer[:-1]])
     config = model._model.module.config if isinstance(model, MoE) else model.config
-    logits: Tensor = model(ids, cache=DynamicCache(config=config), logits_to_keep=len(answer)).logits
+    logits: Tensor = model(
+        ids, cache=DynamicCache(config=config), logits_to_keep=len(answer)
+    ).logits
     return logits[0].float()
 
 
@@ -56,7 +58,9 @@ def main(model: str = DEFAULT_MODEL) -> None:
     texts: list[Text] = []
     with MoE(model, {"dtype": "float32"}) as writer:
         for prompt in short_prompts(AutoTokenizer.from_pretrained(model))[:PROMPTS]:
-            ids = writer.generate(torch.tensor([prompt]), max_new_tokens=NEW_TOKENS, do_sample=False)
+            ids = writer.generate(
+                torch.tensor([prompt]), max_new_tokens=NEW_TOKENS, do_sample=False
+            )
             texts.append((prompt, ids[0, len(prompt) :].tolist()))
 
     def logits(system: Any) -> list[Tensor]:

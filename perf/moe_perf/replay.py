@@ -78,7 +78,7 @@ class Recording:
         return counts
 
     def steps(self, streams: int) -> Iterator[tuple[Routes, list[Routes]]]:
-        """Each step's routes, when requests run `streams` at a time, and the prompts that it ends."""
+        """Each step's routes, with `streams` requests at a time, and the prompts that it ends."""
         for at in range(0, len(self.requests), streams):
             prompts, answers = zip(*self.requests[at : at + streams], strict=True)
             yield np.concatenate(prompts), list(prompts)

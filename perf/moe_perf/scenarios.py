@@ -35,14 +35,20 @@ def second_turn(model: str, config: Config, tokenizer: Any) -> None:
     history, question = long_prompt(tokenizer, 1000, seed=0), short_prompts(tokenizer)[0]
     turn, results = list[int](), []
     for remembers in (True, False):
-        with serving(model, Config.parse(config, dtype="float32")) as server, Client(server.url) as client:
+        with (
+            serving(model, Config.parse(config, dtype="float32")) as server,
+            Client(server.url) as client,
+        ):
             answer = client.generate(history if remembers else question, max_tokens=16, **GREEDY)
             turn = turn or history + answer.token_ids + question
             start, chunks = time.perf_counter(), client.stream(turn, max_tokens=16, **GREEDY)
             first = next(chunks)
             results.append((time.perf_counter() - start, [c.token_ids for c in (first, *chunks)]))
     (cached, one), (fresh, other) = results
-    print(f"Second turn: first token in {cached:.2f} s, against {fresh:.2f} s; same output: {one == other}")
+    print(
+        f"Second turn: first token in {cached:.2f} s, against {fresh:.2f} s; "
+        f"same output: {one == other}"
+    )
 
 
 async def _tokens_per_second(url: str, prompts: list[list[int]]) -> float:
@@ -50,7 +56,10 @@ async def _tokens_per_second(url: str, prompts: list[list[int]]) -> float:
     async with AsyncClient(url) as client:
         start = time.perf_counter()
         answers = await asyncio.gather(
-            *(client.generate(p, max_tokens=48 + 8 * (at % 5), **GREEDY) for at, p in enumerate(prompts))
+            *(
+                client.generate(p, max_tokens=48 + 8 * (at % 5), **GREEDY)
+                for at, p in enumerate(prompts)
+            )
         )
     return sum(len(answer.token_ids) for answer in answers) / (time.perf_counter() - start)
 
@@ -79,7 +88,10 @@ def _baseline(model: str, config: Config, data: Path) -> float:
         "1/model.py": "from moe_perf.baseline import Baseline as TritonPythonModel\n"
     }
     drop_page_cache(checkpoint.files)
-    with tempfile.TemporaryDirectory() as repository, memory_cgroup(config.memory_limit or 0) as group:
+    with (
+        tempfile.TemporaryDirectory() as repository,
+        memory_cgroup(config.memory_limit or 0) as group,
+    ):
         Path(repository, name, "1").mkdir(parents=True)
         for file, text in files.items():
             Path(repository, name, file).write_text(text)
@@ -100,12 +112,15 @@ def main(model: str = DEFAULT_MODEL, limit: str = "1536MiB") -> None:
             alone = [asyncio.run(_tokens_per_second(server.url, [p])) for p in prompts[:3]]
             print(f"1 stream: {sorted(alone)[1]:.1f} tokens/s")
             for batch in (prompts[32:], prompts[:32]):
-                print(f"{len(batch)} streams: {asyncio.run(_tokens_per_second(server.url, batch)):.1f} tokens/s")
+                rate = asyncio.run(_tokens_per_second(server.url, batch))
+                print(f"{len(batch)} streams: {rate:.1f} tokens/s")
             ours, most = (_analyze(server.url, model, data, *load) for load in ((16, 48), (64, 64)))
             flood = [long_prompt(tokenizer, PROMPT_TOKENS, seed) for seed in range(int(100 * most))]
             outcomes = asyncio.run(_overload(server.url, flood, rate=5 * most))
-            print(f"At 5 x {most:.1f} requests/s: {dict(outcomes)}; peak {mib(engine_memory(server)[1])}")
-        print(f"Concurrency 16: {ours:.2f} requests/s; a plain wrapper, {_baseline(model, config, data):.3f}")
+            _, peak = engine_memory(server)
+            print(f"At 5 x {most:.1f} requests/s: {dict(outcomes)}; peak {mib(peak)}")
+        plain = _baseline(model, config, data)
+        print(f"Concurrency 16: {ours:.2f} requests/s; a plain wrapper, {plain:.3f}")
 
 
 if __name__ == "__main__":

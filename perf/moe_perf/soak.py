@@ -68,7 +68,10 @@ def main(minutes: str = "20", model: str = DEFAULT_MODEL, limit: str = "1536MiB"
         time.sleep(10)  # for the last step, and its metrics
         counted, held = map(server.endpoints.metric, ("moe_requests_total", "moe_kv_bytes"))
         peak = engine_memory(server)[1]
-    print(f"{dict(outcomes)}; the server counted {counted:.0f} and holds {held:.0f} bytes of KV; peak {mib(peak)}")
+    print(
+        f"{dict(outcomes)}; the server counted {counted:.0f} "
+        f"and holds {held:.0f} bytes of KV; peak {mib(peak)}"
+    )
     wrong = any(outcome.startswith("wrong") for outcome in outcomes)
     sys.exit(wrong or counted != outcomes.total() or held > 0 or peak > (config.memory_limit or 0))
 

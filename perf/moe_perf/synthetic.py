@@ -22,10 +22,14 @@ def main(folder: Path) -> None:
         shapes = {name: p.shape for name, p in Qwen2MoeForCausalLM(config).named_parameters()}
     # Drawing 14 billion numbers takes far longer than writing them, so tensors are cut from a pool.
     torch.manual_seed(0)
-    pool = torch.randn(max(shape.numel() for shape in shapes.values()) + 2**24).mul_(0.02).bfloat16()
+    pool = (
+        torch.randn(max(shape.numel() for shape in shapes.values()) + 2**24).mul_(0.02).bfloat16()
+    )
     shards: dict[str, list[str]] = defaultdict(list)
     for name in shapes:
-        shards[f"model-{name.split('.')[2] if '.layers.' in name else 'ends'}.safetensors"].append(name)
+        shards[f"model-{name.split('.')[2] if '.layers.' in name else 'ends'}.safetensors"].append(
+            name
+        )
     folder.mkdir(parents=True)
     for shard, names in shards.items():
         tensors = {}

@@ -24,7 +24,9 @@ class Call:
         self._tokenizer = tokenizer
         self._wanted = {name for name in OPTIONAL_OUTPUTS if _flag(request, f"return_{name}")}
         rows, self._prompt_texts = self._read_prompts(request, limits)
-        texts = backend.strings(request, "sampling_parameters") or [request.parameters()] * len(rows)
+        texts = backend.strings(request, "sampling_parameters") or [request.parameters()] * len(
+            rows
+        )
         options = [backend.json_object(text, "sampling_parameters") for text in texts]
         # Triton's own /generate examples put `stream` among the parameters.
         asked = [option.pop("stream", False) in (True, "true") for option in options]
@@ -45,7 +47,9 @@ class Call:
     def wants_logits(self) -> bool:
         return "logits" in self._wanted
 
-    def _read_prompts(self, request: Any, limits: Limits) -> tuple[list[list[int]], list[str] | None]:
+    def _read_prompts(
+        self, request: Any, limits: Limits
+    ) -> tuple[list[list[int]], list[str] | None]:
         given = [name for name in PROMPT_INPUTS if backend.tensor(request, name) is not None]
         if len(given) != 1:
             raise RequestError(f"send exactly one of {', '.join(PROMPT_INPUTS)}")
@@ -66,7 +70,7 @@ class Call:
         return any(s.answered > self._sent.get(s, (0, 0))[0] for s in request.sequences)
 
     def outputs(self, request: Request) -> dict[str, NDArray[Any]]:
-        """What has not been sent yet. Most outputs are [rows, n]; ids and logits, [rows * n, any]."""
+        """What is still unsent. Most outputs are [rows, n]; ids and logits, [rows * n, any]."""
         choices = self.prompts[0].params.n
         news = [self._news(s, index // choices) for index, s in enumerate(request.sequences)]
         ids = np.full((len(news), max(len(each["ids"]) for each in news)), PADDING, dtype=np.int32)
@@ -87,7 +91,8 @@ class Call:
         self._sent[sequence] = sequence.answered, len(sequence.text)
         news = {
             "ids": sequence.tokens[0 if self._echoes else sequence.prompt_length + tokens :],
-            "text_output": (self._prompt_text(row) if self._echoes else "") + sequence.text[characters:],
+            "text_output": (self._prompt_text(row) if self._echoes else "")
+            + sequence.text[characters:],
             "finish_reason": str(sequence.finish_reason),  # "None" until the end, as vLLM's is
             "num_input_tokens": sequence.prompt_length,
             "num_output_tokens": sequence.answered - tokens,
@@ -108,7 +113,8 @@ class Call:
             entry.token: {
                 "logprob": max(entry.logprob, -9999.0),
                 "rank": entry.rank,
-                "decoded_token": self._tokenizer and self._tokenizer.decode([entry.token], special=True),
+                "decoded_token": self._tokenizer
+                and self._tokenizer.decode([entry.token], special=True),
             }
             for entry in step
         }
@@ -127,5 +133,7 @@ def _unpadded(ids: NDArray[Any], mask: NDArray[Any] | None) -> list[NDArray[Any]
     if mask is None:
         return list(ids)
     if mask.shape != ids.shape:
-        raise RequestError(f"attention_mask is {list(mask.shape)}, but input_ids is {list(ids.shape)}")
+        raise RequestError(
+            f"attention_mask is {list(mask.shape)}, but input_ids is {list(ids.shape)}"
+        )
     return [row[kept != 0] for row, kept in zip(ids, mask, strict=True)]

@@ -42,7 +42,9 @@ class Tokenizer:
             raise RequestError("the prompt is empty")
         check_length(text, most_tokens)
         try:
-            tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=special, verbose=False)
+            tokens: list[int] = self._tokenizer.encode(
+                text, add_special_tokens=special, verbose=False
+            )
         except TypeError:
             raise RequestError("the prompt is not valid Unicode") from None
         return tokens
@@ -69,5 +71,6 @@ class Tokenizer:
 def check_length(text: str, most_tokens: int) -> None:
     if len(text) > MOST_CHARACTERS_PER_TOKEN * most_tokens + 4096:
         raise RequestError(
-            f"the prompt is too long: {len(text)} characters cannot fit max_input_len of {most_tokens}"
+            f"the prompt is too long: {len(text)} characters "
+            f"cannot fit max_input_len of {most_tokens}"
         )

@@ -5,13 +5,13 @@ import ctypes
 import http.client
 import ipaddress
 import logging
+import os
 import re
 import signal
 import socket
 import subprocess
 import tempfile
 import threading
-import os
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -56,7 +56,10 @@ class Endpoints:
     def get(self, port: int, path: str) -> str | None:
         """The body of a page, or None unless it is served."""
         connection = http.client.HTTPConnection(self.address(port), timeout=5)
-        with contextlib.suppress(OSError, http.client.HTTPException), contextlib.closing(connection):
+        with (
+            contextlib.suppress(OSError, http.client.HTTPException),
+            contextlib.closing(connection),
+        ):
             connection.request("GET", path)
             response = connection.getresponse()
             return response.read().decode() if response.status == 200 else None

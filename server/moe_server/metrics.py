@@ -38,7 +38,11 @@ _HISTOGRAMS = {
     "whole": ("vllm:e2e_request_latency_seconds", "From arrival to the last token"),
 }
 _SECONDS = [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 25.0, 50.0, 100.0, 250.0]
-_OUTCOMES = {RequestError: "invalid", OverloadedError: "overloaded", CancelledError: "cancelled"}
+_OUTCOMES: dict[type, str] = {
+    RequestError: "invalid",
+    OverloadedError: "overloaded",
+    CancelledError: "cancelled",
+}
 
 
 class Metrics:

@@ -21,6 +21,7 @@ from moe_infinity.models.loaded import LoadedModel
 from moe_server import backend
 from moe_server.call import PROMPT_INPUTS, Call
 from moe_server.chat import Tokenizer
+from moe_server.followers import Followers
 from moe_server.metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -40,6 +41,7 @@ class StreamModel:
             checkpoint = locate(
                 parameters["checkpoint"], config.revision, with_code=config.trust_remote_code
             )
+            self._followers = Followers(parameters["checkpoint"], config)
             # The tokenizer comes first, so that the memory budget counts it.
             self._tokenizer = Tokenizer.load(checkpoint.folder, config.trust_remote_code)
             model = LoadedModel(checkpoint, config, prefer_store=True)
@@ -109,6 +111,9 @@ class StreamModel:
             self._metrics.publish(stats)
             if (stats["running"] or stats["waiting"]) and not self._is_served():
                 self._engine.stop()
+            if self._followers.any_died() and not (stats["running"] or stats["waiting"]):
+                log.error("error: a rank has died")
+                os._exit(1)
 
     def _is_served(self) -> bool:
         try:
@@ -120,6 +125,7 @@ class StreamModel:
         self._closing.set()
         self._watcher.join()
         self._engine.close()
+        self._followers.close()
         del self._metrics
 
 

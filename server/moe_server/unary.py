@@ -1,4 +1,4 @@
-"""The Triton model that answers unary calls, by passing them to the streaming one. It needs no torch."""
+"""The Triton model that passes unary calls to the streaming one. It needs no torch."""
 
 import contextlib
 import json
@@ -17,6 +17,7 @@ from moe_infinity.errors import RequestError, StoppedError
 from moe_server import backend
 
 _WATCH_SECONDS = 0.05
+_SECONDS_PER_CALL = 0.01  # each look is a round trip, and steps are longer with more calls too
 
 Outputs = dict[str, NDArray[Any]]
 
@@ -55,7 +56,9 @@ class Ask:
         }
         if (mask := backend.tensor(request, "attention_mask")) is not None:
             inputs["attention_mask"] = mask.copy()
-        return cls(inputs, new_tokens, ["output_ids", *["logits"] * wants_logits], request.timeout())
+        return cls(
+            inputs, new_tokens, ["output_ids", *["logits"] * wants_logits], request.timeout()
+        )
 
     def answer(self, received: Outputs, filler: int) -> Outputs:
         outputs = {name: received[name] for name in self.outputs}
@@ -89,8 +92,7 @@ class UnaryModel:
     def initialize(self, args: dict[str, str]) -> None:
         self._stream_model = read_parameters(json.loads(args["model_config"]))["stream_model"]
         self._open: dict[str, Any] = {}  # senders of the calls that have not been cancelled
-        self._changed = threading.Condition()
-        self._closing = False
+        self._lock, self._closing = threading.Lock(), threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="moe-watcher", daemon=True)
         self._watcher.start()
 
@@ -103,9 +105,8 @@ class UnaryModel:
             except Exception as error:
                 backend.fail(sender, *backend.describe(error))
                 continue
-            with self._changed:
+            with self._lock:
                 self._open[name] = sender
-                self._changed.notify()
             threading.Thread(target=self._relay, args=(name, ask, responses, sender)).start()
 
     def _call(
@@ -117,19 +118,22 @@ class UnaryModel:
             requested_output_names=outputs, timeout=timeout,
         )  # fmt: skip
         try:
-            return iter(request.exec(decoupled=True))
+            responses: Iterator[Any] = request.exec(decoupled=True)
         except triton.TritonModelException as error:
             raise StoppedError(str(error)) from None
+        return responses
 
     def _relay(self, name: str, ask: Ask, responses: Iterator[Any], sender: Any) -> None:
         try:
             try:
                 receipt, answer = _outputs_of(responses)
             finally:
-                with self._changed:
+                with self._lock:
                     self._open.pop(name, None)
             if "output_ids" in answer:
-                backend.respond(sender, ask.answer(answer, receipt["output_ids"].item()), final=True)
+                backend.respond(
+                    sender, ask.answer(answer, receipt["output_ids"].item()), final=True
+                )
             else:
                 backend.fail(sender, *(word.decode() for word in answer["text_output"][0]))
         except Exception as error:
@@ -137,11 +141,8 @@ class UnaryModel:
 
     def _watch(self) -> None:
         """This Triton cannot cancel a call between models, so a second call with its id does."""
-        while True:
-            with self._changed:
-                self._changed.wait(_WATCH_SECONDS if self._open else 1)
-                if self._closing:
-                    return
+        while not self._closing.wait(max(_WATCH_SECONDS, _SECONDS_PER_CALL * len(self._open))):
+            with self._lock:
                 left = [name for name, sender in self._open.items() if sender.is_cancelled()]
                 for name in left:
                     del self._open[name]
@@ -150,7 +151,5 @@ class UnaryModel:
                     list(self._call(name, {"stream": np.full((1, 1), False)}, ["output_ids"]))
 
     def finalize(self) -> None:
-        with self._changed:
-            self._closing = True
-            self._changed.notify()
+        self._closing.set()
         self._watcher.join()

@@ -107,7 +107,7 @@ typedef struct {
     const float *input_norm, *output_norm;
     const float *qkv_bias, *output_bias, *q_norm, *k_norm; /* each may be null */
     int64_t qkv_count, output_count, hidden, heads;
-    float eps, scale, residual_scale;
+    float eps, scale, residual_scale, input_scale;
 } block;
 
 static void rotate(float *head, int64_t width, const float *cos, const float *sin) {
@@ -152,7 +152,8 @@ int moe_attention_block(const block *b, const float *x, const float *cos, const 
              moe_linear(b->output, b->output_count, attended, sequences, q_size, b->output_bias,
                         sum, hidden, threads);
     for (int64_t at = 0; at < sequences * hidden && !failed; at += hidden) {
-        for (int64_t i = at; i < at + hidden; i++) sum[i] = x[i] + sum[i] * b->residual_scale;
+        for (int64_t i = at; i < at + hidden; i++)
+            sum[i] = x[i] * b->input_scale + sum[i] * b->residual_scale;
         active_isa->rms_norm(sum + at, b->output_norm, b->eps, normed + at, hidden);
     }
     free(qkv);

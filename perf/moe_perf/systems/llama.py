@@ -42,7 +42,9 @@ class LlamaCpp:
         if status := llama.llama_decode(self._context, batch):
             raise RuntimeError(f"llama_decode returned {status}")
         return [
-            np.ctypeslib.as_array(llama.llama_get_logits_ith(self._context, at), (self._vocabulary,))
+            np.ctypeslib.as_array(
+                llama.llama_get_logits_ith(self._context, at), (self._vocabulary,)
+            )
             for at, (*_, wanted) in enumerate(tokens)
             if wanted
         ]

@@ -4,18 +4,20 @@ import threading
 import time
 from collections.abc import Sequence
 from typing import Any
+from unittest import mock
 
 from moe_infinity.config import Config
 from moe_infinity.engine.engine import Engine
 from moe_infinity.engine.params import SamplingParams
 from moe_infinity.engine.request import Prompt, Request
 from moe_infinity.models.loaded import LoadedModel
-from unittest import mock
 from moe_perf.policies import Lru
 from moe_perf.systems import Setup
 
 
-def run_greedy(engine: Engine, prompts: Sequence[list[int]], new_tokens: int) -> tuple[Request, list[float]]:
+def run_greedy(
+    engine: Engine, prompts: Sequence[list[int]], new_tokens: int
+) -> tuple[Request, list[float]]:
     """The finished request, and when every prompt had its nth token."""
     params = SamplingParams(max_tokens=new_tokens, temperature=0, ignore_eos=True)
     done, times, start = threading.Event(), list[float](), time.perf_counter()

@@ -37,7 +37,9 @@ def engine_memory(server: Server) -> tuple[int, int]:
 class Triton:
     def __init__(self, setup: Setup) -> None:
         self._running = contextlib.ExitStack()
-        self._url = self._running.enter_context(serving(setup.weights, Config.parse(setup.config))).url
+        self._url = self._running.enter_context(
+            serving(setup.weights, Config.parse(setup.config))
+        ).url
 
     def run(self, prompts: list[list[int]], new_tokens: int) -> list[float]:
         return asyncio.run(self._run(prompts, new_tokens))

@@ -126,7 +126,9 @@ async def _while_connected(request: Request, work: Awaitable[T]) -> T:
 @contextlib.contextmanager
 def serving(listener: socket.socket, url: str, api_key: str | None) -> Iterator[None]:
     """Run the gateway on a thread."""
-    config = uvicorn.Config(create_app(url, api_key), log_level="warning", timeout_graceful_shutdown=5)
+    config = uvicorn.Config(
+        create_app(url, api_key), log_level="warning", timeout_graceful_shutdown=5
+    )
     server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run, args=([listener],), name="moe-gateway")
     thread.start()

@@ -54,8 +54,10 @@ class CompletionBody(Body):
     prompt: str | list[int] | list[str] | list[list[int]] = Field(union_mode="smart")
 
     def prompts(self) -> list[Prompt]:
-        several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
-        return list(self.prompt) if several else [self.prompt]  # type: ignore[arg-type]
+        several = (
+            isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
+        )
+        return list(self.prompt) if several else [self.prompt]  # type: ignore[arg-type, list-item]
 
     def choice(self, part: Completion, offset: int | None) -> dict[str, Any]:
         if part.logprobs is None:
@@ -65,7 +67,9 @@ class CompletionBody(Body):
         logprobs = {
             "tokens": tokens,
             "token_logprobs": [step[0].logprob for step in part.logprobs],
-            "top_logprobs": [{entry.text: entry.logprob for entry in step} for step in part.logprobs],
+            "top_logprobs": [
+                {entry.text: entry.logprob for entry in step} for step in part.logprobs
+            ],
             "text_offset": list(starts)[:-1],
         }
         return {"text": part.text, "logprobs": logprobs}

@@ -1,0 +1,32 @@
+"""Decode on each rank, with one thread and one limit apiece.
+
+`torchrun --nproc-per-node N -m moe_perf.ranks [MODEL [LIMIT]]`; run it with 1 and with 2.
+"""
+
+import os
+import sys
+
+from transformers import AutoTokenizer
+
+from moe_infinity.config import Config, default_stores
+from moe_perf.systems import Setup
+from moe_perf.systems.generate import Ours
+from moe_perf.workloads import DEFAULT_MODEL, WORKLOADS
+
+
+def main(model: str = DEFAULT_MODEL, limit: str = "1024MiB") -> None:
+    workload, size = WORKLOADS["decode"], int(os.environ["WORLD_SIZE"])
+    batches = workload.batches(AutoTokenizer.from_pretrained(model))
+    options = {"tensor_parallel_size": size, "offload_path": default_stores()}
+    system = Ours(Setup(model, 1, Config.parse(memory_limit=limit).memory_limit, 1, 0, "", options))
+    timings = [system.run(batch, workload.new_tokens) for batch in batches]
+    stats = system.close()
+    print(
+        f"rank {os.environ['RANK']} of {size}: {workload.rate(timings):.1f} tokens/s, "
+        f"{stats['bytes_read'] / 1e9:.1f} GB read, hit rate {stats['hit_rate']:.2f}, "
+        f"{stats['collective_seconds']:.1f} of {sum(t[-1] for t in timings):.1f} s in collectives"
+    )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
