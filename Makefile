@@ -3,7 +3,7 @@ LIMIT ?= 1536MiB
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo serve test lint setup
+.PHONY: demo serve test gpu lint setup
 
 demo: setup
 	$(BIN)/python -m moe_server.demo --model "$(MODEL)" --memory-limit "$(LIMIT)"
@@ -11,8 +11,15 @@ demo: setup
 serve: setup
 	$(BIN)/moe-serve --model "$(MODEL)" --memory-limit "$(LIMIT)" $(FLAGS)
 
-test: lint
-	$(BIN)/pytest --durations=10 $(FLAGS)
+test: lint .venv/triton-language
+	$(BIN)/pytest --durations=10
+	$(BIN)/pytest tests/gpu
+
+gpu: setup
+	$(BIN)/python -c "import torch; torch.cuda.init()"
+	$(BIN)/pytest tests/gpu
+	$(BIN)/moe-perf compare --model "$(MODEL)" --systems ours,accelerate --limits resident \
+		--gpu-memory 1GiB --workloads decode,streams16,prefill512
 
 lint: setup
 	$(BIN)/ruff check .
@@ -29,4 +36,9 @@ setup: .venv/built
 
 .venv/built: .venv/installed pyproject.toml setup.py $(wildcard moe_infinity/kernels/csrc/*)
 	$(BIN)/pip install --no-deps -e .
+	touch $@
+
+# OpenAI's Triton, for the tests of the GPU's kernels. A CUDA build of torch brings its own.
+.venv/triton-language: .venv/installed
+	$(BIN)/pip install --no-deps --upgrade --target $@ triton==3.7.1
 	touch $@

@@ -10,7 +10,7 @@ from moe_infinity.config import Config, ConfigSource
 from moe_infinity.errors import RequestError
 from moe_infinity.models.loaded import LoadedModel
 from moe_infinity.models.sparse_layer import SparseMoELayer
-from moe_infinity.models.stock import StockCall
+from moe_infinity.models.stock import StockCall, moved
 
 __all__ = ["LLM", "MoE", "SparseMoELayer"]
 
@@ -20,7 +20,7 @@ class MoE:
 
     `model_name_or_path` is a hub name, a checkpoint folder, or a state-dict file with config.json
     beside it. `config` is None, a dict or a JSON file's path: see docs/configuration.md.
-    Calls from several threads take turns.
+    Ids may be on any device, and results come back to it. Calls from several threads take turns.
     """
 
     def __init__(
@@ -34,9 +34,9 @@ class MoE:
         with self._model.running():
             if input_ids is not None:
                 self._check(input_ids, kwargs.get("max_new_tokens"))
-            if self._model.ranks.size > 1:  # so that all of them draw the same tokens
-                torch.set_rng_state(self._model.ranks.from_first(torch.get_rng_state()))
-            return self._call(input_ids).generate(input_ids, **kwargs)
+            self._model.ranks.share_random_state(self._model.place)
+            output = self._call(input_ids).generate(input_ids, **kwargs)
+        return output if input_ids is None else moved(output, input_ids.device)
 
     def __call__(self, input_ids: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
         """A plain forward pass."""
@@ -46,7 +46,7 @@ class MoE:
             output = self._call(input_ids).forward(input_ids, *args, **kwargs)
         if getattr(output, "logits", None) is not None:
             output.logits = output.logits.to(self._model.footprint.kv_dtype)
-        return output
+        return output if input_ids is None else moved(output, input_ids.device)
 
     forward = __call__
 

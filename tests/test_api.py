@@ -103,19 +103,20 @@ def test_decode_layers_are_fused(model):
 
 @pytest.mark.parametrize("dtype", [None, "float16", "float32"])
 def test_dtype_is_that_of_logits_and_kv(packable, dtype):
-    expected = load_stock(packable).generate(
-        IDS, max_new_tokens=2, output_logits=True, return_dict_in_generate=True
-    )
+    """And a narrow type costs no more than it costs transformers."""
+
+    def generate(model):
+        return model.generate(
+            IDS, max_new_tokens=1, output_logits=True, return_dict_in_generate=True
+        )
+
+    kind, exact = getattr(torch, dtype or "bfloat16"), load_stock(packable)(IDS).logits[:, -1]
     with MoE(packable, {"dtype": dtype}) as model:
-        ours = model.generate(
-            IDS, max_new_tokens=2, output_logits=True, return_dict_in_generate=True
-        )
-        assert (
-            model(IDS).logits.dtype
-            == ours.cache.layers[0].keys.dtype
-            == getattr(torch, dtype or "bfloat16")
-        )
-    assert_close(torch.stack(ours.logits), torch.stack(expected.logits), 0.02)
+        ours = generate(model)
+        assert model(IDS).logits.dtype == ours.cache.layers[0].keys.dtype == kind
+    stock = generate(load_stock(packable).to(kind))
+    errors = [float((output.logits[0] - exact).abs().max()) for output in (ours, stock)]
+    assert errors[0] <= max(errors[1], 1e-4)
 
 
 def test_stats_count_every_expert_that_was_needed(checkpoint):

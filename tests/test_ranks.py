@@ -165,5 +165,3 @@ def test_what_cannot_work_is_refused(checkpoint):
         )
     with pytest.raises(MoEError, match="torchrun --nproc-per-node 2"):
         MoE(checkpoint, {"tensor_parallel_size": 2})
-    with pytest.raises(MoEError, match="device is 'cuda', but"):
-        MoE(checkpoint, {"device": "cuda"})

@@ -47,7 +47,7 @@ def describe(model: str, config: Config) -> None:
         "measured here": f"disk {disk / 1e9:.1f} GB/s, memory {memory / 1e9:.1f} GB/s",
         "one stream": f"{slowest:.3g} to {fastest:.3g} tokens/s, on the {best_kernels().name}",
     }
-    print(f"{model} would run here:\n{plan.describe(plan.fixed)}")
+    print(f"{model} would run on this CPU:\n{plan.describe(plan.fixed)}")
     print("\n".join(f"  {name:16}{value}" for name, value in rows.items()))
 
 
@@ -58,7 +58,7 @@ def decode_rates(plan: Plan, disk: float, memory: float) -> tuple[float, float]:
         plan.footprint.top_k if isinstance(layer, Bank) else len(layer.items)
         for layer in plan.paged
     )
-    cached = plan.slots(plan.fixed) / max(1, sum(len(layer.items) for layer in plan.paged))
+    cached = plan.slots(plan.fixed) / max(1, plan.pieces)
     streaming = (plan.dense_bytes + active * plan.slot_size) / memory
     layers = max(len(plan.inventory.banks), len(plan.inventory.linears) // 7)
     few, many = active * (1 - cached**0.35), active * (1 - cached)

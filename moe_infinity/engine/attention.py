@@ -4,6 +4,7 @@ It enters a stock model through three of transformers' seams: a cache that write
 attention function that reads them, and a mask function that only reports a layer's window.
 """
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -51,18 +52,19 @@ class FlatBatch:
 
     def __init__(self, segments: Sequence[Segment], memory: KVMemory, latent: bool) -> None:
         self._segments, self._memory, self._latent = segments, memory, latent
+        tensor = functools.partial(torch.tensor, device=memory.layers[0][0].tensor.device)
         positions = [(s, at) for s in segments for at in range(s.begin, s.end)]
-        self.input_ids = torch.tensor([[token for s in segments for token in s.tokens]])
-        self.position_ids = torch.tensor([[at for _, at in positions]])
-        self._slots = torch.tensor(
+        self.input_ids = tensor([[token for s in segments for token in s.tokens]])
+        self.position_ids = tensor([[at for _, at in positions]])
+        self._slots = tensor(
             [s.pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for s, at in positions]
         )
         self.bounds = list(itertools.accumulate((len(s.tokens) for s in segments), initial=0))
         width = max(len(s.pages) for s in segments)
-        self._tables = torch.tensor([s.pages + [0] * (width - len(s.pages)) for s in segments])
-        self._native = native.available()
+        self._tables = tensor([s.pages + [0] * (width - len(s.pages)) for s in segments])
+        self._native = native.available() and not memory.device
         self._singles = singles = sum(len(s.tokens) == 1 for s in segments)
-        lengths = torch.tensor([s.end for s in segments[:singles]])
+        lengths = tensor([s.end for s in segments[:singles]])
         self._decoding = paged.Decoding(self._tables[:singles], lengths)
         self._written: tuple[int, Tensor, Tensor] | None = None
 
@@ -114,11 +116,11 @@ class FlatBatch:
         if not self._latent and (keys is not cached_keys or values is not cached_values):
             raise NotImplementedError("a layer changes its keys after caching them")
         outputs, done = [], 0
-        if self._singles and self._native and not self._latent and how.softcap is None:
+        device = self._memory.device
+        if self._singles and (device or self._native) and not self._latent and how.softcap is None:
+            attend = device.kernels.attend if device else paged.attend
             pages, done = self._memory.layers[layer], self._singles
-            outputs.append(
-                paged.attend(query, *pages, self._decoding, how.scale, how.window, how.sinks)
-            )
+            outputs.append(attend(query, *pages, self._decoding, how.scale, how.window, how.sinks))
         at = 0
         for index in range(done, len(self._segments)):
             if self._latent:

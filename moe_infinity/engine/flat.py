@@ -27,10 +27,14 @@ class FlatRunner:
         least = footprint.step_bytes(LEAST_STEP_TOKENS, 1, 0)
         scratch = footprint.step_bytes(LEAST_STEP_TOKENS, 1, PAGE_SIZE) - least
         capacity = max(1, (room - least) // (size + scratch))
+        if model.device:  # there, pages that are not held are of no use to a larger step
+            capacity = min(capacity, max(capacity * 3 // 4, -(-model.plan.context // PAGE_SIZE)))
         capacity = min(capacity, model.config.max_batch_size * -(-longest // PAGE_SIZE))
         self.context = min(longest, capacity * PAGE_SIZE)
-        self._memory = KVMemory(form.shapes, footprint.kv_dtype, capacity)
-        self._pages = PageTable(capacity, most_kept=int(_KEPT_SHARE * room) // size)
+        self._memory = KVMemory(form.shapes, footprint.kv_dtype, capacity, model.device)
+        self._pages = PageTable(
+            capacity, capacity if model.device else int(_KEPT_SHARE * room) // size
+        )
         self._scheduler = Scheduler[Sequence](self._pages, model.config.max_batch_size, self._chunk)
         self._emptied: set[int] = set()  # pages that the other ranks have yet to give back
         self.waiting, self.running = self._scheduler.waiting, self._scheduler.running
@@ -113,14 +117,16 @@ class FlatRunner:
 
     def _room(self) -> int:
         """Bytes that activations could have."""
-        return self._model.budget.lendable - self._pages.held * self._memory.page_bytes
+        pages = self._pages.capacity if self._model.device else self._pages.held
+        return self._model.budget.lendable - pages * self._memory.page_bytes
 
     def _chunk(self) -> int:
         longest = max(len(sequence.tokens) for sequence in self.running)
         return self._model.footprint.chunk_within(self._room() * 3 // 4, longest)
 
     def _borrow(self, activations: int) -> None:
-        self._pages.keep_at_most(max(0, self._room() - activations) // self._memory.page_bytes)
+        if not self._model.device:
+            self._pages.keep_at_most(max(0, self._room() - activations) // self._memory.page_bytes)
         for page in self._pages.take_emptied():
             self._memory.release(page)
             self._emptied.add(page)

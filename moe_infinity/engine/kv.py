@@ -8,6 +8,7 @@ import torch
 
 from moe_infinity.engine.pages import PAGE_SIZE
 from moe_infinity.kernels.paged import Pages
+from moe_infinity.offload.device import Device
 from moe_infinity.offload.memory import Arena, round_up
 
 Shape = tuple[int, int]  # heads, D
@@ -21,12 +22,19 @@ def page_bytes(shapes: LayerShapes, dtype: torch.dtype) -> int:
 
 class KVMemory:
     """A page holds its tokens' keys and values for all layers in one piece, so a freed page's
-    memory can go back to the system, and from there to the expert cache."""
+    memory can go back to the system, and from there to the expert cache. A GPU keeps it."""
 
-    def __init__(self, shapes: LayerShapes, dtype: torch.dtype, pages: int) -> None:
-        self.page_bytes = page_bytes(shapes, dtype)
-        self._arena = Arena(pages * self.page_bytes, huge_pages=False)
-        whole = self._arena.bytes.view(dtype).view(pages, -1)
+    def __init__(
+        self, shapes: LayerShapes, dtype: torch.dtype, pages: int, device: Device | None = None
+    ) -> None:
+        self.page_bytes, self.device = page_bytes(shapes, dtype), device
+        self._arena = None
+        if device:
+            memory = torch.zeros(pages * self.page_bytes, dtype=torch.uint8, device=device.place)
+        else:
+            self._arena = Arena(pages * self.page_bytes, huge_pages=False)
+            memory = self._arena.bytes
+        whole = memory.view(dtype).view(pages, -1)
         views, at = [], 0
         for heads, width in (shape for layer in shapes for shape in layer):
             size = heads * PAGE_SIZE * width
@@ -35,4 +43,5 @@ class KVMemory:
         self.layers = list(zip(views[0::2], views[1::2], strict=True))
 
     def release(self, page: int) -> None:
-        self._arena.release(page * self.page_bytes, (page + 1) * self.page_bytes)
+        if self._arena:
+            self._arena.release(page * self.page_bytes, (page + 1) * self.page_bytes)

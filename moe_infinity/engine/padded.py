@@ -89,11 +89,13 @@ class PaddedRunner:
         """`choose` gives each row's token, or none to stop. Only rank 0's counts."""
         chosen: list[int] = []
 
-        def force(_: Tensor, logits: Tensor) -> Tensor:
-            chosen[:] = self._model.ranks.from_first(choose(logits))
-            forced = torch.full_like(logits, -torch.inf)
-            forced[range(len(prompts)), chosen or 0] = 0
-            return forced
+        def force(ids: Tensor, logits: Tensor) -> Tensor:
+            chosen[:] = self._model.ranks.from_first(choose(logits.cpu()))
+            column = ids.new_tensor(chosen or [0] * len(prompts))[:, None]
+            return torch.full_like(logits, -torch.inf).scatter_(1, column, 0)
+
+        def stop(ids: Tensor, *_: object, **__: object) -> Tensor:
+            return ids.new_full((len(ids),), not chosen, dtype=torch.bool)
 
         inputs = pad(prompts, self._model.module)
         StockCall(self._model, len(prompts)).generate(
@@ -101,9 +103,7 @@ class PaddedRunner:
             **inputs,
             max_new_tokens=most,
             logits_processor=LogitsProcessorList([force]),
-            stopping_criteria=StoppingCriteriaList(
-                [lambda *_, **__: torch.tensor([not chosen] * len(prompts))]
-            ),
+            stopping_criteria=StoppingCriteriaList([stop]),
         )
 
     def remove(self, sequence: Sequence) -> None:

@@ -33,7 +33,7 @@ class FlatForm:
     ) -> Tensor:
         """One step. Returns the last token's logits for the segments that `sampled` lists."""
         batch = FlatBatch(segments, memory, self.latent)
-        last = torch.tensor([batch.bounds[index + 1] - 1 for index in sampled], dtype=torch.long)
+        last = batch.input_ids.new_tensor([batch.bounds[index + 1] - 1 for index in sampled])
         with _flat_attention(module):
             output = module(
                 input_ids=batch.input_ids, position_ids=batch.position_ids, cache=batch,
@@ -73,13 +73,19 @@ def flat_form(model: LoadedModel) -> FlatForm:
     if positions_interact(model):
         raise NotFlatError("its rotary embedding depends on the longest sequence")
     with _without_experts(model):
-        long, short = (module(torch.tensor([ids]), use_cache=True) for ids in (_LONG, _SHORT))
+        long, short = (
+            module(torch.tensor([ids], device=model.place), use_cache=True)
+            for ids in (_LONG, _SHORT)
+        )
         expected = torch.cat([long.logits[0, -1:], short.logits[0, -1:]]).float().cpu()
         for latent in (False, True):
             with _failure_is_an_answer():
                 layers = long.cache.layers
                 shapes = [(_shape(layer.keys), _shape(layer.values)) for layer in layers]
-                form, memory = FlatForm(shapes, latent), KVMemory(shapes, torch.float32, pages=2)
+                form, memory = (
+                    FlatForm(shapes, latent),
+                    KVMemory(shapes, torch.float32, 2, model.device),
+                )
                 form.run(module, [Segment(_LONG[:-1], 0, [0])], memory, [])
                 step = [Segment(_LONG[-1:], len(_LONG) - 1, [0]), Segment(_SHORT, 0, [1])]
                 if _alike(form.run(module, step, memory, [0, 1]), expected):
@@ -113,7 +119,7 @@ def pad(prompts: Sequence[Sequence[int]], module: Any) -> dict[str, Tensor]:
         torch.nn.utils.rnn.pad_sequence(each, batch_first=True, padding_value=v, padding_side=side)
         for each, v in ((rows, filler), ([torch.ones_like(row) for row in rows], 0))
     )
-    return {"input_ids": ids, "attention_mask": mask}
+    return {"input_ids": ids.to(module.device), "attention_mask": mask.to(module.device)}
 
 
 def _shape(cached: Tensor) -> tuple[int, int]:

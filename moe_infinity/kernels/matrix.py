@@ -84,8 +84,12 @@ class Matrix:
 
     def check(self, sizes: tuple[int, ...]) -> None:
         """Raise ValueError unless the kernels would stay inside parts of these sizes."""
-        if min(self.rows, self.cols, self.scale_rows, self.scale_cols) < 1:
-            raise ValueError(f"{self} has an empty dimension")
+        if not all(
+            0 < n < 1 << 31 for n in (self.rows, self.cols, self.scale_rows, self.scale_cols)
+        ):
+            raise ValueError(f"{self} has a dimension that is empty or too large")
+        if self.zero_offset not in (0, 1):
+            raise ValueError(f"{self} has an unknown kind of zero point")
         if self.encoding is Encoding.E8M0 or self.scale_type not in (*FLOAT_TYPES, Encoding.E8M0):
             raise ValueError(f"{self} is no encoding of weights")
         row_step, col_step = _SHAPE_STEPS.get(self.encoding, (1, 1))

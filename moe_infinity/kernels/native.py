@@ -72,7 +72,7 @@ def floats(x: Tensor) -> Tensor:
 
 def require(condition: bool, what: str) -> None:
     if not condition:
-        raise ValueError(f"the C core needs {what}")
+        raise ValueError(f"the kernels need {what}")
 
 
 def allocated(status: int) -> None:

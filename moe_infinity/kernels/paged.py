@@ -17,13 +17,14 @@ class Pages:
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
-        _, self.heads, page_size, self.width = tensor.shape
+        _, self.heads, _, self.width = tensor.shape
         require(tensor[0, 0].is_contiguous(), "each head's page in one piece")
-        strides = [stride * tensor.element_size() for stride in tensor.stride()[:2]]
-        self.described = struct.pack(
-            "7q", tensor.data_ptr(), FLOAT_ENCODINGS[tensor.dtype], self.heads, page_size,
-            self.width, *strides,
-        )  # fmt: skip
+
+    @cached_property
+    def described(self) -> bytes:
+        x = self.tensor
+        strides = [stride * x.element_size() for stride in x.stride()[:2]]
+        return struct.pack("7q", x.data_ptr(), FLOAT_ENCODINGS[x.dtype], *x.shape[1:], *strides)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ Shapes, here and throughout: T tokens, H hidden size, I expert width, E experts,
 token, D head size, S sequences, V vocabulary.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +25,11 @@ class Kernels:
         y = torch.cat([F.linear(x, matrix.to(x.dtype)) for matrix in matrices], dim=-1)
         return y if bias is None else y + bias
 
+    def grouped(self, x: Tensor, weights: Sequence[Weights], counts: Sequence[int]) -> Tensor:
+        """[T, inputs] -> [T, outputs]: so many rows by the first weights, and so on."""
+        parts = [self.linear(*pair) for pair in zip(x.split(list(counts)), weights, strict=True)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
     def experts(
         self,
         x: Tensor,  # [T, H]
@@ -40,13 +45,17 @@ class Kernels:
         for expert, weights in ready.items():
             token, choice = torch.where(routes == expert)
             gate_up, down = weights.split_expert()
-            gate, up = self.linear(x[token], gate_up).chunk(2, dim=-1)
-            outputs[token, choice] = self.linear(F.silu(gate) * up, down)
+            outputs[token, choice] = self.linear(swiglu(self.linear(x[token], gate_up)), down)
         return None if shares is None else mix(outputs, shares)
 
     def rank(self, x: Tensor, router: Tensor, top_k: int, stride: int) -> list[list[int]]:
         """For every `stride`th row of [T, H], the best rows of an [E, H] router, best first."""
         return F.linear(x[::stride].to(router), router).topk(top_k).indices.tolist()
+
+
+def swiglu(both: Tensor) -> Tensor:
+    gate, up = both.chunk(2, dim=-1)
+    return F.silu(gate) * up
 
 
 def mix(outputs: Tensor, shares: Tensor) -> Tensor:

@@ -43,15 +43,24 @@ class Resident:
         return _decoded(self.weights)
 
 
-def load_resident(layers: Sequence[Sequence[Item]], source: Source) -> list[Weights]:
-    """Read each layer's pieces into one shared buffer."""
-    buffer = Arena(sum(source.layout(item).size for items in layers for item in items)).bytes
+def load_resident(
+    layers: Sequence[Sequence[Item]], source: Source, place: torch.device
+) -> list[Weights]:
+    """Read each layer's pieces into one shared buffer. On the way to a GPU, one at a time."""
+    sizes = [source.layout(item).size for items in layers for item in items]
+    staging = None if place.type == "cpu" else Arena(max(sizes, default=0)).bytes
+    buffer = (
+        Arena(sum(sizes)).bytes if staging is None else staging.new_empty(sum(sizes), device=place)
+    )
     at, loaded = 0, []
     for items in layers:
         placed = []
         for item in items:
             layout = source.layout(item)
-            source.read(item, buffer[at : at + layout.size])
+            target = buffer[at : at + layout.size]
+            source.read(item, target if staging is None else staging[: layout.size])
+            if staging is not None:
+                target.copy_(staging[: layout.size])
             placed += [replace(p, offsets=tuple(at + o for o in p.offsets)) for p in layout.placed]
             at += layout.size
         loaded.append(Weights(buffer, tuple(placed)))
@@ -75,7 +84,8 @@ class Streamed:
 
     def _each_piece(self, work: Callable[[Weights], Tensor]) -> list[Tensor]:
         keys, done = self.pager.keys[self.layer], dict[int, Tensor]()
-        with self.pager.fetch(self.layer, dict.fromkeys(keys, 1), 1) as batches:
+        self.pager.note(self.layer, dict.fromkeys(keys, 1), 1)
+        with self.pager.fetch(keys) as batches:
             if self.pager.wants_guesses:
                 self.pager.look_ahead(self.layer)
             for batch in batches:
@@ -118,10 +128,14 @@ class HollowWeight(Tensor):
 
     @staticmethod
     def __new__(
-        cls: Any, like: Tensor, backing: Projection | DiskTable | None, flipped: bool = False
+        cls: Any,
+        like: Tensor,
+        place: torch.device,
+        backing: Projection | DiskTable | None,
+        flipped: bool,
     ) -> "HollowWeight":
         self: HollowWeight = Tensor._make_wrapper_subclass(
-            cls, like.shape, dtype=like.dtype, device=like.device
+            cls, like.shape, dtype=like.dtype, device=place
         )
         self.backing, self.flipped = backing, flipped
         return self
@@ -129,7 +143,7 @@ class HollowWeight(Tensor):
     def __init__(self, *_: Any, **__: Any) -> None:
         pass
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"HollowWeight({list(self.shape)})"
 
     @classmethod

@@ -8,7 +8,7 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,37 +18,28 @@ from transformers import PreTrainedModel
 from moe_infinity.checkpoint.locate import Checkpoint, locate
 from moe_infinity.checkpoint.tensors import read_headers
 from moe_infinity.config import Config, default_stores
-from moe_infinity.errors import ConfigError, StoppedError
+from moe_infinity.errors import StoppedError
 from moe_infinity.kernels import native
-from moe_infinity.models.assemble import attach_dense, attach_experts, load_small
-from moe_infinity.models.dense import DiskTable, Projection, Resident, Streamed, load_resident
-from moe_infinity.models.fusion import fuse
-from moe_infinity.models.inventory import Bank, Linear
+from moe_infinity.kernels.reference import Kernels
+from moe_infinity.models.attach import attach
+from moe_infinity.models.inventory import Bank
 from moe_infinity.models.plan import Plan
 from moe_infinity.models.ranks import Ranks
-from moe_infinity.models.sharding import Sharded, adapt_bloom
 from moe_infinity.models.skeleton import build_skeleton
-from moe_infinity.offload.budget import Budget
+from moe_infinity.models.small import load_small
+from moe_infinity.offload.budget import Budget, DeviceBudget, Loans
+from moe_infinity.offload.device import Device, wants_gpu
 from moe_infinity.offload.memory import available_cores
 from moe_infinity.offload.pager import Group, Pager
 from moe_infinity.offload.source import CheckpointSource, Source
 from moe_infinity.offload.store import Store, store_path
+from moe_infinity.offload.tiers import TieredPager
 from moe_infinity.offload.trace import TraceBook
 
 log = logging.getLogger(__name__)
 
 _BUILDING = threading.Lock()  # transformers changes torch's default type while it builds a model
 _MEMORY_BOUND_TOKENS = 8  # up to so many tokens in a step, reading weights outlasts multiplying
-
-
-def _check_device(config: Config) -> None:
-    if config.gpu_index is not None:
-        why = (
-            "this release computes only on the CPU"
-            if torch.cuda.is_available()
-            else "torch finds no CUDA device"
-        )
-        raise ConfigError(f"device is {config.device!r}, but {why}; use 'cpu' or 'auto'")
 
 
 class LoadedModel:
@@ -61,10 +52,14 @@ class LoadedModel:
         user's cache folder, if that would shrink the weights and the disk has room."""
         self.checkpoint, self.config = checkpoint, config
         self.lock = threading.RLock()
-        _check_device(config)
-        self.ranks = ranks = Ranks(config.tensor_parallel_size)
+        on_gpu = wants_gpu(config)
+        self.ranks = ranks = Ranks(config.tensor_parallel_size, on_gpus=on_gpu)
         self.threads = config.num_threads or max(1, available_cores() // ranks.on_this_host)
-        self.kernels = native.best_kernels()
+        self.device = (
+            Device((config.gpu_index or 0) + ranks.index % ranks.on_this_host) if on_gpu else None
+        )
+        self.place = self.device.place if self.device else torch.device("cpu")
+        self.kernels: Kernels = self.device.kernels if self.device else native.best_kernels()
         self._seconds = {"memory": 0.0, "compute": 0.0}
         with ExitStack() as resources:
             resources.callback(ranks.close)
@@ -74,7 +69,7 @@ class LoadedModel:
                     checkpoint.name, checkpoint.folder, tensors, config.trust_remote_code
                 )
                 default_store = self._store_path() if prefer_store else None
-                self.plan = plan = Plan.of(skeleton, config, ranks, default_store)
+                self.plan = plan = Plan.of(skeleton, config, ranks, default_store, self.device)
                 plan.check()
                 self.module: PreTrainedModel = load_small(
                     skeleton, plan.inventory, checkpoint.folder
@@ -83,17 +78,21 @@ class LoadedModel:
             origin = resources.enter_context(contextlib.closing(CheckpointSource(checkpoint.files)))
             source = self._open_store(origin, resources) if plan.stored else origin
             self.pager = self._start_pager(source, resources)
-            self._attach(origin, source)
+            attach(self.module, plan, origin, source, self.pager, self.kernels, ranks, self.place)
             origin.reader.drop_cached_pages()
-            self.budget = Budget(plan.limit, self.pager.cache, plan.reserved)
+            self.host_budget = Budget(plan.limit, self.pager.levels[-1], plan.reserved)
+            self.budget: Loans = self.host_budget
+            if isinstance(self.pager, TieredPager):
+                self.pager.start(native.best_kernels())
+                self.budget = DeviceBudget(plan.device_shares(self.pager.cache.slot_size)[1])
             # Ranks decide alike only if they see the same room.
             self.budget.lendable = ranks.least(self.budget.lendable)
             self.budget.require(self.footprint.least_bytes(plan.context), "this model")
             self.pager.warm()
             self._finalizer = weakref.finalize(self, resources.pop_all().close)
         log.info(
-            "Loaded %s, for %d threads of the %s:\n%s", checkpoint.name, self.threads,
-            self.kernels.name, plan.describe(self.budget.fixed),
+            "Loaded %s on %s, with %d threads and the %s:\n%s", checkpoint.name, self.place,
+            self.threads, self.kernels.name, plan.describe(self.host_budget.fixed),
         )  # fmt: skip
 
     @classmethod
@@ -125,39 +124,21 @@ class LoadedModel:
             Group(x.items, True, x.first) if isinstance(x, Bank) else Group(x.items, False)
             for x in self.plan.paged
         ]
-        pager = Pager(
-            groups, source, self.plan.limit, traces, config.prefetch, self.footprint.top_k
-        )
+        arguments = groups, source, self.plan.limit, traces, config.prefetch, self.footprint.top_k
+        if self.device:
+            pager: Pager = TieredPager(
+                self.device, lambda slot: self.plan.device_shares(slot)[0], *arguments
+            )
+        else:
+            pager = Pager(*arguments)
         resources.callback(traces.save)
-        resources.callback(pager.cache.close)
+        resources.callback(pager.close)
         return pager
-
-    def _attach(self, origin: CheckpointSource, source: Source) -> None:
-        plan, kernels = self.plan, self.kernels
-        backings: dict[str, Projection] = {}
-        loaded = load_resident([layer.items for layer in plan.resident], source)
-        for linear, weights in zip(plan.resident, loaded, strict=True):
-            backings[linear.path] = Resident(kernels, weights)
-        for at, layer in enumerate(plan.paged):
-            if isinstance(layer, Linear):
-                backings[layer.path] = Streamed(kernels, self.pager, at)
-        for path, cut in plan.inventory.cuts.items():
-            outputs = len(self.module.get_parameter(f"{path}.weight"))
-            backings[path] = Sharded(backings[path], cut, self.ranks, outputs)
-        adapt_bloom(self.module, plan.inventory.cuts, self.ranks)
-        attach_dense(self.module, backings)
-        attach_dense(
-            self.module, {path: DiskTable(origin, t) for path, t in plan.inventory.tables.items()}
-        )
-        banks = {at: layer for at, layer in enumerate(plan.paged) if isinstance(layer, Bank)}
-        attach_experts(self.module, banks, self.pager, kernels, self.ranks)
-        if isinstance(kernels, native.NativeKernels):
-            fuse(self.module)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Hold the model, for one step or many, on this thread."""
-        with self.lock, torch.no_grad():
+        with self.lock, torch.no_grad(), self.device.current() if self.device else nullcontext():
             if not self._finalizer.alive:
                 raise StoppedError("the model is closed")
             before = torch.get_num_threads()
@@ -172,9 +153,8 @@ class LoadedModel:
     @contextlib.contextmanager
     def step(self, tokens: int, sequences: int) -> Iterator[None]:
         """Around one forward pass."""
-        cache = self.pager.cache
-        cache.begin_step(tokens, sequences)
-        start = time.perf_counter() - cache.stats.stall_seconds
+        self.pager.begin_step(tokens, sequences)
+        start = time.perf_counter() - self.pager.counts().stall_seconds
         try:
             with self.ranks.in_step():
                 yield
@@ -182,22 +162,23 @@ class LoadedModel:
             self.pager.take_routes(1)  # half a step's routing belongs to no trace
             raise
         kind = "memory" if tokens <= _MEMORY_BOUND_TOKENS else "compute"
-        self._seconds[kind] += time.perf_counter() - cache.stats.stall_seconds - start
+        self._seconds[kind] += time.perf_counter() - self.pager.counts().stall_seconds - start
 
     def stats(self) -> dict[str, Any]:
-        cache, budget = self.pager.cache, self.budget
-        counts = dataclasses.replace(cache.stats)
+        cache, budget = self.pager.levels[-1], self.host_budget
+        counts = dataclasses.replace(self.pager.counts())
         seconds = self._seconds | {"disk": counts.stall_seconds}
         return dataclasses.asdict(counts) | {
             "hit_rate": counts.hits / max(1, counts.hits + counts.misses),
             "bottleneck": max(seconds, key=seconds.__getitem__) if any(seconds.values()) else None,
             "kernels": self.kernels.name,
             "collective_seconds": self.ranks.seconds,
+            "device": self.pager.device_stats() if isinstance(self.pager, TieredPager) else None,
             "traces": len(self.pager.traces),
             "budget": {
                 "limit": budget.limit,
                 "fixed": budget.fixed,
-                "kv_and_activations": budget.lent,
+                "kv_and_activations": self.budget.lent,
                 "slots": min(cache.capacity, cache.most_slots),
                 "slot_size": cache.slot_size,
                 "experts": len(self.pager.layouts),

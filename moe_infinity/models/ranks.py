@@ -25,7 +25,7 @@ class RankError(StoppedError):
 
 
 class Ranks:
-    def __init__(self, size: int = 1) -> None:
+    def __init__(self, size: int = 1, *, on_gpus: bool = False) -> None:
         """Joins the process group that torchrun describes, unless the program already has."""
         self.size, self.index, self.on_this_host = size, 0, 1
         self.seconds = 0.0  # spent in collectives, waiting included
@@ -46,8 +46,16 @@ class Ranks:
         self.index = dist.get_rank()
         self.on_this_host = int(os.environ.get("LOCAL_WORLD_SIZE", size))
         self._groups = [
-            dist.new_group(backend="gloo", timeout=t) for t in (STEP_TIMEOUT, _IDLE_TIMEOUT)
+            dist.new_group(backend="nccl" if on_gpus else "gloo", timeout=STEP_TIMEOUT),
+            dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT),
         ]
+
+    def share_random_state(self, place: torch.device) -> None:
+        """So that all ranks draw the same tokens."""
+        if self.size > 1 and place.type == "cuda":
+            torch.cuda.set_rng_state(self.from_first(torch.cuda.get_rng_state(place)), place)
+        elif self.size > 1:
+            torch.set_rng_state(self.from_first(torch.get_rng_state()))
 
     def share(self, count: int) -> range:
         """This rank's part of so many things."""

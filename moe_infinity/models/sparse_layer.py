@@ -98,7 +98,7 @@ class SparseMoELayer(nn.Module):
         tokens = x.reshape(-1, self.hidden_size).float().cpu()
         shares, routes = self._route(gating_output.reshape(len(tokens), self.n_experts).cpu())
         with self._lock:
-            self._pager.cache.begin_step(len(tokens), 1)
+            self._pager.begin_step(len(tokens), 1)
             y = self._experts(tokens, routes, shares)
             self._pager.take_routes(1)
         return y.view(x.shape).to(x)

@@ -6,12 +6,21 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.utils._pytree import tree_all_only, tree_map_only
 
 from moe_infinity.errors import RequestError
 from moe_infinity.models.loaded import LoadedModel
 from moe_infinity.models.narrow_cache import NarrowLayer, narrow
 from moe_infinity.offload import trace
+
+
+def moved(values: Any, place: torch.device) -> Any:
+    """With every tensor in it on `place`; the same object if they all are."""
+    if tree_all_only(Tensor, lambda x: x.device == place, values):
+        return values
+    return tree_map_only(Tensor, lambda x: x.to(place), values)
 
 
 class StockCall:
@@ -25,10 +34,12 @@ class StockCall:
         self._prompt_length = 0  # of a prompt that comes in chunks
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = moved((args, kwargs), self._model.place)
         with self._watching():
             return self._model.module(*args, **kwargs)
 
     def generate(self, prompt: Tensor | None, **kwargs: Any) -> Any:
+        prompt, kwargs = moved((prompt, kwargs), self._model.place)
         if prompt is not None and not self._model.module.config.is_encoder_decoder:
             self._plan_prefill(prompt, kwargs)
         with self._watching():
@@ -91,7 +102,7 @@ class StockCall:
         rows, new = _shape(named, "decoder_" * model.module.config.is_encoder_decoder)
         cache = named.get("cache", named.get("past_key_values"))
         length = new + (int(cache.get_seq_length()) if cache is not None else 0)
-        if length == new:
+        if length == new and model.device is None:
             narrow(cache, footprint.kv_dtype)
         model.budget.lend(*self._needs(rows, new, length, cache, named.get("logits_to_keep", 0)))
         with model.step(rows * new, rows):

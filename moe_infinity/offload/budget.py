@@ -1,5 +1,8 @@
 """One memory limit, shared: whatever KV memory and activations are not using holds experts."""
 
+from dataclasses import dataclass
+from typing import Protocol
+
 from moe_infinity.errors import MemoryLimitError
 from moe_infinity.offload.cache import ExpertCache
 from moe_infinity.offload.memory import MIB, mib, resident_bytes, round_up, trim_heap
@@ -20,8 +23,43 @@ def too_small(limit: int, needed: int, what: str) -> MemoryLimitError:
     )
 
 
+class Loans(Protocol):
+    """Memory for KV and activations. There is one borrower at a time."""
+
+    lendable: int
+    lent: int
+
+    def require(self, size: int, what: str) -> None: ...
+
+    def lend(self, size: int, what: str = "this step") -> None: ...
+
+    def remeasure(self, in_use: int = 0) -> None: ...
+
+
+@dataclass
+class DeviceBudget:
+    """A share that is set aside: a GPU's memory cannot pass between a cache and KV in pieces."""
+
+    lendable: int
+    lent: int = 0
+
+    def require(self, size: int, what: str) -> None:
+        if size > self.lendable:
+            raise MemoryLimitError(
+                f"{what} needs {mib(size)} of the GPU's memory, and {mib(self.lendable)} are set "
+                "aside; raise device_memory_ratio, or set max_input_len and max_output_len"
+            )
+
+    def lend(self, size: int, what: str = "this step") -> None:
+        self.require(size, what)
+        self.lent = size
+
+    def remeasure(self, in_use: int = 0) -> None:
+        """Nothing else takes from this share."""
+
+
 class Budget:
-    """limit = fixed + lent + the cache's slots. There is one borrower at a time."""
+    """The host's: limit = fixed + lent + the cache's slots."""
 
     def __init__(self, limit: int, cache: ExpertCache, reserved: int) -> None:
         """`reserved` is memory that is not resident yet but may become so at any time."""

@@ -17,6 +17,8 @@ from moe_infinity.offload.source import Layout
 LOADERS = 4
 MOST_GUESSES_IN_FLIGHT = 2  # enough to keep a disk busy; more would only delay a demand
 
+Batches = Iterator[dict[int, Weights]]
+
 
 class Slots(Protocol):
     """The memory under a cache."""
@@ -84,6 +86,13 @@ class ExpertCache:
     def resident_bytes(self) -> int:
         return self._touched_slots * self.slot_size
 
+    def memory(self) -> Tensor:
+        """The bytes of all the slots that it has now."""
+        return self._slots.bytes[: self.capacity * self.slot_size]
+
+    def holds_or_loads(self, key: int) -> bool:
+        return key in self._cached or key in self._loading
+
     def begin_step(self, tokens: int, sequences: int) -> None:
         with self._lock:
             self._policy.begin_step(tokens, sequences)
@@ -96,14 +105,15 @@ class ExpertCache:
         with self._lock:
             self._policy.suggest(chances, steps)
 
-    def fetch(self, keys: Iterable[int]) -> "Fetch":
-        """Start loading what is missing. Use the result in a `with`."""
-        fetch = Fetch(self, set(keys))
+    def fetch(self, keys: Iterable[int], stats: CacheStats | None = None) -> "Fetch":
+        """Start loading what is missing. Use the result in a `with`. Its hits, misses and stalls
+        are counted in `stats`, if that is given."""
+        fetch = Fetch(self, set(keys), stats or self.stats)
         with self._lock:
             self._fetches.append(fetch)
             missing = sorted(key for key in fetch.held if key not in self._cached)
-            self.stats.hits += len(fetch.held) - len(missing)
-            self.stats.misses += len(missing)
+            fetch.stats.hits += len(fetch.held) - len(missing)
+            fetch.stats.misses += len(missing)
             if missing:
                 self._demands.extend(missing)
                 self._work.notify(len(missing))
@@ -125,7 +135,7 @@ class ExpertCache:
                     raise fetch.failure or StoppedError("the model is closed")
                 start = time.perf_counter()
                 self._progress.wait()
-                self.stats.stall_seconds += time.perf_counter() - start
+                fetch.stats.stall_seconds += time.perf_counter() - start
             if fetch in self._fetches:
                 self._fetches.remove(fetch)
             return {}
@@ -174,11 +184,7 @@ class ExpertCache:
         pinned = self._pinned()
         for queue in (self._demands, self._guesses, self._warming):
             guess = queue is not self._demands
-            while queue and (
-                queue[0] in self._cached
-                or queue[0] in self._loading
-                or not (guess or queue[0] in pinned)
-            ):
+            while queue and (self.holds_or_loads(queue[0]) or not (guess or queue[0] in pinned)):
                 queue.popleft()
             if not queue:
                 continue
@@ -283,14 +289,14 @@ class Fetch:
     """Gives each key once, in batches as they are ready. A batch's weights are valid until the next
     is asked for."""
 
-    def __init__(self, cache: ExpertCache, keys: set[int]) -> None:
-        self._cache, self.held = cache, keys
+    def __init__(self, cache: ExpertCache, keys: set[int], stats: CacheStats) -> None:
+        self._cache, self.held, self.stats = cache, keys, stats
         self.failure: Exception | None = None
 
-    def __enter__(self) -> Iterator[dict[int, Weights]]:
+    def __enter__(self) -> Batches:
         return self._batches()
 
-    def _batches(self) -> Iterator[dict[int, Weights]]:
+    def _batches(self) -> Batches:
         batch: dict[int, Weights] = {}
         while len(batch) < len(self.held) and (batch := self._cache._next_batch(self, batch)):
             yield batch

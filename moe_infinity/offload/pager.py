@@ -1,13 +1,14 @@
 """What a model's layers talk to: it ties the cache to its policy, the lookahead and the traces."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from moe_infinity.offload.cache import ExpertCache, Fetch
+from moe_infinity.offload.cache import Batches, CacheStats, ExpertCache
 from moe_infinity.offload.memory import Arena
 from moe_infinity.offload.policy import ActivationPolicy
 from moe_infinity.offload.prefetch import Lookahead
@@ -50,6 +51,7 @@ class Pager:
             lambda key, buffer: source.read(items[key], buffer),
             ActivationPolicy(self.layer_of),
         )
+        self.levels = [self.cache]  # the nearest to the arithmetic first
         routed = [layer for layer, group in enumerate(groups) if group.routed]
         self._trace_row = {layer: row for row, layer in enumerate(routed)}
         self._trace_width = traces.blank().shape[-1]
@@ -66,8 +68,12 @@ class Pager:
     def wants_guesses(self) -> bool:
         return self._prefetch and len(self.cache.present) < len(self.layouts)
 
-    def fetch(self, layer: int, counts: Mapping[int, int], tokens: int) -> Fetch:
-        """The keys of `counts`, which says how many of the step's `tokens` need each."""
+    def begin_step(self, tokens: int, sequences: int) -> None:
+        for cache in self.levels:
+            cache.begin_step(tokens, sequences)
+
+    def note(self, layer: int, counts: Mapping[int, int], tokens: int) -> None:
+        """Before a fetch: how many of the step's `tokens` need each key."""
         self.cache.observe(layer, counts, tokens)
         if layer in self._trace_row:
             self._lookahead.score(layer, counts)
@@ -75,7 +81,9 @@ class Pager:
         if self._previous is not None:
             self._successor[self._previous] = layer
         self._previous = layer
-        return self.cache.fetch(counts)
+
+    def fetch(self, keys: Iterable[int]) -> AbstractContextManager[Batches]:
+        return self.cache.fetch(keys)
 
     def guess(self, layer: int, ranked: Sequence[Sequence[int]]) -> None:
         """Each token's likely experts at a layer that is still to come, best first."""
@@ -88,7 +96,10 @@ class Pager:
             layer = self._successor[layer]
             if layer not in self._trace_row:
                 certain += self.keys[layer][: _DENSE_AHEAD - len(certain)]
-        self.cache.expect([*certain, *self._guessed][: self.cache.capacity // 2])
+        self._expect([*certain, *self._guessed])
+
+    def _expect(self, keys: Sequence[int]) -> None:
+        self.cache.expect(keys[: self.cache.capacity // 2])
 
     def note_routes(self, layer: int, routes: list[list[int]]) -> None:
         """Each token's experts, for `take_routes`."""
@@ -111,9 +122,11 @@ class Pager:
         usual = self.traces.usual()
         if usual is not None:
             chances = self._chances(usual)
-            self.cache.suggest(chances.tolist(), PREDICTION_STEPS)
-            best = np.argsort(-chances)[: min(self.cache.capacity, np.count_nonzero(chances))]
-            self.cache.warm(np.sort(best).tolist())
+            best = np.argsort(-chances)[: np.count_nonzero(chances)]
+            for cache in self.levels:
+                cache.suggest(chances.tolist(), PREDICTION_STEPS)
+                cache.warm(np.sort(best[: cache.capacity]).tolist())
+                best = best[cache.capacity :]
 
     def foresee(self, trace: Trace, sequences: int) -> None:
         """Tell the policy what followed prompts that were routed like this one."""
@@ -131,3 +144,9 @@ class Pager:
                 shares[row, keys.start - self.offsets[layer] :][: len(keys)] * self._top_k
             )
         return chances
+
+    def counts(self) -> CacheStats:
+        return self.cache.stats
+
+    def close(self) -> None:
+        self.cache.close()

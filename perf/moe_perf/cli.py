@@ -55,6 +55,9 @@ def compare(
     limits: Annotated[str, typer.Option(help="Sizes, or `resident`.")] = "1536MiB,resident",
     workloads: Annotated[str, typer.Option(help=f"Of: {', '.join(WORKLOADS)}.")] = "decode",
     threads: int | None = None,
+    gpu_memory: Annotated[
+        str | None, typer.Option(help="So much of a GPU, for ours and accelerate. Default: none.")
+    ] = None,
     output: Output = Path("results"),
 ) -> None:
     """Tokens/s beside other systems, on the same weights and under the same memory limits."""
@@ -65,7 +68,11 @@ def compare(
         None if text == "resident" else Config.parse(memory_limit=text).memory_limit
         for text in _split(limits)
     ]
-    bench = Bench(locate(model), threads or available_cores())
+    bench = Bench(
+        locate(model),
+        threads or available_cores(),
+        Config.parse(memory_limit=gpu_memory).memory_limit,
+    )
     for name in names:
         bench.prepare(name)
     machine = {

@@ -19,6 +19,7 @@ from moe_infinity.checkpoint.locate import Checkpoint
 from moe_infinity.config import Config, cache_folder, default_stores
 from moe_infinity.errors import ConfigError
 from moe_infinity.models.loaded import LoadedModel
+from moe_infinity.offload.device import Device, wants_gpu
 from moe_infinity.offload.reader import advise
 from moe_perf import llama_build
 from moe_perf.cgroup import memory_cgroup
@@ -86,14 +87,18 @@ def drop_page_cache(files: Iterable[Path]) -> None:
 
 
 class Bench:
-    def __init__(self, checkpoint: Checkpoint, threads: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, threads: int, gpu_memory: int | None = None) -> None:
+        self._device: dict[str, Any] = {"device": "cpu"}
+        if gpu_memory and wants_gpu(Config(device="cuda")):
+            ratio = min(1, gpu_memory / Device(0).free_bytes())
+            self._device = {"device": "cuda", "device_memory_ratio": ratio}
         self.checkpoint, self.threads = checkpoint, threads
         self._tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder)
         self._stores = default_stores()
         self._prepared: dict[str, Path] = {}
 
     def options(self, name: str) -> dict[str, Any]:
-        return {"offload_path": str(self._stores), "device": "cpu"} | CONTENDERS[name].options
+        return {"offload_path": str(self._stores)} | self._device | CONTENDERS[name].options
 
     def prepare(self, name: str) -> Path:
         """Build what a system reads, outside any measurement. Returns what to give it."""

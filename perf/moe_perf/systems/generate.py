@@ -31,6 +31,7 @@ class Transformers:
 
     def __init__(self, setup: Setup) -> None:
         torch.set_num_threads(setup.threads)
+        self._place = "cpu"
         self._model = self._load(setup)
 
     def _load(self, setup: Setup) -> Any:
@@ -42,8 +43,8 @@ class Transformers:
         mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
         clock, start = _Clock(), time.perf_counter()
         self._model.generate(
-            ids, attention_mask=mask, max_new_tokens=new_tokens, min_new_tokens=new_tokens,
-            do_sample=False, streamer=clock,
+            ids.to(self._place), attention_mask=mask.to(self._place), max_new_tokens=new_tokens,
+            min_new_tokens=new_tokens, do_sample=False, streamer=clock,
         )  # fmt: skip
         return [at - start for at in clock.times[1:]]
 
@@ -57,8 +58,11 @@ class Accelerate(Transformers):
     def _load(self, setup: Setup) -> Any:
         limit = setup.limit or psutil.virtual_memory().available
         room = limit - psutil.Process().memory_info().rss - _ACCELERATE_HEADROOM
+        memory: dict[int | str, int] = {"cpu": room}
+        if ratio := setup.options.get("device_memory_ratio"):
+            memory[0], self._place = int(ratio * torch.cuda.mem_get_info()[0]), "cuda"
         return AutoModelForCausalLM.from_pretrained(
-            setup.weights, device_map="auto", max_memory={"cpu": room}, offload_folder=setup.scratch
+            setup.weights, device_map="auto", max_memory=memory, offload_folder=setup.scratch
         )
 
 

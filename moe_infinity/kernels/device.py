@@ -1,0 +1,104 @@
+"""The binding to the GPU's programs. Nothing here waits for the device."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_infinity.kernels import programs
+from moe_infinity.kernels.matrix import Placed, Weights, ceil_div
+from moe_infinity.kernels.native import floats, require
+from moe_infinity.kernels.paged import Decoding, Pages
+from moe_infinity.kernels.reference import Kernels
+
+_TILE = 64
+
+
+class Job(NamedTuple):
+    """One matrix's share of a launch. programs.py reads the fields by their place."""
+
+    first_token: int
+    tokens: int
+    first_output: int
+    rows: int
+    cols: int
+    scale_rows: int
+    scale_cols: int
+    zero_offset: int
+    size: int
+    data: int  # this and the rest: bytes from the launch's base
+    scales: int = 0
+    zeros: int = 0
+    row_groups: int = 0
+
+
+class Variant(NamedTuple):
+    """What a program is compiled for. Matrices that agree in it share a launch."""
+
+    encoding: int
+    transposed: bool
+    scale_type: int
+    reordered: bool
+    aligned: bool
+
+    @classmethod
+    def of(cls, placed: Placed, start: int) -> "Variant":
+        m, aligned = placed.matrix, all((start + at) % 4 == 0 for at in placed.offsets)
+        return cls(
+            m.encoding.value, m.transposed, m.scale_type.value, len(placed.sizes) == 4, aligned
+        )
+
+
+class DeviceKernels(Kernels):
+    name = "Triton-language kernels"
+
+    def linear(self, x: Tensor, weights: Weights, bias: Tensor | None = None) -> Tensor:
+        rows = x.reshape(-1, x.shape[-1])
+        y = self.grouped(rows, [weights], [len(rows)]).view(*x.shape[:-1], weights.outputs)
+        return y if bias is None else y.add_(bias)
+
+    def grouped(self, x: Tensor, weights: Sequence[Weights], counts: Sequence[int]) -> Tensor:
+        """The weights' buffers are all views of one tensor."""
+        x, base, width = floats(x), weights[0].buffer, weights[0].outputs
+        require(x.shape == (sum(counts), weights[0].inputs), "as many inputs as the matrix has")
+        launches: dict[Variant, list[Job]] = defaultdict(list)
+        for each, count, end in zip(weights, counts, itertools.accumulate(counts), strict=True):
+            require((each.inputs, each.outputs) == (x.shape[1], width), "experts of one shape")
+            start, column = int(each.buffer.storage_offset()), 0
+            for placed in each.placed:
+                m = placed.matrix
+                shape = m.rows, m.cols, m.scale_rows, m.scale_cols, m.zero_offset, placed.sizes[0]
+                parts = (start + at - int(base.storage_offset()) for at in placed.offsets)
+                launches[Variant.of(placed, start)].append(
+                    Job(end - count, count, column, *shape, *parts)
+                )
+                column += m.outputs
+        y, tokens = x.new_empty(len(x), width), 16 if max(counts) <= 32 else 64
+        for variant, jobs in launches.items() if len(x) else ():
+            widest = max(job.cols if variant.transposed else job.rows for job in jobs)
+            grid = ceil_div(widest, _TILE), ceil_div(max(counts), tokens), len(jobs)
+            table = torch.tensor(jobs).to(x.device, non_blocking=True)
+            programs.multiply[grid](x, y, base, table, x.shape[1], width, *variant, tokens, _TILE)
+        return y
+
+    def attend(
+        self, query: Tensor, keys: Pages, values: Pages, decoding: Decoding, scale: float,
+        window: int = 0, sinks: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
+        """As `paged.attend`."""
+        (sequences, most_pages), heads = decoding.tables.shape, query.shape[1]
+        query = floats(query[0, :, :sequences].transpose(0, 1))
+        require(query.shape == (sequences, heads, keys.width), "a query for each sequence")
+        require(keys.tensor.stride(0) == values.tensor.stride(0), "keys and values in one page")
+        out = query.new_empty(1, sequences, heads, values.width)
+        programs.attend[sequences, heads](
+            query, keys.tensor, values.tensor, decoding.tables, decoding.lengths,
+            query.new_full((heads,), -torch.inf) if sinks is None else floats(sinks), out,
+            most_pages, keys.tensor.stride(0), window, scale, heads // keys.heads, keys.width,
+            values.width, 1 << (max(keys.width, values.width) - 1).bit_length(),
+            keys.tensor.shape[2],
+        )  # fmt: skip
+        return out

@@ -1,0 +1,192 @@
+"""What runs on a GPU, in OpenAI's Triton language. device.py launches it.
+
+Like the C core, it widens weights to float32 in registers. decode.py defines the encodings.
+"""
+
+import triton
+import triton.language as tl
+
+from moe_infinity.kernels.matrix import Encoding
+
+F32, BF16, F16, PACKED, INT8, INT4, FP8, MXFP4, GPTQ, E8M0 = (
+    tl.constexpr(e.value) for e in Encoding
+)
+JOB_FIELDS = tl.constexpr(13)
+
+
+@triton.jit
+def _bits(
+    p: tl.tensor, i: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr, ALIGNED: tl.constexpr
+) -> tl.tensor:
+    """Elements of SIZE bytes, as int32. A checkpoint promises no alignment, and a GPU needs it."""
+    if ALIGNED and SIZE == 4:
+        bits = tl.load(p.to(tl.pointer_type(tl.int32)) + i, mask, 0)
+    elif ALIGNED and SIZE == 2:
+        bits = tl.load(p.to(tl.pointer_type(tl.uint16)) + i, mask, 0).to(tl.int32)
+    else:
+        bits = tl.load(p + i * SIZE, mask, 0).to(tl.int32)
+        for at in tl.static_range(1, SIZE):
+            bits |= tl.load(p + i * SIZE + at, mask, 0).to(tl.int32) << 8 * at
+    return bits
+
+
+@triton.jit
+def _byte(p: tl.tensor, i: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return _bits(p, i, mask, 1, False)
+
+
+@triton.jit
+def _nibble(p: tl.tensor, i: tl.tensor, high: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return _byte(p, i, mask) >> (high * 4).to(tl.int32) & 15
+
+
+@triton.jit
+def _half(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def _floats(
+    p: tl.tensor, i: tl.tensor, mask: tl.tensor, TYPE: tl.constexpr, ALIGNED: tl.constexpr
+) -> tl.tensor:
+    if TYPE == F32:
+        values = _bits(p, i, mask, 4, ALIGNED).to(tl.float32, bitcast=True)
+    elif TYPE == BF16:
+        values = (_bits(p, i, mask, 2, ALIGNED) << 16).to(tl.float32, bitcast=True)
+    elif TYPE == F16:
+        values = _half(_bits(p, i, mask, 2, ALIGNED))
+    else:
+        values = tl.maximum(_byte(p, i, mask) << 23, 1 << 22).to(tl.float32, bitcast=True)
+    return values
+
+
+@triton.jit
+def _unpack(
+    data: tl.tensor, size: tl.tensor, rows: tl.tensor, cols: tl.tensor, row: tl.tensor,
+    col: tl.tensor, passed: tl.tensor, ALIGNED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """A tile of a packed matrix. `passed` counts each row's exceptions that lie before it."""
+    mask, i = (row < rows) & (col < cols), col % 64
+    block = row * (cols // 64 * 96) + col // 64 * 96
+    place = i // 4 % 4 * 16 + i // 32 * 8 + i % 4 * 2 + i // 16 % 2
+    table = rows * cols // 2 * 3
+    high = _byte(data + table, _nibble(data, block + 64 + place % 32, place // 32, mask), mask)
+
+    starts, listed = data + table + 16, table + 16 + 4 * (tl.cdiv(rows, 4) + 1)
+    first = tl.maximum(_bits(starts, row // 4, row < rows, 4, ALIGNED), 0)
+    end = tl.minimum(_bits(starts, row // 4 + 1, row < rows, 4, ALIGNED), (size - listed) // 4)
+    last_col, more = tl.max(col), 1
+    while more > 0:
+        entry = _bits(data + listed, first + passed, first + passed < end, 4, ALIGNED)
+        column = entry >> 10 & 0x3FFFFF
+        due = (first + passed < end) & (column <= last_col)
+        high = tl.where(due & (entry >> 8 & 3 == row % 4) & (column == col), entry & 255, high)
+        passed += due.to(tl.int32)
+        more = tl.max(due.to(tl.int32))
+    bits = high << 24 | _byte(data, block + place, mask) << 16
+    return bits.to(tl.float32, bitcast=True), passed
+
+
+@triton.jit
+def _decode(
+    base: tl.tensor, job: tl.tensor, rows: tl.tensor, cols: tl.tensor, row: tl.tensor,
+    col: tl.tensor, ENCODING: tl.constexpr, SCALE_TYPE: tl.constexpr, REORDERED: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """A tile of any other matrix."""
+    scale_rows, scale_cols = tl.load(job + 5), tl.load(job + 6)
+    data, scales = base + tl.load(job + 9), base + tl.load(job + 10)
+    mask, i = (row < rows) & (col < cols), row * cols + col
+    if ENCODING == INT8:
+        w = (_byte(data, i, mask) << 24 >> 24) * _floats(scales, i // 32, mask, BF16, ALIGNED)
+    elif ENCODING == INT4:
+        level = _nibble(data, i // 64 * 32 + i % 32, i // 32 % 2, mask) << 28 >> 28
+        w = level * _floats(scales, i // 32, mask, BF16, ALIGNED)
+    elif ENCODING == FP8:  # float16 with bits left out, but for the exponent's bias; FP4 too
+        b, at = (
+            _byte(data, i, mask),
+            row // scale_rows * tl.cdiv(cols, scale_cols) + col // scale_cols,
+        )
+        w = _half((b & 128) << 8 | (b & 127) << 7) * 256.0
+        w *= _floats(scales, at, mask, SCALE_TYPE, ALIGNED)
+    elif ENCODING == MXFP4:
+        b = _nibble(data, i // 2, i % 2, mask)
+        w = _half((b & 8) << 12 | (b & 7) << 9) * 16384.0
+        w *= _floats(scales, i // 32, mask, E8M0, ALIGNED)
+    elif ENCODING == GPTQ:
+        group = row // scale_rows
+        if REORDERED:
+            group = _bits(base + tl.load(job + 12), row, row < rows, 4, ALIGNED).to(tl.int64)
+        at = tl.minimum(tl.maximum(group, 0), tl.cdiv(rows, scale_rows) - 1) * cols + col
+        level = _nibble(data, 4 * (row // 8 * cols + col) + row % 8 // 2, row % 2, mask)
+        zero = (_nibble(base + tl.load(job + 11), at // 2, at % 2, mask) + tl.load(job + 7)) & 15
+        w = (level - zero).to(tl.float32) * _floats(scales, at, mask, SCALE_TYPE, ALIGNED)
+    else:
+        w = _floats(data, i, mask, ENCODING, ALIGNED)
+    return w
+
+
+@triton.jit
+def multiply(
+    x: tl.tensor, y: tl.tensor, base: tl.tensor, jobs: tl.tensor, inputs: tl.tensor,
+    width: tl.tensor, ENCODING: tl.constexpr, TRANSPOSED: tl.constexpr, SCALE_TYPE: tl.constexpr,
+    REORDERED: tl.constexpr, ALIGNED: tl.constexpr, TOKENS: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """A grouped GEMM, on a grid of [outputs / TILE, tokens / TOKENS, jobs]. A job multiplies some
+    rows of x[T, inputs] by one matrix, into y[T, width]: see `Job` in device.py."""
+    job = jobs + tl.program_id(2) * JOB_FIELDS
+    count, rows, cols = tl.load(job + 1), tl.load(job + 3), tl.load(job + 4)
+    outputs = cols if TRANSPOSED else rows
+    if (tl.program_id(0) * TILE < outputs) & (tl.program_id(1) * TOKENS < count):
+        n = (tl.program_id(0) * TILE + tl.arange(0, TILE))[None, :]
+        t = (tl.program_id(1) * TOKENS + tl.arange(0, TOKENS))[:, None]
+        token, total = tl.load(job) + t, tl.zeros((TOKENS, TILE), tl.float32)
+        passed = tl.zeros((1, TILE), tl.int32)
+        for start in range(0, inputs, TILE):
+            k = start + tl.arange(0, TILE)
+            row, col = (k[:, None], n) if TRANSPOSED else (n, k[:, None])
+            data, size = base + tl.load(job + 9), tl.load(job + 8)
+            if ENCODING != PACKED:
+                w = _decode(
+                    base, job, rows, cols, row, col, ENCODING, SCALE_TYPE, REORDERED, ALIGNED
+                )
+            elif TRANSPOSED:
+                w, _ = _unpack(data, size, rows, cols, row, col, tl.zeros_like(row), ALIGNED)
+            else:
+                w, passed = _unpack(data, size, rows, cols, row, col, passed, ALIGNED)
+            inside = (t < count) & (k[None, :] < inputs)
+            tile = tl.load(x + token * inputs + k[None, :], inside, 0.0)
+            total = tl.dot(tile, w, total, input_precision="ieee")
+        tl.store(y + token * width + tl.load(job + 2) + n, total, (t < count) & (n < outputs))
+
+
+@triton.jit
+def attend(
+    query: tl.tensor, keys: tl.tensor, values: tl.tensor, tables: tl.tensor, lengths: tl.tensor,
+    sinks: tl.tensor, out: tl.tensor, most_pages: tl.tensor, page_stride: tl.tensor,
+    window: tl.tensor, scale: tl.tensor, GROUP: tl.constexpr, KEY: tl.constexpr,
+    VALUE: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr,
+) -> None:  # fmt: skip
+    """One new token's attention over its sequence's pages, on a grid of [S, heads]. GROUP query
+    heads share a head of keys, KEY wide, and of values. WIDTH is a power of two that holds both."""
+    sequence, head = tl.program_id(0), tl.program_id(1)
+    own, d, slot = sequence * tl.num_programs(1) + head, tl.arange(0, WIDTH), tl.arange(0, PAGE)
+    q = tl.load(query + own * KEY + d, d < KEY, 0.0) * scale
+    length = tl.load(lengths + sequence).to(tl.int32)
+    begin = tl.where(window > 0, tl.maximum(length - window, 0), 0)
+    top = tl.load(sinks + head)
+    weight, total = tl.where(top > -float("inf"), 1.0, 0.0), tl.zeros((WIDTH,), tl.float32)
+    for page in range(begin // PAGE, tl.cdiv(length, PAGE)):
+        at = tl.load(tables + sequence * most_pages + page) * page_stride
+        seen = (page * PAGE + slot >= begin) & (page * PAGE + slot < length)
+        row = (head // GROUP * PAGE + slot)[:, None]
+        k = tl.load(keys + at + row * KEY + d[None, :], seen[:, None] & (d < KEY)[None, :], 0.0)
+        v = tl.load(
+            values + at + row * VALUE + d[None, :], seen[:, None] & (d < VALUE)[None, :], 0.0
+        )
+        scores = tl.where(seen, tl.sum(k.to(tl.float32) * q[None, :], 1), -float("inf"))
+        higher = tl.maximum(top, tl.max(scores))
+        shares, kept = tl.exp(scores - higher), tl.exp(top - higher)
+        total = total * kept + tl.sum(shares[:, None] * v.to(tl.float32), 0)
+        weight, top = weight * kept + tl.sum(shares), higher
+    tl.store(out + own * VALUE + d, total / weight, d < VALUE)

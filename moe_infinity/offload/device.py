@@ -1,0 +1,74 @@
+"""All that is said to CUDA. Tests put a stand-in with the same methods in its place."""
+
+import importlib.util
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from moe_infinity.config import Config
+from moe_infinity.errors import ConfigError
+
+
+class Fence(Protocol):
+    """A point in one of the device's queues."""
+
+    def synchronize(self) -> None:
+        """Wait until all that was queued before it is done."""
+
+
+def wants_gpu(config: Config) -> bool:
+    if config.device == "cpu":
+        return False
+    if not torch.cuda.is_available():
+        lack = "torch finds no CUDA device"
+    elif importlib.util.find_spec("triton") is None:
+        lack = "the `triton` package, which compiles the GPU's kernels, is not installed"
+    else:
+        return True
+    if config.device == "auto":
+        return False
+    raise ConfigError(f"device is {config.device!r}, but {lack}; use 'cpu' or 'auto'")
+
+
+class Device:
+    """Kernels queue on the current stream, and copies on a side stream."""
+
+    runtime_bytes = 1 << 30  # of host memory, for what CUDA and the compiler load on first use
+
+    def __init__(self, index: int) -> None:
+        from moe_infinity.kernels.device import DeviceKernels  # only GPU users have its compiler
+
+        if index >= (count := torch.cuda.device_count()):
+            raise ConfigError(f"there is no cuda:{index}: torch finds {count} CUDA devices")
+        self.place, self.kernels = torch.device("cuda", index), DeviceKernels()
+        self._copies = torch.cuda.Stream(self.place)
+
+    def current(self) -> AbstractContextManager[Any]:
+        """Within it, kernels are launched on this device."""
+        return torch.cuda.device(self.place)
+
+    def free_bytes(self) -> int:
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(self.place)[0]
+
+    def pin(self, host: Tensor) -> None:
+        """In place, as torch's pinned allocator rounds sizes up to a power of two."""
+        torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(host.data_ptr(), len(host), 0))
+
+    def unpin(self, host: Tensor) -> None:
+        torch.cuda.check_error(torch.cuda.cudart().cudaHostUnregister(host.data_ptr()))
+
+    def fence(self) -> Fence:
+        """After the kernels that have been launched so far."""
+        event: Fence = torch.cuda.current_stream(self.place).record_event()
+        return event
+
+    def copy(self, source: Tensor, target: Tensor, after: Any) -> Fence:
+        """Start a copy from pinned memory, once the fence `after` is passed."""
+        with torch.cuda.stream(self._copies):
+            self._copies.wait_event(after)
+            target.copy_(source, non_blocking=True)
+            event: Fence = self._copies.record_event(torch.cuda.Event(blocking=True))
+        return event

@@ -1,0 +1,28 @@
+"""Copy an expert to the device, or compute it where it lies? Plain numbers, like the policy."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Speeds:
+    """Seconds for one expert. The device's own arithmetic is small beside any of them."""
+
+    copy: float
+    first_row: float  # on the CPU, which reads the weights for it
+    further_row: float
+
+
+def keep_on_host(rows: Mapping[int, int], speeds: Speeds) -> list[int]:
+    """Of the experts that the device lacks, each with its number of rows, those for the CPU.
+
+    The link and the CPU work side by side, so the later of the two should finish as early as it
+    can. A copy takes as long for any expert, so the CPU gets those with the fewest rows.
+    """
+    kept, computing = list[int](), 0.0
+    for key in sorted(rows, key=rows.__getitem__):
+        computing += speeds.first_row + (rows[key] - 1) * speeds.further_row
+        if computing >= (len(rows) - len(kept)) * speeds.copy:
+            break
+        kept.append(key)
+    return kept

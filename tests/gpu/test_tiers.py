@@ -1,0 +1,205 @@
+"""Disk, host and device together give transformers' output: on the stand-in, and on a GPU."""
+
+import errno
+import itertools
+import os
+
+import pytest
+import stand_in
+import torch
+
+from harness import GRANITE, PROMPTS, Job, assert_close, engine_for, greedy, wait_for
+from moe_infinity import MoE, MoEError
+from moe_infinity.models import loaded
+from moe_infinity.models.plan import Plan
+from moe_infinity.offload import tiers
+from moe_infinity.offload.budget import Budget
+from moe_infinity.offload.split import Speeds, keep_on_host
+from tiny import load_stock, save_tiny
+
+IDS = torch.tensor(PROMPTS[:1])
+SPEEDS = {"copy all": Speeds(0, 1, 1), "copy none": Speeds(1, 0, 0), "split": Speeds(1, 1, 0.2)}
+
+
+@pytest.fixture
+def fake(monkeypatch):
+    device = stand_in.StandIn()
+    monkeypatch.setattr(loaded, "wants_gpu", lambda _: True)
+    monkeypatch.setattr(loaded, "Device", lambda _: device)
+    yield device
+    assert (device.faults, device.pinned) == ([], None)
+
+
+@pytest.fixture(params=["stand-in", pytest.param("cuda", marks=pytest.mark.gpu)])
+def place(request):
+    return (
+        request.getfixturevalue("fake").place
+        if request.param == "stand-in"
+        else torch.device("cuda", 0)
+    )
+
+
+@pytest.fixture
+def cramp(monkeypatch):
+    """Sets the slots of the device and of the host, and what the speeds are measured as."""
+
+    def cramp(device_slots=3, host_slots=2, speeds="split"):
+        monkeypatch.setattr(Plan, "device_shares", lambda _, slot: (device_slots * slot, 32 << 20))
+        monkeypatch.setattr(Budget, "_resize", lambda budget: budget._cache.resize(host_slots))
+        monkeypatch.setattr(tiers.TieredPager, "_measure", lambda *_: SPEEDS[speeds])
+
+    return cramp
+
+
+def assert_no_slot_is_held(model):
+    for cache in model.pager.levels:
+        wait_for(lambda cache=cache: cache.census()["pinned"] + cache.census()["loading"] == 0)
+        assert sum(cache.census().values()) == cache.capacity
+
+
+@pytest.mark.parametrize("speeds", SPEEDS)
+@pytest.mark.parametrize("slots", [(1, 1), (3, 2), (12, 40)], ids=str)
+def test_any_split_at_any_cache_size(place, cramp, checkpoint, stock, slots, speeds):
+    cramp(*slots, speeds)
+    with MoE(checkpoint) as model:
+        assert_close(model(IDS).logits, stock(IDS).logits)
+        assert greedy(model, PROMPTS[0]) == greedy(stock, PROMPTS[0])
+        assert_no_slot_is_held(model._model)
+        stats = model.stats()
+    device = stats["device"]
+    assert (device["computed_on_host"] > 0) == (speeds != "copy all")
+    needed = device["hits"] + device["copied_on_demand"] + device["computed_on_host"]
+    assert stats["hits"] + stats["misses"] == needed
+    if slots == (12, 40):
+        assert min(device["copied_ahead"], device["hits"]) > 0
+
+
+FAMILIES = "granitemoe qwen2_moe qwen3_next deepseek_v3 gpt_oss llama4_text dbrx"
+FAMILIES += " switch_transformers llama bloom gpt2 t5"
+
+
+@pytest.mark.parametrize("family", FAMILIES.split())
+def test_families_in_the_engine(place, cramp, tmp_path, family):
+    cramp()
+    stock = load_stock(save_tiny(tmp_path, family))
+    with engine_for(tmp_path) as engine:
+        assert Job(engine, *PROMPTS, max_tokens=4).answers() == [
+            greedy(stock, p, 4) for p in PROMPTS
+        ]
+        flat = family in ("granitemoe", "qwen2_moe", "deepseek_v3", "gpt_oss", "llama", "gpt2")
+        assert engine.batching == "continuous batching" or not flat
+
+
+def test_ids_on_either_device(place, checkpoint, stock):
+    options = {"max_new_tokens": 4, "num_beams": 2, "attention_mask": torch.ones_like(IDS)}
+    with MoE(checkpoint) as model:
+        assert min(vars(model._model.pager.speeds).values()) >= 0 < model._model.pager.speeds.copy
+        for ids in (IDS, IDS.to(place)):
+            output = model.generate(ids, **options)
+            assert output.device == model(ids).logits.device == ids.device
+            assert output.tolist() == stock.generate(IDS, **options).tolist()
+
+
+@pytest.mark.parametrize("quantize", [None, "int4"])
+def test_a_store(place, cramp, packable, tmp_path, quantize, monkeypatch):
+    cramp()
+    config = {"offload_path": tmp_path, "quantize": quantize, "dtype": "float32"}
+    with MoE(packable, config) as model:
+        ours = model(IDS).logits
+    monkeypatch.undo()
+    with MoE(packable, config | {"device": "cpu"}) as model:
+        assert_close(ours, model(IDS).logits)
+
+
+def test_dense_weights_stream_when_the_device_is_small(fake, tmp_path):
+    stock = load_stock(save_tiny(tmp_path, "llama", hidden_size=256, intermediate_size=1024))
+    fake.size = 1 << 20
+    with pytest.raises(MoEError, match="more of the GPU's memory; raise device_memory_ratio"):
+        MoE(tmp_path)
+    fake.size = 16 << 20
+    with MoE(tmp_path) as model:
+        assert greedy(model, PROMPTS[1], 3) == greedy(stock, PROMPTS[1], 3)
+        plan, cache = model._model.plan, model._model.pager.cache
+        assert 0 < cache.capacity < plan.pieces
+        assert (
+            plan.dense_bytes + len(cache.memory()) + 2 * model._model.budget.lendable
+            <= 0.9 * fake.size
+        )
+        with pytest.raises(MoEError, match="of the GPU's memory"):
+            model(IDS.repeat(64, 20))
+
+
+def test_the_host_does_not_wait_for_each_expert(fake, cramp, checkpoint):
+    cramp(32, 32, "copy all")
+    with MoE(checkpoint, {"prefetch": False}) as model:
+        counts = []
+        for ids in (IDS[:, :2], IDS):  # at most 4 experts a layer, and nearly all 8
+            stand_in.waits.clear()
+            model(ids.to(fake.place))
+            counts.append(len(stand_in.waits))
+        assert len(fake.pinned) == 32 * model.stats()["budget"]["slot_size"]
+    assert counts[0] == counts[1] > 0
+
+
+def test_the_stand_in_notices_a_missing_fence(fake, cramp, checkpoint, monkeypatch):
+    cramp(speeds="copy all")
+    monkeypatch.setattr(fake, "fence", lambda: -1)
+    with MoE(checkpoint) as model:
+        model(IDS)
+    assert set(fake.faults) == {"a slot was reused under a kernel"}
+    fake.faults.clear()
+
+
+@pytest.mark.parametrize("speeds", SPEEDS)
+def test_a_read_error_crosses_both_tiers(place, cramp, checkpoint, stock, monkeypatch, speeds):
+    def broken(*_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    cramp(speeds=speeds)
+    with MoE(checkpoint) as model:
+        with monkeypatch.context() as patch:
+            patch.setattr("moe_infinity.offload.reader.FileReader.read", broken)
+            with pytest.raises(OSError, match="Input/output error"):
+                model(IDS)
+            assert_no_slot_is_held(model._model)
+        assert_close(model(IDS).logits, stock(IDS).logits)
+
+
+def test_the_whole_path_on_the_real_programs(request, cramp, tmp_path):
+    from moe_infinity.kernels.device import DeviceKernels
+
+    if "TRITON_INTERPRET" in os.environ:
+        request.getfixturevalue("fake").arithmetic = DeviceKernels()
+    cramp()
+    stock = load_stock(save_tiny(tmp_path, "gpt_oss", num_hidden_layers=2))
+    with engine_for(tmp_path) as engine:
+        assert Job(engine, *PROMPTS[1:], max_tokens=3).answers() == [
+            greedy(stock, p, 3) for p in PROMPTS[1:]
+        ]
+        assert engine.batching == "continuous batching"
+
+
+@pytest.mark.gpu
+def test_granite_on_a_gpu_that_is_too_small(tmp_path):
+    ratio = (1 << 30) / torch.cuda.mem_get_info()[0]
+    config = {
+        "device": "cuda",
+        "device_memory_ratio": ratio,
+        "dtype": "float32",
+        "offload_path": tmp_path,
+    }
+    with engine_for(GRANITE, **config) as engine:
+        assert Job(engine, *PROMPTS).answers() == [greedy(load_stock(GRANITE), p) for p in PROMPTS]
+
+
+def test_the_split_finishes_as_early_as_any():
+    def seconds(kept):
+        computing = sum(speeds.first_row + (rows[key] - 1) * speeds.further_row for key in kept)
+        return max(computing, (len(rows) - len(kept)) * speeds.copy)
+
+    torch.manual_seed(0)
+    for _ in range(200):
+        rows = dict(enumerate(torch.randint(1, 40, (6,)).tolist()))
+        speeds = Speeds(*(torch.rand(3) * torch.tensor([1, 1, 0.05])).tolist())
+        splits = (kept for size in range(7) for kept in itertools.combinations(rows, size))
+        assert seconds(keep_on_host(rows, speeds)) == pytest.approx(min(map(seconds, splits)))
