@@ -34,7 +34,7 @@ setup: .venv/built
 	$(BIN)/pip install -r requirements.txt
 	touch $@
 
-.venv/built: .venv/installed pyproject.toml setup.py $(wildcard moe_infinity/kernels/csrc/*)
+.venv/built: .venv/installed pyproject.toml setup.py $(wildcard moe_infinity/kernels/csrc/* server/*/*.c)
 	$(BIN)/pip install --no-deps -e .
 	touch $@
 

@@ -1,4 +1,4 @@
-"""Builds the C core. Everything else about the package is in pyproject.toml."""
+"""Builds the C code. Everything else about the package is in pyproject.toml."""
 
 import sys
 from glob import glob
@@ -19,7 +19,10 @@ setup(
             libraries=["m"],
             py_limited_api=True,
             optional=True,  # without a compiler, the torch reference runs and says so
-        )
+        ),
+        Extension(
+            "moe_server._utf8", ["server/moe_server/utf8.c"], py_limited_api=True, optional=True
+        ),
     ],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -51,7 +51,12 @@ def compile_core(folder, compiler, flags, *linking):
     ("name", "compiler", "flags", "emulator"),
     [
         ("neon", "aarch64-linux-gnu-gcc", ["-O1", "-static"], ["qemu-aarch64"]),
-        ("avx512", "gcc", ["-O0", "-DEMULATE_AVX512", "-Wno-psabi"], []),
+        (
+            "avx512",
+            "gcc",
+            ["-O0", "-DEMULATE_AVX512", "-Wno-psabi", f"-I{ROOT}/tests", f"-I{CSRC}"],
+            [],
+        ),
     ],
     ids=["neon", "avx512"],
 )

@@ -58,13 +58,16 @@ def test_flags_override_the_file_and_reach_the_repository(checkpoint, tmp_path):
 
 
 def test_names_stay_text_and_inside_the_output(checkpoint, stock, tmp_path):
-    folder = shutil.copytree(checkpoint, tmp_path / '..a "b" {{ 1/0 }}\\é\n} x'.replace("/", "%"))
-    name = convert(str(folder), Config(), tmp_path / "out")
-    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [name, name + "--stream"]
-    with serve(name, "--model-repository", tmp_path / "out") as served:
-        assert served.unary([PROMPTS[1]], 3).as_numpy("output_ids")[0, -3:].tolist() == greedy(
-            stock, PROMPTS[1], 3
-        )
+    folder = shutil.copytree(
+        checkpoint, tmp_path / '..a "b" {{ 1/0 }}\\é\n} $(touch made)'.replace("/", "%")
+    )
+    output = tmp_path / "my models é; $(touch made)"
+    name = convert(str(folder), Config(), output)
+    assert sorted(path.name for path in output.iterdir()) == [name, name + "--stream"]
+    with serve(name, "--model-repository", output, cwd=tmp_path) as served:
+        ids = served.unary([PROMPTS[1]], 3).as_numpy("output_ids")
+        assert ids[0, -3:].tolist() == greedy(stock, PROMPTS[1], 3)
+    assert not (tmp_path / "made").exists()
 
 
 def test_a_conversion_that_fails_or_is_killed_leaves_the_old_one(checkpoint, tmp_path):

@@ -79,7 +79,6 @@ def test_family_matches_transformers(family, tmp_path, monkeypatch):
     with engine_for(folder, slots=3) as engine:
         assert Job(engine, PROMPTS[0]).answers() == tokens[:1]
         assert Job(engine, *PROMPTS).answers() == tokens
-        print("BATCHING", family, engine.batching)
         assert engine.batching.split()[0] == how
 
 

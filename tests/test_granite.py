@@ -1,7 +1,6 @@
 """The real model, which does not fit in its limit."""
 
 import json
-import re
 import subprocess
 import sys
 
@@ -15,7 +14,9 @@ from moe_infinity import MoE
 from moe_perf.analyzer import find_analyzer
 from moe_perf.cgroup import memory_cgroup
 from moe_perf.load import LoadTest
+from moe_perf.peak import peak_bytes
 from moe_perf.quality import answer_logits, mean_kl
+from moe_perf.replay import Recording, sweep
 from moe_perf.workloads import short_prompts
 from serving import serve
 from tiny import load_stock
@@ -77,18 +78,26 @@ def test_through_triton_packed_and_under_the_limit(oracle):
             data = ROOT / "perf" / "data" / f"{mode}.json"
             test = LoadTest(find_analyzer(), served.url, name, data, mode == "streaming", 2, batch)
             assert test.measure("concurrency", 2, requests=4).tokens_per_second > 0
-        with open(f"/proc/{served.engine_process().pid}/status") as status:
-            assert 0.8 * LIMIT < 1024 * int(re.search(r"VmHWM:\s+(\d+)", status.read())[1]) <= LIMIT
+        assert 0.8 * LIMIT < peak_bytes(served.engine_process().pid) <= LIMIT
+
+
+def test_the_policy_hits_as_often_as_lru_and_lfu():
+    prompts = short_prompts(AutoTokenizer.from_pretrained(GRANITE))[:8]
+    with MoE(GRANITE) as model:
+        rates = sweep(Recording.make(model._model, prompts, 32), [0.125, 0.25, 0.5], streams=1)
+    for lru, lfu, ours, _, belady in zip(*rates.values(), strict=True):
+        assert max(lru, lfu) <= ours <= belady
 
 
 WORK = """
-import json, resource, sys, torch
+import json, sys, torch
 from moe_infinity import MoE
+from moe_perf.peak import peak_bytes
 model = MoE(sys.argv[1], json.loads(sys.argv[2]))
 ids = torch.randint(100, 40000, (1, 600), generator=torch.Generator().manual_seed(0))
 model.generate(ids[:, :30], max_new_tokens=8, num_beams=2)
 assert model(ids).logits.shape == (1, 600, 49155)
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+print(peak_bytes())
 """
 
 

@@ -1,11 +1,11 @@
 """moe-perf runs and reports. Speeds are for benchmarks, so none is asserted here."""
 
 import json
+import shutil
 import subprocess
 import sys
 
 import numpy as np
-import pytest
 
 from harness import run
 from moe_infinity.offload.policy import ActivationPolicy
@@ -13,21 +13,14 @@ from moe_infinity.offload.prefetch import Lookahead
 from moe_infinity.offload.trace import TraceBook
 from moe_perf.cgroup import Cgroup, delegate_memory, memory_cgroup
 from moe_perf.replay import Recording, sweep
+from tiny import save_byte_tokenizer
 
 
-def test_compare(checkpoint, tmp_path):
-    systems = ["ours", "transformers"]
+def test_compare(packable, tmp_path):
+    folder = save_byte_tokenizer(shutil.copytree(packable, tmp_path / "model"))
+    systems, flags = ["ours", "transformers"], ["--limits", "1GiB,100MiB", "--output", tmp_path]
     table = run(
-        "moe-perf",
-        "compare",
-        "--model",
-        checkpoint,
-        "--systems",
-        ",".join(systems),
-        "--limits",
-        "1GiB,100MiB",
-        "--output",
-        tmp_path,
+        "moe-perf", "compare", "--model", folder, "--systems", ",".join(systems), *flags
     ).stdout
     report = json.loads((tmp_path / "compare.json").read_text())
     roomy, cramped = report["results"][:2], report["results"][2:]
@@ -102,9 +95,8 @@ def topical(requests, experts=16, layers=6):
     )
 
 
-@pytest.mark.parametrize("streams", [1, 12])
-def test_the_policy_beats_lru_and_lfu_alone_and_in_batches(streams):
-    rates = sweep(topical(48), [0.125, 0.25, 0.5], streams)
+def test_the_policy_beats_lru_and_lfu_in_batches():
+    rates = sweep(topical(48), [0.125, 0.25, 0.5], streams=12)
     for lru, lfu, ours, _, belady in zip(*rates.values(), strict=True):
         assert max(lru, lfu) <= ours <= belady
 

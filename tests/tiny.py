@@ -74,7 +74,10 @@ SPECIAL = {
     },
     "inkling2_text": {"unpadded_vocab_size": VOCABULARY},
     "inkling2_loop_text": {"unpadded_vocab_size": VOCABULARY},
-    "kolibri1_1": {"head_dim": 16, "index_head_dim": 16, "index_num_heads": 1},
+    "kolibri1_1": {
+        "head_dim": 16, "index_head_dim": 16, "index_num_heads": 1,
+        "layer_types": ["sliding_attention", "indexed_attention"] * 2,
+    },
     "qwen4_exp_text": {
         "indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 22, "indexer_budget": 8,
         "indexer_compress_ratio": 2,

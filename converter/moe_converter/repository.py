@@ -26,7 +26,7 @@ OPTIONAL_OUTPUTS = {
     "num_output_tokens": "UINT32",
     "logits": "FP32",
 }
-_STAGING = ".moe-convert"  # Triton passes over hidden folders
+_STAGING = ".moe-convert"
 
 
 def quoted(text: str) -> str:
@@ -36,12 +36,15 @@ def quoted(text: str) -> str:
 
 
 def served_name(model: str) -> str:
-    """`org/name` is served as `org--name`, and a local checkpoint under its folder's name."""
+    """`org/name` is served as `org--name`, and a local checkpoint under its folder's name.
+
+    Triton puts the name, unquoted, in a shell command, so only harmless characters are kept.
+    """
     path = local_path(model)
     name = (
         model.replace("/", "--") if path is None else (path if path.is_dir() else path.parent).name
     )
-    return re.sub(r"^\.|^$|[\x00-\x1f]", "_", name)
+    return re.sub(r"^\.|^$|[^\w.+=@,:-]", "_", name)
 
 
 def render(model: str, config: Config) -> dict[str, dict[str, str]]:
@@ -97,28 +100,29 @@ def convert(model: str, config: Config, output: Path) -> str:
 
 
 def _install(models: Mapping[str, Mapping[str, str]], output: Path) -> None:
-    """Everything is written aside first. Then a new model appears whole, by one rename, and an old
-    one has its files replaced, each by one rename."""
+    """Everything is written aside first, as loose files: Triton takes any folder for a model. Then
+    a new model appears whole, by one rename, and an old one has each file replaced by one."""
     staging, lock = output / _STAGING, os.open(output, os.O_RDONLY)
+    texts = {(name, file): text for name in models for file, text in models[name].items()}
+    aside = {key: output / f"{_STAGING}.{at}" for at, key in enumerate(texts)}
     try:
         fcntl.flock(lock, fcntl.LOCK_EX)
         shutil.rmtree(staging, ignore_errors=True)  # left by a conversion that was killed
-        for name, files in models.items():
-            (staging / name / "1").mkdir(parents=True)
-            for file, text in files.items():
-                with (staging / name / file).open("w", encoding="ascii") as stream:
-                    stream.write(text)
-                    stream.flush()
-                    os.fsync(stream.fileno())
+        for key, text in texts.items():
+            with aside[key].open("w", encoding="ascii") as stream:
+                stream.write(text)
+                stream.flush()
+                os.fsync(stream.fileno())
         for name in sorted(models, reverse=True):  # the engine's model before the one that calls it
-            if not (output / name).exists():
-                (staging / name).rename(output / name)
-                continue
-            (output / name / "1").mkdir(exist_ok=True)
+            folder = output / name if (output / name).exists() else staging
+            (folder / "1").mkdir(parents=True, exist_ok=True)
             for file in models[name]:
-                (staging / name / file).replace(output / name / file)
+                aside[name, file].replace(folder / file)
+            folder.rename(output / name)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+        for path in aside.values():
+            path.unlink(missing_ok=True)
         os.close(lock)
 
 

@@ -36,7 +36,9 @@ def store_path(folder: Path, checkpoint: Checkpoint, variant: str) -> Path:
     if folder.resolve() == checkpoint.folder.resolve():
         raise ConfigError(f"offload_path is the checkpoint's own folder, {folder}; choose another")
     place = hashlib.sha256(os.fsencode(checkpoint.folder.resolve() / checkpoint.files[0].name))
-    label = re.sub(r"[^A-Za-z0-9.-]+", "_", Path(checkpoint.name).name)[:60]
+    home = checkpoint.folder.resolve()
+    name = home.parents[1].name if home.parent.name == "snapshots" else home.name  # the hub's cache
+    label = re.sub(r"[^A-Za-z0-9.-]+", "_", name.rpartition("--")[2])[:60]
     return folder / f"{label}-{place.hexdigest()[:12]}.{variant}.store"
 
 

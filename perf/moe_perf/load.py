@@ -1,6 +1,7 @@
 """Drive a running server with perf_analyzer, one load level at a time."""
 
 import json
+import math
 import statistics
 import subprocess
 import tempfile
@@ -70,14 +71,15 @@ class LoadTest:
                 "-m", self.model + STREAM_SUFFIX * self.streaming,
                 *["--streaming"] * self.streaming,
                 "--input-data", self.data, "-b", str(self.batch_size), f"--{kind}-range={level:g}",
-                f"--request-count={requests}", "--profile-export-file", export,
+                f"--request-count={max(requests, math.ceil(level))}",  # it refuses fewer
+                "--profile-export-file", export,
             ]  # fmt: skip
             done = subprocess.run(
                 command, env=self.analyzer.environment, capture_output=True, text=True
             )
             if done.returncode or not export.exists():
                 raise MoEError(
-                    f"perf_analyzer failed: {(done.stdout + done.stderr)[-600:].strip()}"
+                    f"perf_analyzer failed: {(done.stderr or done.stdout)[:600].strip()}"
                 )
             (experiment,) = json.loads(export.read_bytes())["experiments"]
         calls = [(r["timestamp"], r["response_timestamps"]) for r in experiment["requests"]]

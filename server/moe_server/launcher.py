@@ -83,29 +83,33 @@ class Server:
     def __init__(self, process: psutil.Popen, endpoints: Endpoints) -> None:
         self.process, self.endpoints = process, endpoints
         self.url = endpoints.address(endpoints.grpc)
+        self._dead_for = 0
 
     def wait_until_ready(self, stop: threading.Event) -> bool:
         """False if `stop` is set first."""
         while not stop.wait(_POLL_SECONDS):
             if self.process.poll() is not None:
                 raise ServerError("tritonserver did not start; the reason is above")
+            self._check_backends()
             if self.endpoints.get(self.endpoints.http, "/v2/health/ready") is not None:
                 return True
         return False
 
     def watch(self, stop: threading.Event) -> None:
-        """Until `stop` is set. Triton goes on calling itself ready when a backend process has died,
-        and that backend's clients would wait for ever."""
-        dead_for = 0
+        """Until `stop` is set."""
         while not stop.wait(_POLL_SECONDS):
             if self.process.poll() is not None:
                 raise ServerError(f"tritonserver ended with status {self.process.returncode}")
-            with contextlib.suppress(psutil.NoSuchProcess):
-                states = [child.status() for child in self.process.children()]
-                dead_for = dead_for + 1 if psutil.STATUS_ZOMBIE in states else 0
-            if dead_for > _DEAD_POLLS:
-                self.kill()
-                raise ServerError("a model's backend process died, perhaps killed for memory")
+            self._check_backends()
+
+    def _check_backends(self) -> None:
+        """When a backend process dies, Triton goes on waiting for it, or calling itself ready."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            states = [child.status() for child in self.process.children()]
+            self._dead_for = self._dead_for + 1 if psutil.STATUS_ZOMBIE in states else 0
+        if self._dead_for > _DEAD_POLLS:
+            self.kill()
+            raise ServerError("a model's backend process died, perhaps killed for memory")
 
     def stop(self) -> None:
         if self.process.poll() is None:
@@ -138,9 +142,11 @@ def triton_server(
                 "execution flaws (CVE-2025-23319 and others). Deploy a current container.",
                 endpoints.host,
             )
+        # Triton puts a model's path, unquoted, in a shell command, so it gets one of our choosing.
+        Path(scratch, "models").symlink_to(repository.resolve())
         command = [
             *triton.command,
-            f"--model-repository={repository.resolve()}",
+            f"--model-repository={scratch}/models",
             *(f"--{kind}-port={getattr(endpoints, kind)}" for kind in ("http", "grpc", "metrics")),
             f"--http-address={bound}",
             f"--metrics-address={bound}",

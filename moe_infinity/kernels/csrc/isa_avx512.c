@@ -1,8 +1,7 @@
 /* x86-64 with AVX-512 F and BW. isa_portable.c says what each primitive means. */
 #ifdef __x86_64__
 #ifdef EMULATE_AVX512 /* the tests run this file on any CPU, through SIMDe's intrinsics */
-#define SIMDE_ENABLE_NATIVE_ALIASES
-#include <simde/x86/avx512.h>
+#include "avx512_emulation.h"
 #else
 #include <immintrin.h>
 #ifdef __clang__

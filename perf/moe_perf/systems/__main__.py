@@ -2,10 +2,10 @@
 
 import importlib
 import json
-import resource
 import sys
 from pathlib import Path
 
+from moe_perf.peak import peak_bytes
 from moe_perf.systems import Setup, System
 
 job_file = Path(sys.argv[1])
@@ -17,6 +17,5 @@ system: System = getattr(importlib.import_module(f"moe_perf.systems.{module}"), 
 for batch in job["warm_up"]:
     system.run(batch, 2)
 timings = [system.run(batch, job["new_tokens"]) for batch in job["batches"]]
-peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-result = {"timings": timings, "peak_bytes": peak, "stats": system.close()}
+result = {"timings": timings, "peak_bytes": peak_bytes(), "stats": system.close()}
 job_file.with_name("result.json").write_text(json.dumps(result))

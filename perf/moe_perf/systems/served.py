@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import re
 import tempfile
 import threading
 import time
@@ -13,6 +12,7 @@ from typing import Any
 from moe_client import AsyncClient
 from moe_converter.repository import convert
 from moe_infinity.config import Config
+from moe_perf.peak import peak_bytes
 from moe_perf.systems import Setup
 from moe_server.launcher import Endpoints, Server, triton_server
 
@@ -30,8 +30,7 @@ def serving(model: str, config: Config) -> Iterator[Server]:
 def engine_memory(server: Server) -> tuple[int, int]:
     """Resident bytes of the engine's process: now, and at their most."""
     engine = max(server.process.children(), key=lambda child: child.memory_info().rss)
-    peak = re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{engine.pid}/status").read_text())
-    return engine.memory_info().rss, 1024 * int(peak[0])
+    return engine.memory_info().rss, peak_bytes(engine.pid)
 
 
 class Triton:
