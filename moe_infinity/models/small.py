@@ -26,11 +26,10 @@ def load_small(skeleton: Skeleton, inventory: Inventory, folder: Path) -> PreTra
     for name, _ in skeleton.model.named_parameters():
         if name not in inventory.hollow and (weight := skeleton.origins.get(name)) and weight.only:
             skeleton.whole(name)  # checks its shape
-    model: PreTrainedModel
     kind: Any = type(skeleton.model)
     hook = transformers.logging.set_tqdm_hook(lambda _, args, kwargs: Quiet(*args, **kwargs))
     try:
-        model, report = kind.from_pretrained(
+        loaded, report = kind.from_pretrained(
             None,
             config=skeleton.model.config,
             state_dict=state,
@@ -40,6 +39,7 @@ def load_small(skeleton: Skeleton, inventory: Inventory, folder: Path) -> PreTra
         )
     finally:
         transformers.logging.set_tqdm_hook(hook)
+    model: PreTrainedModel = loaded
     for name in sorted(report["missing_keys"]):
         raise CheckpointError(f"{skeleton.name} lacks the tensor for {name}; download it again")
     if (path := folder / "generation_config.json").exists():
