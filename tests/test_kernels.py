@@ -29,7 +29,7 @@ def kernels(request):
 @given(
     rows=st.sampled_from([1, 3, 4, 37, 130, 264]),
     cols=st.sampled_from([1, 7, 64, 100, 192, 1088, 1101]),
-    tokens=st.sampled_from([1, 2, 3, 7, 67]),
+    tokens=st.sampled_from([1, 2, 3, 4, 5, 7, 9, 67, 131]),
     transposed=st.booleans(),
     biased=st.booleans(),
 )

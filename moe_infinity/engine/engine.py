@@ -14,6 +14,7 @@ from moe_infinity.engine.padded import PaddedRunner
 from moe_infinity.engine.probe import NotFlatError, flat_form
 from moe_infinity.engine.request import Request, Sequence, requests_of
 from moe_infinity.errors import CancelledError, OverloadedError, RequestError, StoppedError
+from moe_infinity.kernels import native
 from moe_infinity.models.loaded import LoadedModel
 
 log = logging.getLogger(__name__)
@@ -69,6 +70,7 @@ class Engine:
         self._counts = dict.fromkeys(("steps", "prompt_tokens", "new_tokens"), 0)
         self._reported_at = 0.0
         self._thread = threading.Thread(target=self._serve, name="moe-engine", daemon=True)
+        native.release_threads()
         self._thread.start()
 
     def submit(self, request: Request) -> None:

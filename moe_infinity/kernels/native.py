@@ -19,6 +19,7 @@ from moe_infinity.kernels.reference import Kernels
 
 log = logging.getLogger(__name__)
 
+_OMP_PAUSE_SOFT = 1
 _ARGUMENT_TYPES = {"p": c_void_p, "i": c_int64, "f": c_float}
 _SIGNATURES = {
     "moe_isa_name": (c_char_p, "i"),
@@ -64,6 +65,16 @@ def available() -> bool:
 def instruction_sets() -> list[str]:
     """Those that this CPU runs. The first is in use."""
     return [name.decode() for index in range(4) if (name := core().moe_isa_name(index))]
+
+
+def release_threads() -> None:
+    """End the calling thread's OpenMP workers, before another thread takes the computing over.
+
+    With more workers than cores, even idle ones, libgomp sleeps at every barrier where it would
+    have spun. That costs a fifth of a decode step.
+    """
+    if available() and (pause := getattr(core(), "omp_pause_resource_all", None)):
+        pause(_OMP_PAUSE_SOFT)
 
 
 def floats(x: Tensor) -> Tensor:

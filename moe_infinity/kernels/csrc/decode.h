@@ -71,6 +71,16 @@ INLINE void decode_packed(const uint8_t *p, const uint8_t *table, vec w[VECS]) {
     }
 }
 
+/* The low or high nibble of signed bytes, as a signed number, times `scale`. */
+INLINE vec scale_nibble(ivec both, int high, float scale) {
+#if LANES == 16 /* one vector holds all 16 products */
+    vec levels = {0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1};
+    return pick(levels * scale, high ? both >> 4 : both);
+#else
+    return to_float(high ? both >> 4 : (ivec)((uvec)both << 28) >> 28) * scale;
+#endif
+}
+
 INLINE void decode_gptq(const matrix *m, int64_t row, int64_t col, vec w[VECS]) {
     int64_t at = gptq_group(m, row) * m->cols + col;
     const uint8_t *words = m->data + 4 * (row / 8 * m->cols + col), *pairs = m->zeros + at / 2;
@@ -103,8 +113,8 @@ INLINE void decode_block(int encoding, const matrix *m, int64_t row, int64_t col
     case INT4:
         UNROLL for (int j = 0; j < VECS / 2; j++) {
             ivec both = widen_i8(m->data + i / 2 + j * LANES);
-            w[j] = to_float((ivec)((uvec)both << 28) >> 28) * float_at(BF16, m->scales, i / 32);
-            w[j + VECS / 2] = to_float(both >> 4) * float_at(BF16, m->scales, i / 32 + 1);
+            w[j] = scale_nibble(both, 0, float_at(BF16, m->scales, i / 32));
+            w[j + VECS / 2] = scale_nibble(both, 1, float_at(BF16, m->scales, i / 32 + 1));
         }
         break;
     case FP8: {

@@ -20,6 +20,7 @@ INLINE vec madd(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE ivec widen_i8(const uint8_t *p) { return (ivec)_mm512_cvtepi8_epi32(load16(p)); }
 INLINE uvec widen_u16(const uint8_t *p) { return (uvec)_mm512_cvtepu16_epi32(load32(p)); }
 INLINE vec widen_f16(const uint8_t *p) { return _mm512_cvtph_ps(load32(p)); }
+INLINE vec pick(vec table, ivec index) { return _mm512_permutexvar_ps((__m512i)index, table); }
 
 INLINE bytes nibbles(const uint8_t *p, int part) {
     (void)part;

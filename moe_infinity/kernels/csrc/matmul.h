@@ -4,9 +4,11 @@
  * result is the same to the bit alone or in a batch, and from packed weights or plain ones. */
 
 enum {
-    PANEL = 1024,           /* columns decoded at a time: a GROUP of them fills half of L1 */
-    TILE = LANES == 8 ? 3 : 6, /* tokens multiplied at a time: what the registers hold */
-    MOST_TOKENS = 60,       /* tokens that share one decoded panel: their inputs stay in L2 */
+    PANEL = 1024,                        /* columns decoded at a time: a GROUP fills half of L1 */
+    TILE = LANES == 8 ? 3 : 6,           /* tokens multiplied at a time: what the registers hold */
+    STREAM = LANES == 16 ? 4 : 2,        /* the same, when weights are decoded in registers too */
+    MOST_STREAMED = LANES == 16 ? 8 : 2, /* tokens past which decoding into a panel pays */
+    MOST_TOKENS = 20 * TILE,             /* that share one panel: their inputs stay in L2 */
     LINE = 64,
 };
 
@@ -26,10 +28,12 @@ INLINE uintptr_t next_group(int encoding, const matrix *m, int64_t row) {
     return (uintptr_t)m->data + (row + GROUP) * m->cols * block_bytes(encoding) / BLOCK;
 }
 
-/* One or two tokens: memory is the limit, so weights go straight from it into the multiply. */
-INLINE void stream_group(int encoding, int tokens, const product *p, const matrix *m, int64_t row) {
-    vec acc[2][GROUP] = {{{0}}};
-    const float *x[2] = {p->x[0], p->x[tokens - 1]};
+/* A few tokens: memory is the limit, so weights go straight from it into the multiply. */
+INLINE void stream_group(int encoding, int tokens, const product *p, int64_t first, const matrix *m,
+                         int64_t row) {
+    vec acc[4][GROUP] = {{{0}}};
+    const float *x[4];
+    UNROLL for (int t = 0; t < tokens; t++) x[t] = p->x[first + t];
     exceptions e = exceptions_of(encoding, m, row);
     int64_t exception = next_exception(&e);
     uintptr_t ahead = next_group(encoding, m, row);
@@ -54,7 +58,7 @@ INLINE void stream_group(int encoding, int tokens, const product *p, const matri
                     acc[t][r] = madd(w[j], load(x[t] + col + j * LANES), acc[t][r]);
         }
     }
-    UNROLL for (int t = 0; t < tokens; t++) write_group(p, t, row, acc[t]);
+    UNROLL for (int t = 0; t < tokens; t++) write_group(p, first + t, row, acc[t]);
 }
 
 /* A decoded panel, and the bytes to prefetch while it is multiplied. */
@@ -83,11 +87,14 @@ INLINE void multiply_tile(int tokens, const product *p, int64_t first, panel *w,
                 acc[t][r] = madd(w->weights[k][r], x[t], acc[t][r]);
     }
     w->ahead = ahead;
-    UNROLL for (int t = 0; t < tokens; t++)
-        UNROLL for (int r = 0; r < GROUP; r++) carry[t][r] = acc[t][r];
-    for (int t = 0; rest && t < tokens; t++) {
-        vec last = load_first(from[t] + steps * LANES, rest);
-        for (int r = 0; r < GROUP; r++) carry[t][r] = madd(w->weights[steps][r], last, carry[t][r]);
+    UNROLL for (int t = 0; t < tokens; t++) {
+        if (rest) {
+            vec last = load_first(from[t] + steps * LANES, rest);
+            UNROLL for (int r = 0; r < GROUP; r++)
+                acc[t][r] = madd(w->weights[steps][r], last, acc[t][r]);
+        }
+        if (w->end == p->weights->cols) write_group(p, first + t, w->row, acc[t]);
+        else UNROLL for (int r = 0; r < GROUP; r++) carry[t][r] = acc[t][r];
     }
 }
 
@@ -117,17 +124,22 @@ INLINE void multiply_blocked(int encoding, const product *p, const matrix *m, in
                 decode_panel(encoding, m, w.row, w.begin, w.end, &e, w.weights);
                 multiply_panel(p, first, count, &w, carry);
             }
-            for (int64_t t = 0; t < count; t++) write_group(p, first + t, w.row, carry[t]);
         }
     }
 }
 
 INLINE void multiply_as(int encoding, const product *p, int64_t row, int64_t end) {
     const matrix m = *p->weights; /* a copy that no store can alias */
-    if (p->tokens <= 2 && whole_blocks(&m) * BLOCK == m.cols) {
+    if (p->tokens <= MOST_STREAMED && whole_blocks(&m) * BLOCK == m.cols) {
+        int64_t each = ceil_div(p->tokens, ceil_div(p->tokens, STREAM));
         for (; row + GROUP <= end; row += GROUP) {
-            if (p->tokens == 1) stream_group(encoding, 1, p, &m, row);
-            else stream_group(encoding, 2, p, &m, row);
+            for (int64_t first = 0; first < p->tokens; first += each) {
+                int64_t count = MIN(each, p->tokens - first);
+                if (count == 1) stream_group(encoding, 1, p, first, &m, row);
+                else if (count == 2 || STREAM == 2) stream_group(encoding, 2, p, first, &m, row);
+                else if (count == 3) stream_group(encoding, 3, p, first, &m, row);
+                else stream_group(encoding, 4, p, first, &m, row);
+            }
         }
     }
     if (row < end) multiply_blocked(encoding, p, &m, row, end);
