@@ -12,6 +12,7 @@ from moe_infinity.offload.policy import ActivationPolicy
 from moe_infinity.offload.prefetch import Lookahead
 from moe_infinity.offload.trace import TraceBook
 from moe_perf.cgroup import Cgroup, delegate_memory, memory_cgroup
+from moe_perf.compare import Result
 from moe_perf.replay import Recording, sweep
 from tiny import save_byte_tokenizer
 
@@ -29,6 +30,13 @@ def test_compare(packable, tmp_path):
     assert f"{roomy[0]['rate'] / roomy[1]['rate']:.2f}x" in table
     assert report["machine"]["disk_bytes_per_second"] > 0
     assert (tmp_path / "compare.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_rounds_are_pooled_and_a_failure_stands():
+    first, second = (Result("a", "b", None, r[0], r, peak) for r, peak in (([1], 9), ([3, 5], 7)))
+    assert second.after(first.after(None)) == Result("a", "b", None, 3, [1, 3, 5], 9)
+    failed = Result("a", "b", None, None, failure="timed out")
+    assert failed.after(first) == second.after(failed) == failed
 
 
 def test_the_cgroup_really_limits():

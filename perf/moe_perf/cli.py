@@ -1,6 +1,7 @@
 """`moe-perf`"""
 
 import dataclasses
+import itertools
 import json
 import logging
 import platform
@@ -55,6 +56,9 @@ def compare(
     limits: Annotated[str, typer.Option(help="Sizes, or `resident`.")] = "1536MiB,resident",
     workloads: Annotated[str, typer.Option(help=f"Of: {', '.join(WORKLOADS)}.")] = "decode",
     threads: int | None = None,
+    rounds: Annotated[
+        int, typer.Option(min=1, help="Turns that each system takes, as a machine's speed drifts.")
+    ] = 1,
     gpu_memory: Annotated[
         str | None, typer.Option(help="So much of a GPU, for ours and accelerate. Default: none.")
     ] = None,
@@ -82,10 +86,11 @@ def compare(
         "memory_bytes_per_second": memory_bandwidth(),
     }
     results: dict[tuple[str, int | None, str], Result] = {}
-    for case in ((kind, size, name) for kind in kinds for size in sizes for name in names):
-        result = results[case] = bench.measure(case[2], *case[:2])
+    for kind, size, _, name in itertools.product(kinds, sizes, range(rounds), names):
+        result = bench.measure(name, kind, size)
         rates = " ".join(f"{rate:.1f}" for rate in result.rates)
-        log.info("%s, %s, %s: %s", case[0], _limit_name(case[1]), case[2], result.failure or rates)
+        log.info("%s, %s, %s: %s", kind, _limit_name(size), name, result.failure or rates)
+        results[kind, size, name] = result.after(results.get((kind, size, name)))
 
     def cell(kind: str, size: int | None, name: str) -> str:
         result, first = results[kind, size, name], results[kind, size, names[0]]

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import logging
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -69,9 +70,20 @@ class Result:
     rate: float | None  # median tokens/s; None if it failed
     rates: list[float] = field(default_factory=list)
     peak_bytes: int | None = None
-    seconds: float | None = None  # of all the runs
+    seconds: float | None = None  # of the last round's runs
     failure: str | None = None
-    stats: dict[str, Any] = field(default_factory=dict)
+    stats: dict[str, Any] = field(default_factory=dict)  # of the last round
+
+    def after(self, earlier: "Result | None") -> "Result":
+        """With the runs of earlier rounds counted in. A failure in any round stands."""
+        if earlier is None or self.failure:
+            return self
+        if earlier.failure:
+            return earlier
+        rates, peak = earlier.rates + self.rates, max(earlier.peak_bytes or 0, self.peak_bytes or 0)
+        return dataclasses.replace(
+            self, rate=statistics.median(rates), rates=rates, peak_bytes=peak
+        )
 
 
 def check_names(names: Iterable[str], known: Iterable[str], kind: str) -> None:
