@@ -69,6 +69,7 @@ def test_other_instruction_sets(tmp_path, name, compiler, flags, emulator):
         for rows, cols, tokens, flip in [
             (37, 128, 1, 0),
             (8, 192, 2, 0),
+            (8, 128, 7, 0),
             (6, 1101, 15, 0),
             (9, 150, 3, 1),
         ]

@@ -29,7 +29,7 @@ def kernels(request):
 @given(
     rows=st.sampled_from([1, 3, 4, 37, 130, 264]),
     cols=st.sampled_from([1, 7, 64, 100, 192, 1088, 1101]),
-    tokens=st.sampled_from([1, 2, 3, 4, 5, 7, 9, 67, 131]),
+    tokens=st.sampled_from([1, 2, 3, 4, 5, 7, 13, 17, 67, 131]),
     transposed=st.booleans(),
     biased=st.booleans(),
 )
@@ -68,10 +68,10 @@ def test_a_token_is_the_same_to_the_bit_batched_or_alone_packed_or_plain(kernels
     torch.manual_seed(0)
     values = (torch.randn(70, 1152) * torch.randn(70, 1152) ** 3).bfloat16()  # many exceptions
     plain = Matrix(Encoding.BF16, 70, 1152), [as_bytes(values)]
-    packed, x = encode(*plain, Encoding.PACKED), torch.randn(11, 1152)
+    packed, x = encode(*plain, Encoding.PACKED), torch.randn(19, 1152)
     assert len(packed[1][0]) > packed[0].part_sizes()[0] + 400
     expected = kernels.linear(x, place(plain))
-    for size in (1, 2, 11):
+    for size in (1, 2, 3, 11, 19):
         assert torch.equal(
             torch.cat([kernels.linear(r, place(packed)) for r in x.split(size)]), expected
         )

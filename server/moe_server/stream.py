@@ -1,5 +1,6 @@
 """The decoupled Triton model, which holds the engine."""
 
+import gc
 import json
 import logging
 import os
@@ -50,6 +51,7 @@ class StreamModel:
             raise triton.TritonModelException(str(error)) from None
         # A process that is gone is noticed by the launcher; one that answers nothing is not.
         self._engine = Engine(model, on_crash=lambda: os._exit(1))
+        gc.freeze()  # a full collection of what was loaded would stall every stream
         self._metrics = Metrics(self._name, self._version)
         self._unary_calls: dict[str, threading.Event] = {}  # set to cancel
         self._closing = threading.Event()

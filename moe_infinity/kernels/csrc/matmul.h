@@ -4,12 +4,13 @@
  * result is the same to the bit alone or in a batch, and from packed weights or plain ones. */
 
 enum {
-    PANEL = 1024,                        /* columns decoded at a time: a GROUP fills half of L1 */
-    TILE = LANES == 8 ? 3 : 6,           /* tokens multiplied at a time: what the registers hold */
-    STREAM = LANES == 16 ? 4 : 2,        /* the same, when weights are decoded in registers too */
-    MOST_STREAMED = LANES == 16 ? 8 : 2, /* tokens past which decoding into a panel pays */
-    MOST_TOKENS = 20 * TILE,             /* that share one panel: their inputs stay in L2 */
+    PANEL = 1024,                         /* columns decoded at a time: a GROUP fills half of L1 */
+    TILE = LANES == 8 ? 3 : 6,            /* tokens multiplied at a time: what the registers hold */
+    STREAM = LANES == 16 ? 4 : 2,         /* the same, when weights are decoded in registers too */
+    MOST_STREAMED = LANES == 16 ? 16 : 2, /* tokens past which decoding into a panel pays */
+    MOST_TOKENS = 20 * TILE,              /* that share one panel: their inputs stay in L2 */
     LINE = 64,
+    L1_ROOM = 20 << 10,
 };
 
 INLINE void write_group(const product *p, int64_t token, int64_t row, const vec acc[GROUP]) {
@@ -37,9 +38,13 @@ INLINE void stream_group(int encoding, int tokens, const product *p, int64_t fir
     exceptions e = exceptions_of(encoding, m, row);
     int64_t exception = next_exception(&e);
     uintptr_t ahead = next_group(encoding, m, row);
+    /* Weights are read once, so they pass L2 by, if L1 holds two groups and the inputs. */
+    int fits = (2 * GROUP * block_bytes(encoding) / BLOCK + 4 * p->tokens) * m->cols <= L1_ROOM;
     for (int64_t col = 0; col < m->cols; col += BLOCK) {
-        UNROLL for (int i = 0; i < GROUP * block_bytes(encoding); i += LINE, ahead += LINE)
-            __builtin_prefetch((const void *)ahead, 0, 0); /* read once: keep it out of the caches */
+        UNROLL for (int i = 0; i < GROUP * block_bytes(encoding); i += LINE, ahead += LINE) {
+            if (fits) __builtin_prefetch((const void *)ahead, 0, 0);
+            else __builtin_prefetch((const void *)ahead, 0, 2);
+        }
         if (__builtin_expect(exception < col + BLOCK, 0)) {
             vec panel[VECS][GROUP];
             decode_panel(encoding, m, row, col, col + BLOCK, &e, panel);
