@@ -29,7 +29,6 @@ from moe_infinity.models.skeleton import build_skeleton
 from moe_infinity.models.small import load_small
 from moe_infinity.offload.budget import Budget, DeviceBudget, Loans
 from moe_infinity.offload.device import Device, wants_gpu
-from moe_infinity.offload.memory import available_cores
 from moe_infinity.offload.pager import Group, Pager
 from moe_infinity.offload.source import CheckpointSource, Source
 from moe_infinity.offload.store import Store, store_path
@@ -54,7 +53,7 @@ class LoadedModel:
         self.lock = threading.RLock()
         on_gpu = wants_gpu(config)
         self.ranks = ranks = Ranks(config.tensor_parallel_size, on_gpus=on_gpu)
-        self.threads = config.num_threads or max(1, available_cores() // ranks.on_this_host)
+        self.threads = config.num_threads or ranks.cores
         self.device = (
             Device((config.gpu_index or 0) + ranks.index % ranks.on_this_host) if on_gpu else None
         )

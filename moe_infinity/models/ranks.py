@@ -12,10 +12,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from moe_infinity.errors import ConfigError, StoppedError, StorageError
+from moe_infinity.offload.cores import available_cores, pinned, starting_patient_threads
 
 STEP_TIMEOUT = timedelta(seconds=120)  # for a rank to reach the same point of a step
 # Between steps a rank may wait for ever. A peer that dies closes its socket, which ends any wait.
 _IDLE_TIMEOUT = timedelta(days=3650)
+_MOST_GATHERED = 1 << 16  # values; gathering takes half the round trips of a reduction
 
 T = TypeVar("T")
 
@@ -29,7 +31,9 @@ class Ranks:
         """Joins the process group that torchrun describes, unless the program already has."""
         self.size, self.index, self.on_this_host = size, 0, 1
         self.seconds = 0.0  # spent in collectives, waiting included
+        self.cores = available_cores()  # this rank's
         self._groups: list[Any] = []  # for steps, and for what is said between them
+        self._pinning = contextlib.ExitStack()
         if size == 1:
             return
         if not dist.is_initialized():
@@ -45,10 +49,15 @@ class Ranks:
             )
         self.index = dist.get_rank()
         self.on_this_host = int(os.environ.get("LOCAL_WORLD_SIZE", size))
-        self._groups = [
-            dist.new_group(backend="nccl" if on_gpus else "gloo", timeout=STEP_TIMEOUT),
-            dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT),
-        ]
+        self.cores = max(1, self.cores // self.on_this_host)
+        if not on_gpus:
+            self._pinning.enter_context(pinned(self.index % self.on_this_host, self.on_this_host))
+        # gloo's threads spin on a lock, so they must not take the core from the one that holds it.
+        with starting_patient_threads():
+            self._groups = [
+                dist.new_group(backend="nccl" if on_gpus else "gloo", timeout=STEP_TIMEOUT),
+                dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT),
+            ]
 
     def share_random_state(self, place: torch.device) -> None:
         """So that all ranks draw the same tokens."""
@@ -66,7 +75,12 @@ class Ranks:
         if self.size > 1:
             start = time.perf_counter()
             with self._talking():
-                self._groups[0].allreduce([partial]).wait()
+                if partial.is_cpu and self.size * partial.numel() <= _MOST_GATHERED:
+                    parts = partial.new_empty(self.size * partial.numel())
+                    dist.all_gather_single(parts, partial.flatten(), self._groups[0])
+                    torch.sum(parts.view(self.size, *partial.shape), 0, out=partial)
+                else:
+                    self._groups[0].allreduce([partial]).wait()
             self.seconds += time.perf_counter() - start
         return partial
 
@@ -105,6 +119,7 @@ class Ranks:
             raise
 
     def close(self) -> None:
+        self._pinning.close()
         while self._groups:
             with contextlib.suppress(RuntimeError, ValueError, AssertionError):  # already gone
                 dist.destroy_process_group(self._groups.pop())

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import mmap
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -68,19 +67,6 @@ def cgroup_headroom(proc: Path = Path("/proc/self")) -> Iterator[int]:
                 stat = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
                 cached = sum(int(stat[prefix + kind]) for kind in ("active_file", "inactive_file"))
                 yield max(0, limit - usage + cached)
-
-
-def available_cores() -> int:
-    """Physical cores that this process may run on, within its cgroup's CPU quota."""
-    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    if hasattr(os, "sched_getaffinity"):
-        cores = min(cores, len(os.sched_getaffinity(0)))
-    root = Path("/sys/fs/cgroup")
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with contextlib.suppress(OSError, ValueError):  # the other version's file, or "max"
-            quota, period = map(int, " ".join((root / name).read_text() for name in names).split())
-            cores = min(cores, -(-quota // period)) if quota > 0 else cores
-    return cores
 
 
 class Arena:

@@ -19,7 +19,8 @@ from moe_infinity.config import Config
 from moe_infinity.errors import ConfigError, MoEError
 from moe_infinity.models.loaded import LoadedModel
 from moe_infinity.offload.bandwidth import disk_bandwidth, memory_bandwidth
-from moe_infinity.offload.memory import available_cores, mib
+from moe_infinity.offload.cores import available_cores
+from moe_infinity.offload.memory import mib
 from moe_infinity.offload.trace import read_traces, shares_of
 from moe_perf.analyzer import find_analyzer
 from moe_perf.compare import CONTENDERS, Bench, Result, check_names

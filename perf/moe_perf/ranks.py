@@ -21,10 +21,12 @@ def main(model: str = DEFAULT_MODEL, limit: str = "1024MiB") -> None:
     system = Ours(Setup(model, 1, Config.parse(memory_limit=limit).memory_limit, 1, 0, "", options))
     timings = [system.run(batch, workload.new_tokens) for batch in batches]
     stats = system.close()
-    print(
+    seconds = sum(times[-1] for times in timings)
+    sys.stdout.write(  # at once, so that the ranks' lines do not mix
         f"rank {os.environ['RANK']} of {size}: {workload.rate(timings):.1f} tokens/s, "
-        f"{stats['bytes_read'] / 1e9:.1f} GB read, hit rate {stats['hit_rate']:.2f}, "
-        f"{stats['collective_seconds']:.1f} of {sum(t[-1] for t in timings):.1f} s in collectives"
+        f"{stats['bytes_read'] / 1e9:.1f} GB read, hit rate {stats['hit_rate']:.2f}; "
+        f"of {seconds:.1f} s, {stats['collective_seconds']:.1f} in collectives "
+        f"and {stats['stall_seconds']:.1f} waiting for the disk\n"
     )
 
 
