@@ -78,7 +78,7 @@ class Client:
             with _explained(self._url):
                 for response in call:
                     yield from reader.read(response)
-            reader.check_done()
+            yield from reader.finish()
         finally:
             call.cancel()
 
@@ -131,7 +131,8 @@ class AsyncClient:
                 async for response in call:
                     for chunk in reader.read(response):
                         yield chunk
-            reader.check_done()
+            for chunk in reader.finish():
+                yield chunk
         finally:
             call.cancel()
 

@@ -120,16 +120,22 @@ def _strings(texts: Iterable[str]) -> Any:
 
 
 class Reader:
-    """Reads one request's responses."""
+    """Reads one request's responses.
+
+    The last one is held back until the stream has ended, so that no caller cancels in between:
+    Triton 24.10 never frees such a request, and then cannot unload the model.
+    """
 
     def __init__(self) -> None:
         self._unfinished: set[int] | None = None
+        self._last: list[Completion] | None = None
+        self._error = f"{UNAVAILABLE}the server ended the stream before the answer"
 
     def read(self, response: Any) -> list[Completion]:
         """The choices that have something new."""
-        if response.error_message:
-            message = response.error_message
-            raise ClientError(INVALID + message if "batch-size must be" in message else message)
+        if message := response.error_message:
+            self._error = INVALID + message if "batch-size must be" in message else message
+            return []
         result = InferResult(response.infer_response)
         if (ids := result.as_numpy("output_ids")) is None:
             return []
@@ -150,15 +156,17 @@ class Reader:
             for index in sorted(self._unfinished)
         ]
         self._unfinished -= {chunk.index for chunk in chunks if chunk.finish_reason}
-        return [chunk for chunk in chunks if chunk.token_ids]
+        chunks = [chunk for chunk in chunks if chunk.token_ids]
+        if self._unfinished:
+            return chunks
+        self._last = chunks
+        return []
 
-    @property
-    def done(self) -> bool:
-        return self._unfinished == set()
-
-    def check_done(self) -> None:
-        if not self.done:
-            raise ClientError(f"{UNAVAILABLE}the server ended the stream before the answer")
+    def finish(self) -> list[Completion]:
+        """When the stream has ended: the last chunks, or the error."""
+        if self._last is None:
+            raise ClientError(self._error)
+        return self._last
 
 
 def _logprobs(text: bytes) -> list[list[TokenLogprob]]:
