@@ -218,3 +218,11 @@ def test_a_limit_that_is_too_small_says_what_would_do(checkpoint):
         assert len(greedy(model, PROMPTS[0])) == 8
         with pytest.raises(ValueError, match=r"30000 tokens with the logits.*would do"):
             model(torch.full((1, 30000), 5))
+
+
+def test_a_fused_router_still_gives_its_logits_when_asked(model, stock):
+    def second_step(system):
+        cache = system(torch.tensor([PROMPTS[1]]), use_cache=True).cache
+        return system(torch.tensor([[5]]), cache=cache, output_router_logits=True).router_logits
+
+    assert_close(torch.stack(second_step(model)), torch.stack(second_step(stock)))

@@ -169,6 +169,19 @@ def test_the_end_under_load_fails_every_request_and_leaves_nothing(checkpoint, e
     assert shared_memory() == before
 
 
+def test_a_burst_of_refusals_does_not_delay_the_end(checkpoint):
+    async def burst(url):
+        async with AsyncClient(url) as client:
+            calls = (client.generate(PROMPTS[0], temperature=-1) for _ in range(200))
+            return await asyncio.gather(*calls, return_exceptions=True)
+
+    with serve("tiny", "--model", checkpoint) as served:
+        assert all("temperature" in str(error) for error in asyncio.run(burst(served.url)))
+        served.process.terminate()
+        assert served.process.wait(60) == 0
+        assert "Exit timeout" not in served.log
+
+
 def test_unload_and_reload_under_load(checkpoint, stock):
     explicit = "--triton-arg=--model-control-mode=explicit", "--triton-arg=--load-model=*"
     with (

@@ -155,6 +155,9 @@ def test_norm_and_ranking(kernels, width):
     x, weight, router = torch.randn(40, width), torch.randn(width), torch.randn(13, width)
     assert_close(native.rms_norm(x, weight, 1e-3), torch.rms_norm(x, [width], weight, 1e-3), 1e-6)
     assert kernels.rank(x, router, 4, 3) == Kernels().rank(x, router, 4, 3)
+    (routes, shares), best = native.route(x, router, 4), (x @ router.T).topk(4)
+    assert torch.equal(routes, best.indices)
+    assert_close(shares, best.values.softmax(-1), 1e-5)
 
 
 def test_wrong_shapes_never_reach_c(kernels):

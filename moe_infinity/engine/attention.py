@@ -151,9 +151,11 @@ class Scoring:
         if self.window:
             allowed.triu_(length - tokens - self.window + 1)
         if self.sinks is None and self.softcap is None and keys.shape[3] == values.shape[3]:
+            causal = tokens == length and not self.window  # which lets it skip half the work
             return F.scaled_dot_product_attention(
-                query, keys, values, allowed, scale=self.scale, enable_gqa=True
-            )
+                query, keys, values, None if causal else allowed, is_causal=causal,
+                scale=self.scale, enable_gqa=True,
+            )  # fmt: skip
         blocks = zip(query.split(_QUERIES_AT_ONCE, 2), allowed.split(_QUERIES_AT_ONCE), strict=True)
         return torch.cat([self._in_full(q, keys, values, mask) for q, mask in blocks], dim=2)
 

@@ -27,7 +27,7 @@ _SIGNATURES = {
     "moe_linear": (c_int, "pipiippii"),
     "moe_experts": (c_int, "pipipppiippi"),
     "moe_rms_norm": (None, "ppfpiii"),
-    "moe_rank": (c_int, "piipiiip"),
+    "moe_rank": (c_int, "piipiiipp"),
     "moe_store": (None, "ppiipi"),
     "moe_attend": (c_int, "pppiiipipiifppi"),
     "moe_attention_block": (c_int, "pppppppipiippi"),
@@ -147,7 +147,7 @@ class NativeKernels(Kernels):
         best = array("q", bytes(8 * tokens * top_k))
         status = self._core.moe_rank(
             router.data_ptr(), experts, hidden, x.data_ptr(), tokens, stride, top_k,
-            best.buffer_info()[0],
+            best.buffer_info()[0], None,
         )  # fmt: skip
         allocated(status)
         return [best[at : at + top_k].tolist() for at in range(0, len(best), top_k)]
@@ -167,6 +167,20 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
         torch.get_num_threads(),
     )  # fmt: skip
     return y
+
+
+def route(x: Tensor, router: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
+    """Each row of x[T, H]'s best experts by router[E, H], and the softmax of their scores."""
+    x, router = floats(x), floats(router)
+    (tokens, hidden), (experts, inputs) = x.shape, router.shape
+    require(hidden == inputs, "as many inputs as the router has")
+    routes, shares = x.new_empty(tokens, top_k, dtype=torch.int64), x.new_empty(tokens, top_k)
+    status = core().moe_rank(
+        router.data_ptr(), experts, hidden, x.data_ptr(), tokens, 1, top_k, routes.data_ptr(),
+        shares.data_ptr(),
+    )  # fmt: skip
+    allocated(status)
+    return routes, shares
 
 
 def pack(weights: Tensor, rows: int, cols: int) -> Tensor | None:

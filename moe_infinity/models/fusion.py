@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.models.granitemoe.modeling_granitemoe import GraniteMoeDecoderLayer
+from transformers.models.granitemoe import modeling_granitemoe as granite
 from transformers.models.llama import modeling_llama as llama
 from transformers.models.mixtral import modeling_mixtral as mixtral
 from transformers.models.qwen2.modeling_qwen2 import Qwen2Attention
 from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
+from transformers.models.qwen3_moe import modeling_qwen3_moe as qwen3
 
 from moe_infinity.kernels import native
 from moe_infinity.kernels.matrix import Weights
@@ -28,7 +29,13 @@ from moe_infinity.models.sharding import Sharded
 _LAYERS: dict[type, tuple[str, str | None]] = {
     llama.LlamaDecoderLayer: ("mlp", None),
     mixtral.MixtralDecoderLayer: ("mlp", None),
-    GraniteMoeDecoderLayer: ("block_sparse_moe", "residual_multiplier"),
+    granite.GraniteMoeDecoderLayer: ("block_sparse_moe", "residual_multiplier"),
+}
+# Blocks whose router is a softmax over its top k: the router's name, and its kind.
+_BLOCKS: dict[type, tuple[str, type]] = {
+    granite.GraniteMoeMoE: ("router", granite.GraniteMoeTopKRouter),
+    mixtral.MixtralSparseMoeBlock: ("gate", mixtral.MixtralTopKRouter),
+    qwen3.Qwen3MoeSparseMoeBlock: ("gate", qwen3.Qwen3MoeTopKRouter),
 }
 _PLAIN_ATTENTIONS = llama.LlamaAttention, mixtral.MixtralAttention, Qwen2Attention
 
@@ -43,7 +50,9 @@ def fuse(model: nn.Module) -> None:
             if _is_like(module, layer):
                 scale = getattr(module, multiplier) if multiplier else 1.0
                 if block := _attention_block(module, scale):
-                    module.forward = FusedLayer(module, block, getattr(module, feed_forward))
+                    module.forward = FusedLayer(
+                        module, block, _routed(getattr(module, feed_forward))
+                    )
                 break
 
 
@@ -99,12 +108,34 @@ def _attention_block(layer: Any, residual_scale: float) -> AttentionBlock | None
     )  # fmt: skip
 
 
+def _routed(block: Any) -> Callable[[Tensor], Tensor]:
+    """A feed-forward block, with a native router if its own is recognised."""
+    for kind, (name, router_kind) in _BLOCKS.items():
+        router: Any = getattr(block, name, None)
+        if router is not None and _is_like(block, kind) and _is_like(router, router_kind):
+            break
+    else:
+        return block  # type: ignore[no-any-return]
+    weight, top_k, experts = router.weight, router.top_k, block.experts.forward
+    hooks = router._forward_hooks  # transformers collects router logits through one
+
+    def forward(x: Tensor) -> Any:
+        if hooks:
+            return block(x)
+        rows = x.view(-1, x.shape[-1])
+        return experts(rows, *native.route(rows, weight, top_k)).view_as(x)
+
+    return forward if getattr(router, "norm_topk_prob", True) else block
+
+
 class FusedLayer:
     """A layer's `forward`. When every sequence adds one token, a cache with a `decode_into` method
     says where, and all that comes before the feed-forward is one call. Other steps are the stock's.
     """
 
-    def __init__(self, layer: Any, block: AttentionBlock, feed_forward: nn.Module) -> None:
+    def __init__(
+        self, layer: Any, block: AttentionBlock, feed_forward: Callable[[Tensor], Tensor]
+    ) -> None:
         self._stock, self._block, self._feed_forward = layer.forward, block, feed_forward
         output = layer.self_attn.o_proj.weight.backing
         self._ranks = output.ranks if isinstance(output, Sharded) else None

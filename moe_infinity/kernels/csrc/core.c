@@ -37,15 +37,23 @@ static void run_task(const product *p, int64_t begin, int64_t end) {
     active_isa->accumulate(p, begin, end);
 }
 
-/* Called by every thread of a team. Tasks are handed out as threads come free, because a reader
- * thread may take one's core at any moment. */
-static void run_products(const product *products, int64_t count) {
-    for (const product *p = products; p < products + count; p++) {
-        if (!p->tokens) continue;
-        int64_t outputs = outputs_of(p->weights), step = p->weights->transposed ? 256 : 128;
-#pragma omp for schedule(dynamic) nowait
-        for (int64_t begin = 0; begin < outputs; begin += step)
-            run_task(p, begin, MIN(begin + step, outputs));
+static int64_t blocks_of(const product *p) {
+    return p->tokens ? ceil_div(outputs_of(p->weights), BLOCK) : 0;
+}
+
+/* Called by every thread of a team, with one `taken` that starts at 0. Outputs are handed out as
+ * threads come free, because a reader thread may take one's core at any moment. Long runs come
+ * first, as they stream best, and short ones last, so that the threads end together. */
+static void run_products(const product *products, int64_t count, int64_t threads, int64_t *taken) {
+    int64_t all = 0, passed = 0;
+    for (int64_t i = 0; i < count; i++) all += blocks_of(&products[i]);
+    const product *p = products;
+    for (int64_t at; (at = __atomic_load_n(taken, __ATOMIC_RELAXED)) < all;) {
+        while (at >= passed + blocks_of(p)) passed += blocks_of(p++);
+        int64_t run = MAX(p->weights->transposed ? 4 : 1, (all - at) / (3 * threads));
+        int64_t end = MIN(at + run, passed + blocks_of(p));
+        if (__sync_bool_compare_and_swap(taken, at, end))
+            run_task(p, (at - passed) * BLOCK, MIN((end - passed) * BLOCK, outputs_of(p->weights)));
     }
 #pragma omp barrier
 }
@@ -60,8 +68,9 @@ int moe_linear(const matrix *matrices, int64_t count, const float *x, int64_t to
     for (int64_t t = 0; t < tokens; t++) from[t] = x + t * inputs, to[t] = y + t * outputs;
     for (int64_t i = 0, column = 0; i < count; column += outputs_of(&matrices[i++]))
         products[i] = (product){&matrices[i], tokens, from, to, column, bias};
+    int64_t taken = 0;
 #pragma omp parallel num_threads(threads) if (outputs > 128)
-    run_products(products, count);
+    run_products(products, count, threads, &taken);
     free(products);
     return 0;
 }
@@ -101,12 +110,13 @@ int moe_experts(const matrix *matrices, int64_t each, const int64_t *ids, int64_
     float *aligned = scratch + -(uintptr_t)scratch % 64 / sizeof(float);
     for (int64_t i = 0; i < used; i++) inner[i] = aligned + i * stride;
 
+    int64_t taken[2] = {0};
 #pragma omp parallel num_threads(threads)
     {
-        run_products(ups, count * (each - 1));
+        run_products(ups, count * (each - 1), threads, &taken[0]);
 #pragma omp for
         for (int64_t i = 0; i < used; i++) active_isa->swiglu(inner[i], inner[i] + width, width);
-        run_products(downs, count);
+        run_products(downs, count, threads, &taken[1]);
 #pragma omp for nowait
         for (int64_t t = 0; t < (mixed ? tokens : 0); t++) {
             float *restrict y = memset(mixed + t * hidden, 0, hidden * sizeof(float));
@@ -126,21 +136,30 @@ void moe_rms_norm(const float *x, const float *weight, float eps, float *y, int6
         active_isa->rms_norm(x + r * width, weight, eps, y + r * width, width);
 }
 
-/* best[t] = the `top_k` rows of router[E, H] that score highest on x[t * stride], best first. */
+/* best[t] = the `top_k` rows of router[E, H] that score highest on x[t * stride], best first, and
+ * shares[t], unless that is null, the softmax of their scores. */
 int moe_rank(const float *router, int64_t experts, int64_t hidden, const float *x, int64_t tokens,
-             int64_t stride, int64_t top_k, int64_t *best) {
-    float *scores = malloc(experts * sizeof(float));
-    if (!scores) return 1;
+             int64_t stride, int64_t top_k, int64_t *best, float *shares) {
+    void *all = malloc(tokens * (experts * sizeof(float) + 2 * sizeof(float *)));
+    if (!all) return 1;
+    const float **from = all;
+    float **scores = (float **)all + tokens;
+    for (int64_t t = 0; t < tokens; t++)
+        from[t] = x + t * stride * hidden, scores[t] = (float *)(scores + tokens) + t * experts;
     matrix m = {.encoding = F32, .rows = experts, .cols = hidden, .data = (const uint8_t *)router};
-    for (int64_t t = 0; t < tokens; t++, x += stride * hidden) {
-        active_isa->multiply(&(product){&m, 1, &x, &scores, 0, 0}, 0, experts);
+    active_isa->multiply(&(product){&m, tokens, from, scores, 0, 0}, 0, experts);
+    for (int64_t t = 0; t < tokens; t++) {
         for (int64_t k = 0; k < top_k; k++) {
             int64_t top = 0;
-            for (int64_t e = 1; e < experts; e++) top = scores[e] > scores[top] ? e : top;
-            scores[top] = -INFINITY;
+            for (int64_t e = 1; e < experts; e++) top = scores[t][e] > scores[t][top] ? e : top;
+            if (shares) shares[k] = scores[t][top];
+            scores[t][top] = -INFINITY;
             *best++ = top;
         }
+        if (!shares) continue;
+        float total = active_isa->exponentiate(shares, top_k, -INFINITY);
+        for (int64_t k = 0; k < top_k; k++) *shares++ /= total;
     }
-    free(scores);
+    free(all);
     return 0;
 }
