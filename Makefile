@@ -3,7 +3,7 @@ LIMIT ?= 1536MiB
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo serve test gpu lint setup
+.PHONY: demo serve test test-cpu test-stand-in gpu lint setup
 
 demo: setup
 	$(BIN)/python -m moe_server.demo --model "$(MODEL)" --memory-limit "$(LIMIT)"
@@ -11,9 +11,15 @@ demo: setup
 serve: setup
 	$(BIN)/moe-serve --model "$(MODEL)" --memory-limit "$(LIMIT)" $(FLAGS)
 
-test: lint .venv/triton-language
+# Two things run at a time, so threads must not spin.
+test: setup .venv/triton-language
+	OMP_WAIT_POLICY=passive $(MAKE) -j2 --output-sync test-cpu lint test-stand-in
+
+test-cpu:
 	$(BIN)/pytest --durations=10
-	$(BIN)/pytest tests/gpu
+
+test-stand-in:
+	$(BIN)/pytest -p no:cacheprovider tests/gpu
 
 gpu: setup
 	$(BIN)/python -c "import torch; torch.cuda.init()"
