@@ -94,10 +94,11 @@ class Engine:
 
     def check_room(self) -> None:
         """Raise if a request would be turned away, whatever it asks."""
-        if self._stopped is not None:
-            raise self._stopped
-        if self._queued() >= self.limits.most_waiting:
-            raise OverloadedError(f"{self._queued()} sequences are waiting; try again later")
+        with self._changed:  # else arrivals that are being queued count twice
+            if self._stopped is not None:
+                raise self._stopped
+            if (queued := self._queued()) >= self.limits.most_waiting:
+                raise OverloadedError(f"{queued} sequences are waiting; try again later")
 
     def _queued(self) -> int:
         """Sequences that will find no place in the next step."""
