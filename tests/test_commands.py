@@ -151,7 +151,7 @@ def shared_memory():
     return set(Path("/dev/shm").iterdir())
 
 
-@pytest.mark.parametrize("event", ["SIGTERM", "SIGINT", "backend killed"])
+@pytest.mark.parametrize("event", ["SIGTERM", "SIGINT", "backend killed", "killed while stopping"])
 def test_the_end_under_load_fails_every_request_and_leaves_nothing(checkpoint, event):
     before = shared_memory()
     with serve("tiny", "--model", checkpoint, openai=True) as served:
@@ -159,6 +159,12 @@ def test_the_end_under_load_fails_every_request_and_leaves_nothing(checkpoint, e
         with under_load(served):
             if event == "backend killed":
                 served.engine_process().kill()
+            elif event == "killed while stopping":
+                engine = served.engine_process()
+                engine.suspend()
+                served.process.terminate()
+                wait_for(lambda: "Signal (15)" in served.log)
+                engine.kill()
             else:
                 served.process.send_signal(signal.Signals[event])
         assert served.process.wait(15) == (event == "backend killed")

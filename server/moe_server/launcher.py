@@ -12,6 +12,7 @@ import socket
 import subprocess
 import tempfile
 import threading
+import time
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -114,8 +115,13 @@ class Server:
     def stop(self) -> None:
         if self.process.poll() is None:
             self.process.terminate()
-            with contextlib.suppress(psutil.TimeoutExpired):
-                self.process.wait(_EXIT_SECONDS + 5)
+        # Triton 24.10's backend process can crash while it stops. Its requests must not be left
+        # waiting for the time-out.
+        with contextlib.suppress(ServerError):
+            end = time.monotonic() + _EXIT_SECONDS + 5
+            while self.process.poll() is None and time.monotonic() < end:
+                self._check_backends()
+                time.sleep(_POLL_SECONDS)
         self.kill()
 
     def kill(self) -> None:
