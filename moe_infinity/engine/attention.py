@@ -147,15 +147,15 @@ class Scoring:
         if self.window:
             keys, values = (x[:, :, -(self.window + tokens - 1) :] for x in (keys, values))
         length = keys.shape[2]
+        plain = self.sinks is None and self.softcap is None and keys.shape[3] == values.shape[3]
+        fused = functools.partial(F.scaled_dot_product_attention, scale=self.scale, enable_gqa=True)
+        if plain and tokens == length and not self.window:
+            return fused(query, keys, values, is_causal=True)  # skips half the work
         allowed = query.new_ones(tokens, length, dtype=torch.bool).tril_(length - tokens)
         if self.window:
             allowed.triu_(length - tokens - self.window + 1)
-        if self.sinks is None and self.softcap is None and keys.shape[3] == values.shape[3]:
-            causal = tokens == length and not self.window  # which lets it skip half the work
-            return F.scaled_dot_product_attention(
-                query, keys, values, None if causal else allowed, is_causal=causal,
-                scale=self.scale, enable_gqa=True,
-            )  # fmt: skip
+        if plain:
+            return fused(query, keys, values, allowed)
         blocks = zip(query.split(_QUERIES_AT_ONCE, 2), allowed.split(_QUERIES_AT_ONCE), strict=True)
         return torch.cat([self._in_full(q, keys, values, mask) for q, mask in blocks], dim=2)
 
