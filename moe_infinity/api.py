@@ -8,9 +8,9 @@ from torch import Tensor
 
 from moe_infinity.config import Config, ConfigSource
 from moe_infinity.errors import RequestError
-from moe_infinity.models.loaded import LoadedModel
-from moe_infinity.models.sparse_layer import SparseMoELayer
-from moe_infinity.models.stock import StockCall, moved
+from moe_infinity.hf.generate import StockCall, moved
+from moe_infinity.layers.sparse_layer import SparseMoELayer
+from moe_infinity.loading.model import LoadedModel
 
 __all__ = ["LLM", "MoE", "SparseMoELayer"]
 

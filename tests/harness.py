@@ -15,7 +15,7 @@ from moe_infinity.config import Config
 from moe_infinity.engine.engine import Engine
 from moe_infinity.engine.params import SamplingParams
 from moe_infinity.engine.request import Prompt, Request
-from moe_infinity.models.loaded import LoadedModel
+from moe_infinity.loading.model import LoadedModel
 from tiny import VOCABULARY
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"

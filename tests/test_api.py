@@ -24,9 +24,9 @@ from harness import (
     shrink_cache,
 )
 from moe_infinity import MoE, MoEError
-from moe_infinity.engine.probe import pad
+from moe_infinity.hf.probe import pad
+from moe_infinity.hf.recognition import FusedLayer
 from moe_infinity.kernels import native
-from moe_infinity.models.fusion import FusedLayer
 from tiny import VOCABULARY, load_stock
 
 IDS = torch.tensor([PROMPTS[0]])

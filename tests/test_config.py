@@ -5,7 +5,7 @@ import pytest
 
 from moe_infinity.config import Config
 from moe_infinity.errors import ConfigError
-from moe_infinity.offload.memory import cgroup_headroom
+from moe_infinity.memory.host import cgroup_headroom
 
 
 @pytest.mark.parametrize(

@@ -12,13 +12,13 @@ from transformers import AutoTokenizer
 
 from harness import PROMPTS, Job, assert_idle, engine_for, greedy, random_prompts, wait_for
 from moe_infinity.config import Config
-from moe_infinity.engine import flat
+from moe_infinity.engine import continuous as flat
 from moe_infinity.engine.engine import Engine
 from moe_infinity.engine.params import SamplingParams
 from moe_infinity.engine.sampling import Sampler
 from moe_infinity.engine.text import TextStream
 from moe_infinity.errors import CancelledError, MoEError, OverloadedError, StoppedError
-from moe_infinity.models.loaded import LoadedModel
+from moe_infinity.loading.model import LoadedModel
 from tiny import load_stock, save_tiny
 
 

@@ -13,8 +13,8 @@ from transformers.models.nllb_moe.modeling_nllb_moe import NllbMoeExperts
 import moe_infinity
 from harness import PROMPTS, ROOT, Job, assert_close, assert_idle, engine_for, greedy, shrink_cache
 from moe_infinity import MoE, MoEError
-from moe_infinity.engine.probe import pad
-from moe_infinity.models import plan
+from moe_infinity.hf.probe import pad
+from moe_infinity.loading import plan
 from tiny import load_stock, save_tiny
 
 

@@ -9,13 +9,13 @@ import pytest
 import torch
 
 from moe_infinity import MoE, MoEError
+from moe_infinity.cache.trace import read_traces
 from moe_infinity.checkpoint.matrices import find_weights
 from moe_infinity.checkpoint.tensors import read_headers
 from moe_infinity.kernels.matrix import Weights
 from moe_infinity.kernels.native import NativeKernels
-from moe_infinity.offload import store_format
-from moe_infinity.offload.source import Item, layout_in_place
-from moe_infinity.offload.trace import read_traces
+from moe_infinity.storage import store_format
+from moe_infinity.storage.source import Item, layout_in_place
 from test_quantized import write_pair
 
 CASES = 400

@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 
 from harness import assert_close
 from matrices import as_bytes, place, random_matrix
-from moe_infinity.engine.attention import Scoring
 from moe_infinity.kernels import native, paged
 from moe_infinity.kernels.decode import decode
 from moe_infinity.kernels.encode import encode
 from moe_infinity.kernels.matrix import FLOAT_TYPES, Encoding, Matrix, Placed, Weights
 from moe_infinity.kernels.reference import Kernels
+from moe_infinity.layers.attention import Scoring
 
 ENCODINGS = [encoding for encoding in Encoding if encoding is not Encoding.E8M0]
 

@@ -8,9 +8,9 @@ import sys
 import numpy as np
 
 from harness import run
-from moe_infinity.offload.policy import ActivationPolicy
-from moe_infinity.offload.prefetch import Lookahead
-from moe_infinity.offload.trace import TraceBook
+from moe_infinity.cache.policy import ActivationPolicy
+from moe_infinity.cache.prefetch import Lookahead
+from moe_infinity.cache.trace import TraceBook
 from moe_perf.cgroup import Cgroup, delegate_memory, memory_cgroup
 from moe_perf.compare import Result
 from moe_perf.replay import Recording, sweep

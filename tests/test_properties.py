@@ -8,12 +8,12 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from moe_infinity.engine.pages import PAGE_SIZE, PageTable
+from moe_infinity.cache.policy import ActivationPolicy
+from moe_infinity.cache.slots import ExpertCache
 from moe_infinity.engine.scheduler import Scheduler
-from moe_infinity.offload.cache import ExpertCache
-from moe_infinity.offload.memory import Arena
-from moe_infinity.offload.policy import ActivationPolicy
-from moe_infinity.offload.source import Layout
+from moe_infinity.memory.host import Arena
+from moe_infinity.state.pages import PAGE_SIZE, PageTable
+from moe_infinity.storage.source import Layout
 
 KEYS = st.lists(st.integers(0, 11), unique=True, max_size=8)
 

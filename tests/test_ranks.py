@@ -14,8 +14,8 @@ from transformers import AutoTokenizer
 from harness import GRANITE, PROMPTS, greedy, run, wait_for
 from moe_client import Client, ClientError
 from moe_infinity import MoE, MoEError
-from moe_infinity.models.sharding import plan_cuts
-from moe_infinity.offload.cores import pinned, starting_patient_threads
+from moe_infinity.distributed.sharding import plan_cuts
+from moe_infinity.memory.cores import pinned, starting_patient_threads
 from moe_server.launcher import Endpoints
 from serving import serve
 from tiny import load_stock, save_tiny, tiny_model

@@ -15,18 +15,18 @@ import torch
 
 from harness import PROMPTS, Job, assert_idle, engine_for, greedy, shrink_cache, wait_for
 from moe_infinity import MoE, MoEError
+from moe_infinity.cache.trace import ANSWER, PROMPT, read_traces
 from moe_infinity.checkpoint.locate import locate
 from moe_infinity.config import Config
-from moe_infinity.models.loaded import LoadedModel
-from moe_infinity.offload import store, store_format
-from moe_infinity.offload.trace import ANSWER, PROMPT, read_traces
+from moe_infinity.loading.model import LoadedModel
+from moe_infinity.storage import store, store_format
 from tiny import save_tiny
 
 IDS = torch.tensor([PROMPTS[0]])
 BUILD = """
 import os, signal, sys
 from moe_infinity import MoE
-from moe_infinity.offload import store
+from moe_infinity.storage import store
 if sys.argv[3:]:
     store.write_index = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 MoE(sys.argv[1], {"offload_path": sys.argv[2]}).close()

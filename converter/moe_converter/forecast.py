@@ -10,15 +10,15 @@ import huggingface_hub as hub
 from moe_infinity.checkpoint import locate
 from moe_infinity.checkpoint.tensors import StoredTensor, parse_safetensors, read_headers
 from moe_infinity.config import Config, default_stores
+from moe_infinity.distributed.ranks import Ranks
 from moe_infinity.errors import CheckpointError
 from moe_infinity.kernels.native import best_kernels
-from moe_infinity.models.inventory import Bank
-from moe_infinity.models.plan import Plan
-from moe_infinity.models.ranks import Ranks
-from moe_infinity.models.skeleton import build_skeleton
-from moe_infinity.offload.bandwidth import disk_bandwidth, memory_bandwidth
-from moe_infinity.offload.budget import enough
-from moe_infinity.offload.memory import MIB, mib
+from moe_infinity.loading.inventory import Bank
+from moe_infinity.loading.plan import Plan
+from moe_infinity.loading.skeleton import build_skeleton
+from moe_infinity.memory.budget import enough
+from moe_infinity.memory.host import MIB, mib
+from moe_infinity.storage.bandwidth import disk_bandwidth, memory_bandwidth
 
 # Seconds of Python, at best and at worst: for a layer, and for an expert that has to be read.
 _LAYER_SECONDS = 0.2e-3, 0.7e-3

@@ -1,1 +1,1 @@
-"""Serve many requests at once: scheduling, KV memory, sampling and the step loop."""
+"""Requests, the scheduler, sampling, and one step: schedule, run, commit."""

@@ -8,14 +8,14 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from moe_infinity.engine.flat import FlatRunner
+from moe_infinity.engine.continuous import FlatRunner
 from moe_infinity.engine.limits import Limits
 from moe_infinity.engine.padded import PaddedRunner
-from moe_infinity.engine.probe import NotFlatError, flat_form
 from moe_infinity.engine.request import Request, Sequence, requests_of
 from moe_infinity.errors import CancelledError, OverloadedError, RequestError, StoppedError
+from moe_infinity.hf.probe import NotFlatError, flat_form
 from moe_infinity.kernels import native
-from moe_infinity.models.loaded import LoadedModel
+from moe_infinity.loading.model import LoadedModel
 
 log = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from moe_infinity.engine.probe import pad, padding_is_harmless
 from moe_infinity.engine.request import Sequence
-from moe_infinity.models.loaded import LoadedModel
-from moe_infinity.models.stock import StockCall
+from moe_infinity.hf.generate import StockCall
+from moe_infinity.hf.probe import pad, padding_is_harmless
+from moe_infinity.loading.model import LoadedModel
 
 
 class PaddedRunner:

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from moe_infinity.cache.trace import Trace
 from moe_infinity.engine.params import SamplingParams
 from moe_infinity.engine.sampling import Logprob, Sampler, log_probabilities
 from moe_infinity.engine.text import Decode, TextStream
-from moe_infinity.offload.trace import Trace
 
 
 @dataclass(frozen=True)

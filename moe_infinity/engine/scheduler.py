@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
-from moe_infinity.engine.pages import PAGE_SIZE, PageTable
+from moe_infinity.state.pages import PAGE_SIZE, PageTable
 
 
 class Schedulable(Protocol):

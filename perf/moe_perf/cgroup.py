@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from moe_infinity.errors import MoEError
-from moe_infinity.offload.memory import memory_cgroups
+from moe_infinity.memory.host import memory_cgroups
 
 
 @dataclass(frozen=True)

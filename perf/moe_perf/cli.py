@@ -14,14 +14,14 @@ from transformers import AutoTokenizer
 from moe_client import Client, ClientError
 from moe_client.wire import pick_model
 from moe_converter.options import explaining_errors, new_app
+from moe_infinity.cache.trace import read_traces, shares_of
 from moe_infinity.checkpoint.locate import locate
 from moe_infinity.config import Config
 from moe_infinity.errors import ConfigError, MoEError
-from moe_infinity.models.loaded import LoadedModel
-from moe_infinity.offload.bandwidth import disk_bandwidth, memory_bandwidth
-from moe_infinity.offload.cores import available_cores
-from moe_infinity.offload.memory import mib
-from moe_infinity.offload.trace import read_traces, shares_of
+from moe_infinity.loading.model import LoadedModel
+from moe_infinity.memory.cores import available_cores
+from moe_infinity.memory.host import mib
+from moe_infinity.storage.bandwidth import disk_bandwidth, memory_bandwidth
 from moe_perf.analyzer import find_analyzer
 from moe_perf.compare import CONTENDERS, Bench, Result, check_names
 from moe_perf.load import LoadTest, Point, input_data

@@ -19,9 +19,9 @@ from transformers import AutoTokenizer
 from moe_infinity.checkpoint.locate import Checkpoint
 from moe_infinity.config import Config, cache_folder, default_stores
 from moe_infinity.errors import ConfigError
-from moe_infinity.models.loaded import LoadedModel
-from moe_infinity.offload.device import Device, wants_gpu
-from moe_infinity.offload.reader import advise
+from moe_infinity.gpu.device import Device, wants_gpu
+from moe_infinity.loading.model import LoadedModel
+from moe_infinity.storage.reader import advise
 from moe_perf import llama_build
 from moe_perf.cgroup import memory_cgroup
 from moe_perf.systems import Setup

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict, deque
 from collections.abc import Container, Iterable, Mapping, Sequence
 
-from moe_infinity.offload.policy import ActivationPolicy
+from moe_infinity.cache.policy import ActivationPolicy
 
 
 class Lru(ActivationPolicy):

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 from moe_infinity import MoE
 from moe_infinity.checkpoint.locate import Checkpoint, locate
 from moe_infinity.config import default_stores
-from moe_infinity.offload.cores import available_cores
+from moe_infinity.memory.cores import available_cores
 from moe_perf import llama_build
 from moe_perf.report import print_table
 from moe_perf.systems import Setup

@@ -11,11 +11,11 @@ import torch
 from numpy.typing import NDArray
 from rich.progress import track
 
+from moe_infinity.cache import trace
+from moe_infinity.cache.pager import PREDICTION_STEPS
+from moe_infinity.cache.policy import ActivationPolicy
 from moe_infinity.errors import ConfigError, StorageError
-from moe_infinity.models.loaded import LoadedModel
-from moe_infinity.offload import trace
-from moe_infinity.offload.pager import PREDICTION_STEPS
-from moe_infinity.offload.policy import ActivationPolicy
+from moe_infinity.loading.model import LoadedModel
 from moe_perf.policies import Belady, Lfu, Lru
 
 VERSION = 1

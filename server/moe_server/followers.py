@@ -16,10 +16,10 @@ import torch.distributed as dist
 from moe_converter.options import log_to_stderr
 from moe_infinity.checkpoint.locate import locate
 from moe_infinity.config import Config
+from moe_infinity.distributed.ranks import STEP_TIMEOUT
 from moe_infinity.engine.engine import follow
 from moe_infinity.errors import MoEError
-from moe_infinity.models.loaded import LoadedModel
-from moe_infinity.models.ranks import STEP_TIMEOUT
+from moe_infinity.loading.model import LoadedModel
 
 
 class Followers:

@@ -18,7 +18,7 @@ from moe_infinity.config import Config
 from moe_infinity.engine.engine import Engine
 from moe_infinity.engine.request import Request
 from moe_infinity.errors import MoEError
-from moe_infinity.models.loaded import LoadedModel
+from moe_infinity.loading.model import LoadedModel
 from moe_server import backend
 from moe_server.call import PROMPT_INPUTS, Call
 from moe_server.chat import Tokenizer

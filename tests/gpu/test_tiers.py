@@ -10,11 +10,11 @@ import torch
 
 from harness import GRANITE, PROMPTS, Job, assert_close, engine_for, greedy, wait_for
 from moe_infinity import MoE, MoEError
-from moe_infinity.models import loaded
-from moe_infinity.models.plan import Plan
-from moe_infinity.offload import tiers
-from moe_infinity.offload.budget import Budget
-from moe_infinity.offload.split import Speeds, keep_on_host
+from moe_infinity.gpu import tiers
+from moe_infinity.gpu.split import Speeds, keep_on_host
+from moe_infinity.loading import model as loaded
+from moe_infinity.loading.plan import Plan
+from moe_infinity.memory.budget import Budget
 from tiny import load_stock, save_tiny
 
 IDS = torch.tensor(PROMPTS[:1])
@@ -158,7 +158,7 @@ def test_a_read_error_crosses_both_tiers(place, cramp, checkpoint, stock, monkey
     cramp(speeds=speeds)
     with MoE(checkpoint) as model:
         with monkeypatch.context() as patch:
-            patch.setattr("moe_infinity.offload.reader.FileReader.read", broken)
+            patch.setattr("moe_infinity.storage.reader.FileReader.read", broken)
             with pytest.raises(OSError, match="Input/output error"):
                 model(IDS)
             assert_no_slot_is_held(model._model)

@@ -10,7 +10,7 @@ from moe_infinity.config import Config
 from moe_infinity.engine.engine import Engine
 from moe_infinity.engine.params import SamplingParams
 from moe_infinity.engine.request import Prompt, Request
-from moe_infinity.models.loaded import LoadedModel
+from moe_infinity.loading.model import LoadedModel
 from moe_perf.policies import Lru
 from moe_perf.systems import Setup
 
@@ -55,5 +55,5 @@ class WithLru(InProcess):
     """For the ablation."""
 
     def __init__(self, setup: Setup) -> None:
-        with mock.patch("moe_infinity.offload.pager.ActivationPolicy", Lru):
+        with mock.patch("moe_infinity.cache.pager.ActivationPolicy", Lru):
             super().__init__(setup)

@@ -1,0 +1,1 @@
+"""The experts that are in memory: slots, eviction, prefetch, traces."""

@@ -1,0 +1,305 @@
+"""Fixed slots, filled by loader threads while the caller computes."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from moe_infinity.cache.policy import ActivationPolicy
+from moe_infinity.errors import StoppedError
+from moe_infinity.kernels.matrix import Weights
+from moe_infinity.storage.source import Layout
+
+LOADERS = 4
+MOST_GUESSES_IN_FLIGHT = 2  # enough to keep a disk busy; more would only delay a demand
+
+Batches = Iterator[dict[int, Weights]]
+
+
+class Slots(Protocol):
+    """The memory under a cache."""
+
+    bytes: Tensor
+
+    def release(self, begin: int) -> None:
+        """Everything from this byte on is no longer needed."""
+
+
+@dataclass
+class CacheStats:
+    hits: int = 0
+    misses: int = 0
+    bytes_read: int = 0
+    stall_seconds: float = 0.0
+    prefetches: int = 0
+    prefetches_used: int = 0
+    prefetches_wasted: int = 0  # evicted before their first use
+
+
+class ExpertCache:
+    """Keys are indices into `layouts`. `load(key, buffer)` fills a slot, on a loader thread.
+
+    A slot is free, loading or cached, and the three always add up to `capacity`. A cached key that
+    a fetch has asked for is pinned until that fetch has yielded it and moved on. Demand loads come
+    before guesses and wait for a slot rather than fail, so one slot is enough for any fetch.
+    """
+
+    def __init__(
+        self,
+        slots: Slots,
+        layouts: Sequence[Layout],
+        load: Callable[[int, Tensor], None],
+        policy: ActivationPolicy,
+    ) -> None:
+        self.stats = CacheStats()
+        self.slot_size = max((layout.size for layout in layouts), default=1)
+        self.most_slots = min(len(layouts), len(slots.bytes) // self.slot_size)
+        self.capacity = 0
+        self._slots, self._layouts, self._load, self._policy = slots, layouts, load, policy
+        self._lock = threading.Lock()
+        self._work, self._progress = (threading.Condition(self._lock) for _ in range(2))
+        self._free: list[int] = []  # the lowest last, so that memory is touched from the bottom
+        self._loading: dict[int, bool] = {}  # key -> whether it is a guess
+        self._cached: dict[int, Weights] = {}
+        self.present = self._cached.keys()  # a live view
+        self._slot_of: dict[int, int] = {}
+        self._touched_slots = 0
+        self._fetches: list[Fetch] = []
+        self._demands: deque[int] = deque()
+        self._guesses: deque[int] = deque()
+        self._expected: set[int] = set()
+        self._warming: deque[int] = deque()
+        self._unproven: set[int] = set()  # loaded on a guess, and not used yet
+        self._paused = self._closed = False
+        self._threads = [
+            threading.Thread(target=self._serve, name="moe-loader", daemon=True)
+            for _ in range(LOADERS)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    @property
+    def resident_bytes(self) -> int:
+        return self._touched_slots * self.slot_size
+
+    def memory(self) -> Tensor:
+        """The bytes of all the slots that it has now."""
+        return self._slots.bytes[: self.capacity * self.slot_size]
+
+    def holds_or_loads(self, key: int) -> bool:
+        return key in self._cached or key in self._loading
+
+    def begin_step(self, tokens: int, sequences: int) -> None:
+        with self._lock:
+            self._policy.begin_step(tokens, sequences)
+
+    def observe(self, layer: int, counts: Mapping[int, int], tokens: int) -> None:
+        with self._lock:
+            self._policy.observe(layer, counts, tokens)
+
+    def suggest(self, chances: Sequence[float], steps: float) -> None:
+        with self._lock:
+            self._policy.suggest(chances, steps)
+
+    def fetch(self, keys: Iterable[int], stats: CacheStats | None = None) -> "Fetch":
+        """Start loading what is missing. Use the result in a `with`. Its hits, misses and stalls
+        are counted in `stats`, if that is given."""
+        fetch = Fetch(self, set(keys), stats or self.stats)
+        with self._lock:
+            self._fetches.append(fetch)
+            missing = sorted(key for key in fetch.held if key not in self._cached)
+            fetch.stats.hits += len(fetch.held) - len(missing)
+            fetch.stats.misses += len(missing)
+            if missing:
+                self._demands.extend(missing)
+                self._work.notify(len(missing))
+        return fetch
+
+    def _next_batch(self, fetch: "Fetch", done: Iterable[int]) -> dict[int, Weights]:
+        """Unpin `done`, and wait for some of the rest, if there is any."""
+        with self._lock:
+            fetch.held.difference_update(done)
+            if self._demands:
+                self._work.notify(LOADERS)
+            while fetch.held:
+                if batch := {key: self._cached[key] for key in fetch.held if key in self._cached}:
+                    proven = self._unproven.intersection(batch)
+                    self.stats.prefetches_used += len(proven)
+                    self._unproven -= proven
+                    return batch
+                if fetch.failure or self._closed:
+                    raise fetch.failure or StoppedError("the model is closed")
+                start = time.perf_counter()
+                self._progress.wait()
+                fetch.stats.stall_seconds += time.perf_counter() - start
+            if fetch in self._fetches:
+                self._fetches.remove(fetch)
+            return {}
+
+    def _pinned(self) -> set[int]:
+        return {key for fetch in self._fetches for key in fetch.held}
+
+    def expect(self, keys: Sequence[int]) -> None:
+        """Keep or load these keys, likeliest first, in place of all earlier guesses."""
+        with self._lock:
+            self._expected = set(keys)
+            self._guesses = deque(key for key in keys if key not in self._cached)
+            if self._guesses:
+                idle = MOST_GUESSES_IN_FLIGHT - sum(self._loading.values())
+                self._work.notify(min(len(self._guesses), idle))
+
+    def warm(self, keys: Iterable[int]) -> None:
+        """Load these keys into free slots whenever there is nothing else to load."""
+        with self._lock:
+            self._warming = deque(keys)
+            self._work.notify(MOST_GUESSES_IN_FLIGHT)
+
+    def _serve(self) -> None:
+        while True:
+            with self._lock:
+                while not self._closed and (job := self._next_job()) is None:
+                    self._work.wait()
+                if self._closed or job is None:
+                    return
+            key, slot = job
+            weights = self._weights(key, slot)
+            try:
+                self._load(key, weights.buffer)
+            except Exception as error:
+                self._fail(key, slot, error)
+            else:
+                self._finish(key, slot, weights)
+
+    def _weights(self, key: int, slot: int) -> Weights:
+        layout, start = self._layouts[key], slot * self.slot_size
+        return Weights(self._slots.bytes[start : start + layout.size], layout.placed)
+
+    def _next_job(self) -> tuple[int, int] | None:
+        if self._paused:
+            return None
+        pinned = self._pinned()
+        for queue in (self._demands, self._guesses, self._warming):
+            guess = queue is not self._demands
+            while queue and (self.holds_or_loads(queue[0]) or not (guess or queue[0] in pinned)):
+                queue.popleft()
+            if not queue:
+                continue
+            if guess and sum(self._loading.values()) >= MOST_GUESSES_IN_FLIGHT:
+                return None
+            if not self._free and (
+                queue is self._warming or not self._evict(pinned, force=not guess)
+            ):
+                if guess:
+                    queue.clear()
+                return None
+            key, slot = queue.popleft(), self._free.pop()
+            self._loading[key] = guess
+            self._touched_slots = max(self._touched_slots, slot + 1)
+            return key, slot
+        return None
+
+    def _evict(self, pinned: set[int], *, force: bool) -> bool:
+        """Free one slot. Only with `force` may it be one whose key is expected."""
+        key = self._policy.evict(pinned | self._expected)
+        if key is None and force:
+            key = self._policy.evict(pinned)
+        if key is None:
+            return False
+        del self._cached[key]
+        self._free.append(self._slot_of.pop(key))
+        if key in self._unproven:
+            self._unproven.remove(key)
+            self.stats.prefetches_wasted += 1
+        return True
+
+    def _finish(self, key: int, slot: int, weights: Weights) -> None:
+        with self._lock:
+            self._cached[key], self._slot_of[key] = weights, slot
+            self._policy.add(key)
+            self.stats.bytes_read += self._layouts[key].size
+            if self._loading.pop(key):
+                self.stats.prefetches += 1
+                self._unproven.add(key)
+            self._progress.notify_all()
+
+    def _fail(self, key: int, slot: int, error: Exception) -> None:
+        with self._lock:
+            self._free.append(slot)
+            was_guess = self._loading.pop(key)
+            for fetch in self._fetches:
+                if key in fetch.held and was_guess:
+                    self._demands.append(key)  # a failed guess is nobody's error yet
+                elif key in fetch.held:
+                    fetch.failure = error
+            self._progress.notify_all()
+
+    def resize(self, capacity: int) -> None:
+        """Between fetches, change the number of slots. Shrinking keeps the best experts, moves
+        them to the bottom of the arena, and gives the top back."""
+        capacity = max(1, min(capacity, self.most_slots))
+        with self._lock:
+            if capacity >= self.capacity:
+                self._free[:0] = range(capacity - 1, self.capacity - 1, -1)
+            elif capacity >= self._touched_slots:
+                self._free = [slot for slot in self._free if slot < capacity]
+            else:
+                self._paused = True
+                try:
+                    self._progress.wait_for(lambda: not self._loading)
+                    self._shrink(capacity)
+                finally:
+                    self._paused = False
+                    self._work.notify_all()
+            self.capacity = capacity
+
+    def _shrink(self, capacity: int) -> None:
+        while len(self._cached) > capacity:
+            self._evict(set(), force=True)
+        self._free = sorted((slot for slot in self._free if slot < capacity), reverse=True)
+        for key in [key for key, slot in self._slot_of.items() if slot >= capacity]:
+            self._slot_of[key] = self._free.pop()
+            moved = self._weights(key, self._slot_of[key])
+            moved.buffer.copy_(self._cached[key].buffer)
+            self._cached[key] = moved
+        self._touched_slots = capacity
+        self._slots.release(capacity * self.slot_size)
+
+    def census(self) -> dict[str, int]:
+        with self._lock:
+            states = self._free, self._loading, self._cached, self._pinned()
+            return dict(zip(("free", "loading", "cached", "pinned"), map(len, states), strict=True))
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._work.notify_all()
+            self._progress.notify_all()
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join()
+        self._cached.clear()
+        self._slots.release(0)
+
+
+class Fetch:
+    """Gives each key once, in batches as they are ready. A batch's weights are valid until the next
+    is asked for."""
+
+    def __init__(self, cache: ExpertCache, keys: set[int], stats: CacheStats) -> None:
+        self._cache, self.held, self.stats = cache, keys, stats
+        self.failure: Exception | None = None
+
+    def __enter__(self) -> Batches:
+        return self._batches()
+
+    def _batches(self) -> Batches:
+        batch: dict[int, Weights] = {}
+        while len(batch) < len(self.held) and (batch := self._cache._next_batch(self, batch)):
+            yield batch
+
+    def __exit__(self, *_: object) -> None:
+        self._cache._next_batch(self, list(self.held))

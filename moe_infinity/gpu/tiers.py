@@ -1,0 +1,143 @@
+"""Disk, host, device: a second cache, on the device, whose loaders copy from the first."""
+
+import contextlib
+import dataclasses
+import statistics
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_infinity.cache.pager import Pager
+from moe_infinity.cache.policy import ActivationPolicy
+from moe_infinity.cache.slots import Batches, CacheStats, ExpertCache
+from moe_infinity.gpu.device import Device, Fence
+from moe_infinity.gpu.split import Speeds, keep_on_host
+from moe_infinity.kernels.reference import Kernels
+
+_TIMED_EXPERTS, _TIMED_ROWS = 8, 17
+
+
+class _DeviceSlots:
+    def __init__(self, size: int, device: Device) -> None:
+        self.bytes = torch.empty(size, dtype=torch.uint8, device=device.place)
+
+    def release(self, begin: int) -> None:
+        """Only ever all of it."""
+        self.bytes = self.bytes.new_empty(0)
+
+
+class TieredPager(Pager):
+    """`cache` is the device's, and `host` the one below. Neither changes size after `start`."""
+
+    def __init__(self, device: Device, device_bytes: Callable[[int], int], *arguments: Any) -> None:
+        """`device_bytes` gives the size of the device's cache from that of a slot."""
+        super().__init__(*arguments)
+        self.host, self._device = self.cache, device
+        self._pinned: Tensor | None = None
+        slots = _DeviceSlots(device_bytes(self.host.slot_size), device)
+        self.cache = ExpertCache(slots, self.layouts, self._copy, ActivationPolicy(self.layer_of))
+        self.levels = [self.cache, self.host]
+        self.speeds = Speeds(0, 0, 0)
+        # By a slot's offset: after the last kernel that read it. At first, after any earlier user.
+        self._unused, self._fences = device.fence(), dict[int, Fence]()
+        self._expected: Sequence[int] = ()
+        self._hits = self._misses = self._computed_on_host = 0
+
+    def start(self, host_kernels: Kernels) -> None:
+        """Once the host's cache has its size."""
+        self.cache.resize(len(self.layouts))
+        if len(pinned := self.host.memory()):
+            self._device.pin(pinned)
+            self._pinned = pinned
+        for layer in list(self._trace_row)[:1]:
+            self.speeds = self._measure(self.keys[layer][:_TIMED_EXPERTS], host_kernels)
+
+    def _measure(self, keys: range, kernels: Kernels) -> Speeds:
+        scratch, timings = _DeviceSlots(self.host.slot_size, self._device).bytes, []
+        with self.host.fetch(keys, CacheStats()) as batches:
+            for weights in (weights for batch in batches for weights in batch.values()):
+                start, target = time.perf_counter(), scratch[: len(weights.buffer)]
+                self._device.copy(weights.buffer, target, self._unused).synchronize()
+                seconds = [time.perf_counter() - start]
+                for rows in (1, _TIMED_ROWS):
+                    start = time.perf_counter()
+                    for part in weights.split_expert():
+                        kernels.linear(torch.ones(rows, part.inputs), part)
+                    seconds.append(time.perf_counter() - start)
+                timings.append(seconds)
+        copy, one, many = map(statistics.median, zip(*timings, strict=True))
+        return Speeds(copy, one, max(0, many - one) / (_TIMED_ROWS - 1))
+
+    def _copy(self, key: int, slot: Tensor) -> None:
+        """The host's slot is held until the copy has ended, and only then is the key cached."""
+        with self.host.fetch([key], CacheStats()) as batches:
+            source = next(batches)[key].buffer
+            after = self._fences.get(int(slot.storage_offset()), self._unused)
+            self._device.copy(source, slot, after).synchronize()
+
+    def note(self, layer: int, counts: Mapping[int, int], tokens: int) -> None:
+        """The host hears only of what the device lacks, so the two hold different experts."""
+        super().note(layer, counts, tokens)
+        absent = {key: count for key, count in counts.items() if key not in self.cache.present}
+        self.host.observe(layer, absent, tokens)
+        on_disk = sum(key not in self.host.present for key in absent)
+        self._hits += len(counts) - on_disk
+        self._misses += on_disk
+
+    def for_host(self, counts: Mapping[int, int]) -> list[int]:
+        """The experts that are better computed on the CPU."""
+        absent = {key: rows for key, rows in counts.items() if not self.cache.holds_or_loads(key)}
+        keys = keep_on_host(absent, self.speeds)
+        self._computed_on_host += len(keys)
+        return keys
+
+    @contextlib.contextmanager
+    def fetch(self, keys: Iterable[int]) -> Iterator[Batches]:
+        with self.cache.fetch(keys) as batches, contextlib.closing(self._fenced(batches)) as fenced:
+            yield fenced
+
+    def _fenced(self, batches: Batches) -> Generator[Any, None, None]:
+        """A batch is given up while its kernels are still queued."""
+        for batch in batches:
+            try:
+                yield batch
+            finally:
+                slots = (int(weights.buffer.storage_offset()) for weights in batch.values())
+                self._fences.update(dict.fromkeys(slots, self._device.fence()))
+
+    def _expect(self, keys: Sequence[int]) -> None:
+        absent = [key for key in keys if key not in self.cache.present]
+        self.host.expect(absent[: self.host.capacity // 2])
+        self._expected = keys
+        super()._expect(keys)
+
+    def promote(self, keys: Sequence[int]) -> None:
+        """Copy these too while the link is idle, or an expert that the CPU always computes would
+        never reach the device."""
+        super()._expect([*self._expected, *keys])
+
+    def counts(self) -> CacheStats:
+        stalled = self.host.stats.stall_seconds + self.cache.stats.stall_seconds
+        return dataclasses.replace(
+            self.host.stats, hits=self._hits, misses=self._misses, stall_seconds=stalled
+        )
+
+    def device_stats(self) -> dict[str, Any]:
+        stats = self.cache.stats
+        return {
+            "slots": self.cache.capacity,
+            "hits": stats.hits,
+            "copied_on_demand": stats.misses,
+            "copied_ahead": stats.prefetches,
+            "computed_on_host": self._computed_on_host,
+            "bytes_copied": stats.bytes_read,
+        }
+
+    def close(self) -> None:
+        self.cache.close()
+        if self._pinned is not None:
+            self._device.unpin(self._pinned)
+        self.host.close()

@@ -1,0 +1,183 @@
+"""The few ways in which transformers holds experts: where their matrices are, how they are called.
+
+`OnInterface` serves every family on transformers' experts interface. The rest predate it.
+"""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from transformers.activations import SiLUActivation
+from transformers.integrations.moe import _default_apply_gate
+
+from moe_infinity.checkpoint.matrices import StoredMatrix
+from moe_infinity.layers.experts import ExpertsFunction, Recipe
+from moe_infinity.loading.skeleton import Skeleton
+
+ExpertMatrices = list[tuple[StoredMatrix, ...]]  # for each expert: gate and up, then down
+NOWHERE = -1  # the route of a token that its expert has no room for
+
+
+def _gated(act: Callable[[Tensor], Tensor]) -> Recipe:
+    if isinstance(act, nn.SiLU | SiLUActivation):
+        return Recipe()
+    return Recipe(lambda both: act(both.chunk(2, dim=-1)[0]) * both.chunk(2, dim=-1)[1])
+
+
+class Family:
+    """Each method takes the module that holds the experts."""
+
+    rows_apart: ClassVar[bool] = True  # a row's routing does not depend on the batch's other rows
+
+    def parameters(self, module: Any) -> list[str]:
+        """The names, inside the module, of the weights that stay on disk."""
+        raise NotImplementedError
+
+    def matrices(self, module: Any, path: str, skeleton: Skeleton) -> ExpertMatrices:
+        up, down = (
+            skeleton.stacked(f"{path}.{name}", self.is_transposed(module))
+            for name in self.parameters(module)
+        )
+        return [before + after for before, after in zip(up, down, strict=True)]
+
+    def is_transposed(self, module: Any) -> bool:
+        return False
+
+    def recipe(self, module: Any) -> Recipe:
+        raise NotImplementedError
+
+    def attach(self, module: Any, block: Any, experts: ExpertsFunction) -> None:
+        """Make the model call `experts`. `block` is the module's parent."""
+        module.forward = experts
+
+
+class OnInterface(Family):
+    def parameters(self, module: Any) -> list[str]:
+        return ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
+
+    def is_transposed(self, module: Any) -> bool:
+        return bool(module.is_transposed)
+
+    def recipe(self, module: Any) -> Recipe:
+        plain = not (module.has_bias or module.has_post_expert_norm)
+        if plain and module.has_gate and type(module)._apply_gate is _default_apply_gate:
+            return _gated(module.act_fn)
+        up, down = (getattr(module, f"{name}_bias", None) for name in self.parameters(module))
+        return Recipe(
+            module._apply_gate if module.has_gate else module.act_fn,
+            *((up, down) if module.has_bias else (None, None)),
+            module._apply_post_expert_norm if module.has_post_expert_norm else None,
+        )
+
+
+class Llama4(Family):
+    """The router's score scales an expert's input, not its output."""
+
+    def parameters(self, module: Any) -> list[str]:
+        return ["gate_up_proj", "down_proj"]
+
+    def is_transposed(self, module: Any) -> bool:
+        return True
+
+    def recipe(self, module: Any) -> Recipe:
+        return _gated(module.act_fn)
+
+    def attach(self, module: Any, block: Any, experts: ExpertsFunction) -> None:
+        def forward(hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+            x = hidden_states.flatten(0, -2)
+            scores, logits = block.router(x)
+            routes = logits.topk(block.top_k).indices
+            scaled = (x[:, None] * scores.gather(1, routes)[..., None]).flatten(0, 1)  # [T * K, H]
+            routed = experts(scaled, routes.view(-1, 1), x.new_ones(len(scaled), 1))
+            return block.shared_expert(x) + routed.view(len(x), block.top_k, -1).sum(1), logits
+
+        block.forward = forward
+
+
+class Dbrx(Family):
+    """Each projection is one tall matrix, with the experts one below another."""
+
+    def parameters(self, module: Any) -> list[str]:
+        return ["mlp.w1", "mlp.v1", "mlp.w2"]
+
+    def matrices(self, module: Any, path: str, skeleton: Skeleton) -> ExpertMatrices:
+        gate, up, down = (skeleton.matrix(f"{path}.{name}") for name in self.parameters(module))
+        width = module.ffn_hidden_size
+        spans = [(e * width, (e + 1) * width) for e in range(module.num_experts)]
+        return [(gate.rows(*s), up.rows(*s), down.rows(*s).flipped()) for s in spans]
+
+    def recipe(self, module: Any) -> Recipe:
+        return _gated(module.mlp.activation_fn)
+
+    def attach(self, module: Any, block: Any, experts: ExpertsFunction) -> None:
+        module.forward = lambda x, *routing: experts(x.flatten(0, -2), *routing).view(x.shape)
+
+
+class Switch(Family):
+    """A module for each expert. A token past an expert's capacity is routed nowhere."""
+
+    projections: ClassVar[tuple[str, str]] = ("wi", "wo")
+
+    def parameters(self, module: Any) -> list[str]:
+        return [f"{expert}.{name}.weight" for expert in module for name in self.projections]
+
+    def _each(self, module: Any) -> list[Any]:
+        return [module[f"expert_{e}"] for e in range(module.num_experts)]
+
+    def matrices(self, module: Any, path: str, skeleton: Skeleton) -> ExpertMatrices:
+        return [
+            tuple(skeleton.matrix(f"{path}.expert_{e}.{name}.weight") for name in self.projections)
+            for e in range(module.num_experts)
+        ]
+
+    def recipe(self, module: Any) -> Recipe:
+        return Recipe(module["expert_0"].act)
+
+    def attach(self, module: Any, block: Any, experts: ExpertsFunction) -> None:
+        def forward(x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:  # chosen: [T, 1, E]
+            kept, routes = chosen.max(dim=-1)
+            return experts(x, routes.masked_fill(kept == 0, NOWHERE), shares)
+
+        module.forward = forward
+
+
+class Nllb(Switch):
+    """The router's [T, E] probabilities are zero outside a token's two experts. The stock forward
+    reads the wrong mask and runs only experts 0 and 1; this one follows the probabilities."""
+
+    projections = ("fc1", "fc2")
+    rows_apart = False  # its experts' capacity is shared by the whole batch
+
+    def parameters(self, module: Any) -> list[str]:
+        return [name for name in super().parameters(module) if name.startswith("expert_")]
+
+    def recipe(self, module: Any) -> Recipe:
+        up, down = (
+            torch.stack([getattr(expert, name).bias for expert in self._each(module)])
+            for name in self.projections
+        )
+        return Recipe(module["expert_0"].act, up, down)
+
+    def attach(self, module: Any, block: Any, experts: ExpertsFunction) -> None:
+        def forward(x: Tensor, _mask: Tensor, probabilities: Tensor) -> Tensor:
+            shares, routes = probabilities.topk(2)
+            routes = routes.masked_fill(shares == 0, NOWHERE)
+            return experts(x, routes, shares * (1 - module.moe_token_dropout))
+
+        module.forward = forward
+
+
+_BY_CLASS_NAME = {
+    "Llama4TextExperts": Llama4(),
+    "DbrxExperts": Dbrx(),
+    "SwitchTransformersExperts": Switch(),
+    "NllbMoeExperts": Nllb(),
+}
+
+
+def family_of(module: nn.Module) -> Family | None:
+    """None for a module that holds no experts."""
+    if hasattr(module, "_apply_gate") and hasattr(module, "is_concatenated"):
+        return OnInterface()
+    return _BY_CLASS_NAME.get(type(module).__name__)

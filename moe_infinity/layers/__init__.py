@@ -1,0 +1,1 @@
+"""What we compute ourselves: experts, routers, linear layers, attention."""

@@ -1,0 +1,67 @@
+"""One layer's experts with a GPU: most run there, and some on the CPU at the same time."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from moe_infinity.gpu.tiers import TieredPager
+from moe_infinity.kernels.matrix import Weights
+from moe_infinity.kernels.reference import Kernels, mix
+from moe_infinity.layers.experts import Experts, Recipe
+
+
+class DeviceExperts(Experts):
+    """The host waits for the device when it reads the routes, and never for an expert's result."""
+
+    def __init__(
+        self, pager: TieredPager, layer: int, kernels: Kernels, recipe: Recipe,
+        next_router: tuple[int, Tensor] | None, on_host: tuple[Kernels, Recipe],
+    ) -> None:  # fmt: skip
+        super().__init__(pager, layer, kernels, recipe, next_router)
+        self._tiers, (self._host_kernels, self._host_recipe) = pager, on_host
+
+    def _compute(
+        self, x: Tensor, routes: Tensor, chosen: list[list[int]], counts: Mapping[int, int],
+        shares: Tensor,
+    ) -> Tensor:  # fmt: skip
+        pager, first, (tokens, top_k) = self._tiers, self._offset, routes.shape
+        pairs = defaultdict(list)  # key -> its places in [T * K]
+        for at, expert in enumerate(itertools.chain.from_iterable(chosen)):
+            pairs[first + expert].append(at)
+        outputs = x.new_zeros(tokens * top_k, x.shape[1])
+
+        def launch(batch: Mapping[int, Weights]) -> None:
+            index = torch.tensor([at for key in batch for at in pairs[key]])
+            index = index.to(x.device, non_blocking=True)
+            outputs[index] = self._recipe.apply(
+                self._kernels, x[index // top_k], routes.flatten()[index], list(batch.values()),
+                [counts[key] for key in batch],
+            )  # fmt: skip
+
+        on_host = pager.for_host(counts)
+        on_device = counts.keys() - on_host
+        with pager.fetch(on_device) as arriving:
+            # Copies need the host's slots too, so none is waited for while these are held.
+            with pager.host.fetch(on_host) as here:
+                self._look_ahead(x, top_k)
+                if on_host:
+                    host_x = x.cpu()  # before the launch, or it would wait for that
+                    if any(key in pager.cache.present for key in on_device):
+                        launch(next(arriving))
+                    done = host_x.new_empty(tokens, top_k, x.shape[1])
+                    for batch in here:
+                        ready = {key - first: weights for key, weights in batch.items()}
+                        self._host_recipe.run(
+                            self._host_kernels, host_x, torch.tensor(chosen), ready, done
+                        )
+                    index = torch.tensor([at for key in on_host for at in pairs[key]])
+                    outputs[index.to(x.device, non_blocking=True)] = done.flatten(0, 1)[index].to(
+                        x.device, non_blocking=True
+                    )
+                    pager.promote(on_host)
+            for batch in arriving:
+                launch(batch)
+        return mix(outputs.view(tokens, top_k, -1), shares)

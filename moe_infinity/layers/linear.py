@@ -1,0 +1,181 @@
+"""Dense weights as they are encoded: in memory, streamed through the cache, or left on disk."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from moe_infinity.cache.pager import Pager
+from moe_infinity.checkpoint.tensors import StoredTensor
+from moe_infinity.errors import CheckpointError, RequestError
+from moe_infinity.kernels.decode import decode
+from moe_infinity.kernels.matrix import Weights
+from moe_infinity.kernels.reference import Kernels
+from moe_infinity.memory.host import Arena
+from moe_infinity.storage.source import CheckpointSource, Item, Source
+
+
+class Projection(Protocol):
+    def __call__(self, input: Tensor, bias: Tensor | None = None) -> Tensor:
+        """[..., inputs] -> [..., outputs]"""
+
+    def matrix(self) -> Tensor:
+        """A float32 copy, [outputs, inputs]."""
+
+
+def _decoded(weights: Weights) -> Tensor:
+    return torch.cat([decode(p.matrix, p.parts(weights.buffer)) for p in weights.placed])
+
+
+@dataclass(frozen=True)
+class Resident:
+    kernels: Kernels
+    weights: Weights
+
+    def __call__(self, input: Tensor, bias: Tensor | None = None) -> Tensor:
+        return self.kernels.linear(input, self.weights, bias)
+
+    def matrix(self) -> Tensor:
+        return _decoded(self.weights)
+
+
+def load_resident(
+    layers: Sequence[Sequence[Item]], source: Source, place: torch.device
+) -> list[Weights]:
+    """Read each layer's pieces into one shared buffer. On the way to a GPU, one at a time."""
+    sizes = [source.layout(item).size for items in layers for item in items]
+    staging = None if place.type == "cpu" else Arena(max(sizes, default=0)).bytes
+    buffer = (
+        Arena(sum(sizes)).bytes if staging is None else staging.new_empty(sum(sizes), device=place)
+    )
+    at, loaded = 0, []
+    for items in layers:
+        placed = []
+        for item in items:
+            layout = source.layout(item)
+            target = buffer[at : at + layout.size]
+            source.read(item, target if staging is None else staging[: layout.size])
+            if staging is not None:
+                target.copy_(staging[: layout.size])
+            placed += [replace(p, offsets=tuple(at + o for o in p.offsets)) for p in layout.placed]
+            at += layout.size
+        loaded.append(Weights(buffer, tuple(placed)))
+    return loaded
+
+
+@dataclass(frozen=True)
+class Streamed:
+    """Its pieces pass through the cache like experts that every token is routed to."""
+
+    kernels: Kernels
+    pager: Pager
+    layer: int
+
+    def __call__(self, input: Tensor, bias: Tensor | None = None) -> Tensor:
+        y = torch.cat(self._each_piece(lambda piece: self.kernels.linear(input, piece)), dim=-1)
+        return y if bias is None else y.add_(bias)
+
+    def matrix(self) -> Tensor:
+        return torch.cat(self._each_piece(_decoded))
+
+    def _each_piece(self, work: Callable[[Weights], Tensor]) -> list[Tensor]:
+        keys, done = self.pager.keys[self.layer], dict[int, Tensor]()
+        self.pager.note(self.layer, dict.fromkeys(keys, 1), 1)
+        with self.pager.fetch(keys) as batches:
+            if self.pager.wants_guesses:
+                self.pager.look_ahead(self.layer)
+            for batch in batches:
+                done |= {key: work(piece) for key, piece in batch.items()}
+        return [done[key] for key in keys]
+
+
+@dataclass(frozen=True)
+class DiskTable:
+    """An embedding table. A step needs a few rows of it, so it is never loaded."""
+
+    source: CheckpointSource
+    stored: StoredTensor
+
+    def lookup(self, ids: Tensor) -> Tensor:
+        (size, width), wanted = self.stored.shape, ids.flatten().tolist()
+        place = {row: at for at, row in enumerate(dict.fromkeys(wanted))}
+        for row in place:
+            if not 0 <= row < size:
+                raise RequestError(f"token id {row} is outside the vocabulary of {size}")
+        rows = torch.empty(len(place), width, dtype=self.stored.dtype)
+        self.source.read_rows(self.stored.span, list(place), rows.view(torch.uint8))
+        if len(place) < len(wanted):
+            rows = rows[[place[row] for row in wanted]]
+        return rows.view(*ids.shape, width)
+
+    def matrix(self) -> Tensor:
+        return self.stored.read()
+
+
+class HollowWeight(Tensor):
+    """Takes a parameter's place, with its shape and no storage.
+
+    Modelling code that reaches past a module to its weight stays right: `F.linear` and
+    `F.embedding` go to the kernels and the disk, and anything else gets a decoded copy.
+    """
+
+    backing: Projection | DiskTable | None  # None for experts, which nothing may read whole
+    flipped: bool  # the parameter is [inputs, outputs]
+
+    @staticmethod
+    def __new__(
+        cls: Any,
+        like: Tensor,
+        place: torch.device,
+        backing: Projection | DiskTable | None,
+        flipped: bool,
+    ) -> "HollowWeight":
+        self: HollowWeight = Tensor._make_wrapper_subclass(
+            cls, like.shape, dtype=like.dtype, device=place
+        )
+        self.backing, self.flipped = backing, flipped
+        return self
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
+        return f"HollowWeight({list(self.shape)})"
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Any,
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        weight = args[1] if len(args) > 1 else None
+        if isinstance(weight, HollowWeight):
+            if func is F.embedding and isinstance(weight.backing, DiskTable):
+                return weight.backing.lookup(args[0]).to(weight.device, weight.dtype)
+            if func is F.linear and callable(weight.backing) and not weight.flipped:
+                return weight.backing(args[0], *args[2:], **kwargs or {})
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls,
+        func: Any,
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        args, kwargs = tree_map_only(HollowWeight, HollowWeight._copy, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def _copy(self) -> Tensor:
+        if self.backing is None:
+            raise CheckpointError("this model reads its experts' weights outside their module")
+        matrix = self.backing.matrix().to(self.device, self.dtype)
+        return (matrix.T if self.flipped else matrix).contiguous()

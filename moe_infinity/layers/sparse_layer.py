@@ -1,0 +1,151 @@
+"""The fused layer alone, for people who write their own model."""
+
+import contextlib
+import os
+import threading
+import weakref
+from collections.abc import Mapping
+from contextlib import ExitStack
+
+import torch
+from torch import Tensor, nn
+
+from moe_infinity.cache.pager import Group, Pager
+from moe_infinity.cache.trace import TraceBook
+from moe_infinity.checkpoint.locate import Checkpoint, locate
+from moe_infinity.checkpoint.matrices import Weight, find_weights, read_quantization
+from moe_infinity.checkpoint.tensors import read_headers
+from moe_infinity.config import Config
+from moe_infinity.errors import CheckpointError, ConfigError, RequestError
+from moe_infinity.kernels.native import best_kernels
+from moe_infinity.layers.experts import Experts, Recipe
+from moe_infinity.memory.host import available_bytes
+from moe_infinity.storage.source import CheckpointSource, Item, layout_in_place
+
+
+class SparseMoELayer(nn.Module):
+    """SwiGLU experts named `{prefix}.{expert}.{projection}.weight`, read on demand, on the CPU.
+
+    Tokens go to their `topk` likeliest experts by softmax. With `n_expert_group`, they choose only
+    within the `topk_group` groups whose best expert is likeliest. `renormalize` scales each
+    token's shares to sum to one. `cache_size` (bytes, or text such as "2GiB") bounds the experts in
+    memory; without it, they stay once read, as far as the available memory allows.
+    """
+
+    def __init__(
+        self,
+        checkpoint: str | os.PathLike[str],
+        prefix: str,
+        *,
+        n_experts: int,
+        topk: int,
+        renormalize: bool = True,
+        n_expert_group: int | None = None,
+        topk_group: int | None = None,
+        gate_proj_name: str = "gate_proj",
+        up_proj_name: str = "up_proj",
+        down_proj_name: str = "down_proj",
+        cache_size: int | str | None = None,
+    ) -> None:
+        super().__init__()
+        _check_routing(n_experts, topk, n_expert_group, topk_group)
+        self.n_experts, self.topk, self.renormalize = n_experts, topk, renormalize
+        self.n_expert_group, self.topk_group = n_expert_group, topk_group
+        found = locate(checkpoint)
+        names = gate_proj_name, up_proj_name, down_proj_name
+        items = _find_experts(found, prefix, n_experts, names)
+        self.hidden_size = items[0].matrices[0].matrix.inputs
+        size = Config.parse({"memory_limit": cache_size}).memory_limit or available_bytes() // 2
+        one = max(layout_in_place(item).size for item in items)
+        if size < one:
+            raise ConfigError(f"cache_size is too small for one expert; {one} bytes would do")
+        with ExitStack() as resources:
+            source = resources.enter_context(contextlib.closing(CheckpointSource(found.files)))
+            traces = TraceBook(1, n_experts, 0, None)
+            self._pager = Pager([Group(items, routed=True)], source, size, traces, False, topk)
+            resources.callback(self._pager.cache.close)
+            self._pager.cache.resize(n_experts)
+            self._experts = Experts(self._pager, 0, best_kernels(), Recipe())
+            self._lock = threading.Lock()
+            self._finalizer = weakref.finalize(self, resources.pop_all().close)
+
+    @staticmethod
+    def is_supported(
+        checkpoint: str | os.PathLike[str],
+        prefix: str,
+        *,
+        n_experts: int = 1,
+        gate_proj_name: str = "gate_proj",
+        up_proj_name: str = "up_proj",
+        down_proj_name: str = "down_proj",
+    ) -> bool:
+        """Whether these weights exist, in an encoding that the kernels read."""
+        names = gate_proj_name, up_proj_name, down_proj_name
+        try:
+            _find_experts(locate(checkpoint), prefix, n_experts, names)
+        except CheckpointError:
+            return False
+        return True
+
+    @torch.no_grad()
+    def forward(self, x: Tensor, *, gating_output: Tensor) -> Tensor:
+        """[..., H], with the router's logits [..., E] -> [..., H]"""
+        if x.shape[-1] != self.hidden_size or gating_output.shape[-1] != self.n_experts:
+            raise RequestError(
+                f"expected x of [..., {self.hidden_size}] and gating_output of "
+                f"[..., {self.n_experts}]; got {list(x.shape)} and {list(gating_output.shape)}"
+            )
+        tokens = x.reshape(-1, self.hidden_size).float().cpu()
+        shares, routes = self._route(gating_output.reshape(len(tokens), self.n_experts).cpu())
+        with self._lock:
+            self._pager.begin_step(len(tokens), 1)
+            y = self._experts(tokens, routes, shares)
+            self._pager.take_routes(1)
+        return y.view(x.shape).to(x)
+
+    def _route(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        scores = logits.float().softmax(dim=-1)
+        if self.n_expert_group and self.topk_group:
+            grouped = scores.unflatten(1, (self.n_expert_group, -1))
+            best = grouped.amax(dim=-1)
+            kept = torch.zeros_like(best).scatter_(1, best.topk(self.topk_group).indices, 1)
+            scores = (grouped * kept[..., None]).flatten(1)
+        shares, routes = scores.topk(self.topk)
+        return shares / shares.sum(-1, keepdim=True) if self.renormalize else shares, routes
+
+    def close(self) -> None:
+        """Free the cache, its threads and the files."""
+        with self._lock:
+            self._finalizer()
+
+
+def _check_routing(experts: int, topk: int, groups: int | None, kept: int | None) -> None:
+    if (groups is None) != (kept is None):
+        raise ConfigError("n_expert_group and topk_group go together")
+    groups, kept = (1, 1) if groups is None or kept is None else (groups, kept)
+    if not 0 < kept <= groups or experts % groups:
+        raise ConfigError(f"cannot keep {kept} of {groups} equal groups of {experts} experts")
+    if not 0 < topk <= experts // groups * kept:
+        raise ConfigError(f"topk must be from 1 to {experts // groups * kept}; got {topk}")
+
+
+def _find_experts(
+    checkpoint: Checkpoint, prefix: str, count: int, projections: tuple[str, str, str]
+) -> tuple[Item, ...]:
+    weights = find_weights(read_headers(checkpoint.files), read_quantization(checkpoint.folder))
+    items = tuple(_expert(weights, f"{prefix}.{e}", projections) for e in range(count))
+    gate = items[0].matrices[0].matrix
+    wide, narrow = (gate.outputs, gate.inputs), (gate.inputs, gate.outputs)
+    for item in items:
+        if [(m.matrix.outputs, m.matrix.inputs) for m in item.matrices] != [wide, wide, narrow]:
+            raise CheckpointError(f"the projections of {item.name} do not fit together")
+    return items
+
+
+def _expert(weights: Mapping[str, Weight], stem: str, projections: tuple[str, str, str]) -> Item:
+    for name in projections:
+        if f"{stem}.{name}.weight" not in weights:
+            raise CheckpointError(f"the checkpoint has no tensor {stem}.{name}.weight")
+        if f"{stem}.{name}.bias" in weights and weights[f"{stem}.{name}.bias"].read().any():
+            raise CheckpointError(f"{stem}.{name} has a bias, which this layer does not apply")
+    return Item(stem, tuple(weights[f"{stem}.{name}.weight"].matrix() for name in projections))

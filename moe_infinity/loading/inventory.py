@@ -1,0 +1,142 @@
+"""Sort a model's parameters by how they will be held, from their headers alone."""
+
+import statistics
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from moe_infinity.checkpoint.matrices import StoredMatrix
+from moe_infinity.checkpoint.tensors import StoredTensor
+from moe_infinity.distributed.ranks import Ranks
+from moe_infinity.distributed.sharding import Cut, plan_cuts
+from moe_infinity.errors import ConfigError
+from moe_infinity.hf.families import Family, family_of
+from moe_infinity.kernels.matrix import Encoding
+from moe_infinity.loading.skeleton import Skeleton
+from moe_infinity.memory.host import MIB
+from moe_infinity.storage.source import Item
+
+_MOST_DENSE_PIECE = 8 * MIB
+# What `quantize` makes of experts, and of dense layers. Every token passes through all of the
+# latter, so their errors count most, and they are few.
+_TARGETS = {
+    None: (Encoding.PACKED, Encoding.PACKED),
+    "int8": (Encoding.INT8, Encoding.INT8),
+    "int4": (Encoding.INT4, Encoding.INT8),
+}
+
+
+@dataclass(frozen=True)
+class Bank:
+    """A module that holds experts."""
+
+    path: str
+    family: Family
+    items: tuple[Item, ...]  # this rank's experts
+    first: int  # the number of the first of them
+    experts: int  # over all ranks
+    router: str | None  # the name of its router's [E, H] parameter, if it has a plain one
+
+
+@dataclass(frozen=True)
+class Linear:
+    path: str
+    items: tuple[Item, ...]  # pieces whose outputs lie side by side
+
+
+@dataclass
+class Inventory:
+    """Any parameter not named here is small, and transformers loads it as usual."""
+
+    layers: list[Bank | Linear] = field(default_factory=list)  # in the order of the modules
+    tables: dict[str, StoredTensor] = field(default_factory=dict)  # embeddings, by module
+    hollow: set[str] = field(default_factory=set)  # the names of all their weights
+    cuts: dict[str, Cut] = field(default_factory=dict)  # linears that the ranks divide
+    piece_size: int = 0  # bytes that a dense layer's pieces aim for
+
+    @property
+    def banks(self) -> list[Bank]:
+        return [layer for layer in self.layers if isinstance(layer, Bank)]
+
+    @property
+    def linears(self) -> list[Linear]:
+        return [layer for layer in self.layers if isinstance(layer, Linear)]
+
+    @property
+    def items(self) -> list[Item]:
+        return [item for layer in self.layers for item in layer.items]
+
+
+def take_inventory(skeleton: Skeleton, quantize: str | None, ranks: Ranks) -> Inventory:
+    model, inventory = skeleton.model, Inventory()
+    modules = dict(model.named_modules(remove_duplicate=False))
+    for_experts, for_dense = _TARGETS[quantize]
+    banks = {}
+    for path, module in model.named_modules():
+        if family := family_of(module):
+            banks[path] = _bank(skeleton, path, module, family, for_experts, ranks)
+            inventory.hollow |= {f"{path}.{name}" for name in family.parameters(module)}
+
+    routers = {bank.router for bank in banks.values()}
+    vocabulary = model.config.get_text_config().vocab_size
+    matrices: dict[str, StoredMatrix] = {}
+    for path, module in modules.items():
+        name = f"{path}.weight"
+        if name in inventory.hollow or name in routers:
+            continue
+        if isinstance(module, nn.Linear | Conv1D) and (weight := skeleton.whole(name)):
+            matrices[path] = weight.matrix().flipped(isinstance(module, Conv1D))
+            inventory.hollow.add(name)
+        elif isinstance(module, nn.Embedding) and module.num_embeddings >= vocabulary:
+            weight = skeleton.whole(name)
+            if weight and weight.plain and weight.plain.strides is None and not module.max_norm:
+                inventory.tables[path] = weight.plain
+                inventory.hollow.add(name)
+
+    if banks:
+        inventory.piece_size = max(bank.items[0].size for bank in banks.values())
+    elif matrices:
+        usual = statistics.median_high(matrix.size for matrix in matrices.values())
+        inventory.piece_size, for_dense = min(usual, _MOST_DENSE_PIECE), for_experts
+    inventory.cuts = plan_cuts(model, matrices, ranks.size)
+    for path in modules:
+        if path in banks:
+            inventory.layers.append(banks[path])
+        elif path in matrices:
+            items = _pieces(path, matrices[path], inventory, for_dense, ranks)
+            inventory.layers.append(Linear(path, items))
+    return inventory
+
+
+def _pieces(
+    path: str, whole: StoredMatrix, inventory: Inventory, target: Encoding, ranks: Ranks
+) -> tuple[Item, ...]:
+    cut, columns = inventory.cuts.get(path), None
+    if cut is Cut.INPUTS:
+        columns = ranks.share(whole.matrix.cols)
+    elif cut is not None:
+        rows = ranks.share(whole.matrix.rows)
+        whole = whole.rows(rows.start, rows.stop)
+    pieces = enumerate(whole.split(inventory.piece_size))
+    return tuple(Item(f"{path}[{at}]", (piece,), target, columns) for at, piece in pieces)
+
+
+def _bank(
+    skeleton: Skeleton, path: str, module: Any, family: Family, target: Encoding, ranks: Ranks
+) -> Bank:
+    experts = family.matrices(module, path, skeleton)
+    own = ranks.share(len(experts))
+    if len(experts) < ranks.size:
+        raise ConfigError(f"tensor_parallel_size {ranks.size} exceeds the {len(experts)} experts")
+    items = tuple(Item(f"{path}[{e}]", experts[e], target) for e in own)
+    block = path.rpartition(".")[0]
+    shape = len(experts), experts[0][0].matrix.inputs
+    routers = (
+        name
+        for name, parameter in skeleton.model.get_submodule(block).named_parameters(block)
+        if parameter.shape == shape and not name.startswith(path + ".")
+        if (weight := skeleton.origin(name).only) and weight.plain
+    )
+    return Bank(path, family, items, own.start, len(experts), next(routers, None))

@@ -1,0 +1,51 @@
+"""Have transformers load the small parameters: norms, routers, biases."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers import GenerationConfig, PreTrainedModel
+
+from moe_infinity.checkpoint.locate import Quiet
+from moe_infinity.errors import CheckpointError
+from moe_infinity.loading.inventory import Inventory
+from moe_infinity.loading.skeleton import Skeleton
+
+
+def load_small(skeleton: Skeleton, inventory: Inventory, folder: Path) -> PreTrainedModel:
+    """The model in float32, with a placeholder of no size for each hollow weight."""
+    state: dict[str, Tensor] = {}
+    for name, origin in skeleton.origins.items():
+        if name in inventory.hollow:
+            state[name] = torch.zeros(1).expand(skeleton.model.get_parameter(name).shape)
+        else:
+            state |= {key: weight.read() for key, weight in origin.weights.items()}
+    for name, _ in skeleton.model.named_parameters():
+        if name not in inventory.hollow and (weight := skeleton.origins.get(name)) and weight.only:
+            skeleton.whole(name)  # checks its shape
+    kind: Any = type(skeleton.model)
+    hook = transformers.logging.set_tqdm_hook(lambda _, args, kwargs: Quiet(*args, **kwargs))
+    try:
+        loaded, report = kind.from_pretrained(
+            None,
+            config=skeleton.model.config,
+            state_dict=state,
+            dtype=torch.float32,
+            output_loading_info=True,
+            use_kernels=False,
+        )
+    finally:
+        transformers.logging.set_tqdm_hook(hook)
+    model: PreTrainedModel = loaded
+    for name in sorted(report["missing_keys"]):
+        raise CheckpointError(f"{skeleton.name} lacks the tensor for {name}; download it again")
+    if (path := folder / "generation_config.json").exists():
+        try:
+            model.generation_config = GenerationConfig.from_dict(json.loads(path.read_bytes()))
+        except (ValueError, TypeError) as error:
+            raise CheckpointError(f"cannot use {path}: {error}") from None
+    model.requires_grad_(False)
+    return model

@@ -1,0 +1,192 @@
+"""Will it run, and what goes where? Decided before any weight is read."""
+
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import torch
+
+from moe_infinity.config import Config
+from moe_infinity.distributed.ranks import Ranks
+from moe_infinity.errors import MemoryLimitError
+from moe_infinity.gpu.device import Device
+from moe_infinity.loading.inventory import Bank, Inventory, Linear, take_inventory
+from moe_infinity.loading.skeleton import Skeleton
+from moe_infinity.memory.budget import LEAST_SLOTS, MARGIN, too_small
+from moe_infinity.memory.footprint import LEAST_CONTEXT, Footprint
+from moe_infinity.memory.host import MIB, available_bytes, mib, resident_bytes
+from moe_infinity.storage.source import Item, layout_in_place
+from moe_infinity.storage.store import encoding_bytes, has_room
+
+log = logging.getLogger(__name__)
+
+_MOST_DENSE_SHARE = 0.85  # of the memory left for weights; past it, KV memory would starve
+_DEVICE_SLACK = 2  # GPU memory set aside for each byte lent: its allocator keeps freed blocks
+_LOADING_GROWTH = 24 * MIB  # what importing a family's code and building its modules adds
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All sizes are bytes."""
+
+    inventory: Inventory
+    footprint: Footprint
+    stored: bool  # weights are read from a store
+    limit: int
+    runtime: int  # the process before loading, the margin, and the small parameters
+    reserved: int  # not resident after loading, but may become so
+    context: int  # tokens of one sequence that must fit
+    paged: tuple[Bank | Linear, ...]  # go through the cache
+    resident: tuple[Linear, ...]
+    device_limit: int | None  # of a GPU's memory, less the small parameters; None without a GPU
+
+    @classmethod
+    def of(
+        cls, skeleton: Skeleton, config: Config, ranks: Ranks, default_store: Path | None = None,
+        device: Device | None = None,
+    ) -> Self:  # fmt: skip
+        """`default_store` is used if the config does not mention `offload_path`, and if it pays."""
+        inventory = take_inventory(skeleton, config.quantize, ranks)
+        footprint = Footprint.of(skeleton.model, inventory, _dtype(skeleton, config))
+        stored = bool(config.offload_path or config.quantize)
+        if default_store and not stored and "offload_path" not in config.given():
+            stored = _store_pays(inventory, default_store)
+        in_use = resident_bytes()
+        small = sum(
+            4 * parameter.numel()
+            for name, parameter in skeleton.model.named_parameters()
+            if name not in inventory.hollow
+        )
+        trace = 2 * 4 * sum(bank.experts for bank in inventory.banks)
+        traces = config.max_batch_size + config.trace_capacity * (3 if config.trace_path else 1)
+        context = (config.max_input_len or 0) + (config.max_output_len or 0) or LEAST_CONTEXT
+        reserved = traces * trace + (encoding_bytes(inventory.items) if stored else 0)
+        if device:  # the host's cache cannot lend, as it is pinned
+            rows = config.max_batch_size
+            reserved += device.runtime_bytes + footprint.step_bytes(
+                footprint.prefill_tokens, rows, 0
+            )
+        plan = cls(
+            inventory,
+            footprint,
+            stored,
+            limit=config.memory_limit
+            or in_use + int(config.host_memory_ratio * available_bytes() / ranks.on_this_host),
+            runtime=in_use + _LOADING_GROWTH + MARGIN + small,
+            reserved=reserved,
+            context=min(context, footprint.context or context),
+            paged=tuple(inventory.banks),
+            resident=tuple(inventory.linears),
+            device_limit=int(config.device_memory_ratio * device.free_bytes()) - small
+            if device
+            else None,
+        )
+        if plan.dense_bytes <= _MOST_DENSE_SHARE * (plan._spare + plan.dense_bytes):
+            return plan
+        return max(plan, plan.streaming(), key=lambda option: option._spare)
+
+    def streaming(self) -> Self:
+        """With dense layers in the cache too, but for those that would hardly fill a slot."""
+        inventory = self.inventory
+        small = {x.path: x for x in inventory.linears if 4 * x.items[0].size < inventory.piece_size}
+        paged = tuple(layer for layer in inventory.layers if layer.path not in small)
+        return replace(self, paged=paged, resident=tuple(small.values()))
+
+    def size_of(self, item: Item) -> int:
+        return item.stored_size if self.stored else layout_in_place(item).size
+
+    @property
+    def dense_bytes(self) -> int:
+        return sum(self.size_of(item) for layer in self.resident for item in layer.items)
+
+    @property
+    def slot_size(self) -> int:
+        return max((self.size_of(item) for x in self.paged for item in x.items[:2]), default=0)
+
+    @property
+    def fixed(self) -> int:
+        """Of the host's memory."""
+        return self.runtime + self.reserved + self._dense_on_host
+
+    @property
+    def _dense_on_host(self) -> int:
+        return self.dense_bytes if self.device_limit is None else 0
+
+    @property
+    def least_limit(self) -> int:
+        return self.fixed + LEAST_SLOTS * self.slot_size + self.footprint.least_bytes(self.context)
+
+    @property
+    def _spare(self) -> int:
+        """Beyond the least, in the memory that holds the dense weights."""
+        if self.device_limit is None:
+            return self.limit - self.least_limit
+        work = _DEVICE_SLACK * self.footprint.least_bytes(self.context)
+        return self.device_limit - self.dense_bytes - LEAST_SLOTS * self.slot_size - work
+
+    def device_shares(self, slot_size: int) -> tuple[int, int]:
+        """A GPU's bytes for the cache, and those that it lends for KV and activations."""
+        room = (self.device_limit or 0) - self.dense_bytes
+        work = max(room // 4, _DEVICE_SLACK * self.footprint.least_bytes(self.context))
+        slots = min(self.pieces, max(LEAST_SLOTS, (room - work) // slot_size))
+        return slots * slot_size, max(work, room - slots * slot_size) // _DEVICE_SLACK
+
+    @property
+    def pieces(self) -> int:
+        return sum(len(layer.items) for layer in self.paged)
+
+    def slots(self, fixed: int) -> int:
+        """With no KV memory in use."""
+        return min(self.pieces, (self.limit - fixed) // max(1, self.slot_size))
+
+    def describe(self, fixed: int) -> str:
+        """`fixed` is the plan's own estimate, or what was measured after loading."""
+        streams = any(isinstance(layer, Linear) for layer in self.paged)
+        rows = {
+            "memory limit": mib(self.limit),
+            "runtime": mib(fixed - self._dense_on_host),
+            "dense weights": mib(self.dense_bytes) + ", and the rest streamed" * streams,
+            "KV and cache": f"{mib(self.limit - fixed)}, shared",
+            "KV": f"{self.footprint.kv_bytes / 1024:.3g} KiB a token",
+            "cache": f"up to {self.slots(fixed)} of {self.pieces} "
+            f"experts{' and dense pieces' * streams}"
+            f" of {mib(self.slot_size)}, read {'from a store' if self.stored else 'in place'}",
+        }
+        if self.device_limit is not None:
+            cache, loans = self.device_shares(max(1, self.slot_size))
+            del rows["KV and cache"]
+            rows["on the GPU"] = f"the dense weights, {mib(cache)} of cache, {mib(loans)} for KV"
+        return "\n".join(f"  {name:16}{value}" for name, value in rows.items())
+
+    def check(self) -> None:
+        if self.device_limit is not None and self._spare < 0:
+            raise MemoryLimitError(
+                f"this model needs {mib(-self._spare)} more of the GPU's memory; raise "
+                "device_memory_ratio, or set device to 'cpu'"
+            )
+        if self.least_limit > self.limit:
+            work = self.least_limit - self.fixed
+            raise too_small(
+                self.limit,
+                self.least_limit,
+                f"this model, which needs {mib(self.runtime + self.reserved)} for the runtime, "
+                f"{mib(self._dense_on_host)} for dense weights and {mib(work)} to work on "
+                f"{self.context} tokens",
+            )
+
+
+def _store_pays(inventory: Inventory, path: Path) -> bool:
+    size = sum(item.stored_size for item in inventory.items)
+    if size > 0.9 * sum(item.size for item in inventory.items):
+        return False
+    if not (room := has_room(path, size)):
+        log.warning("No room for a store in %s: reading the checkpoint in place", path.parent)
+    return room
+
+
+def _dtype(skeleton: Skeleton, config: Config) -> torch.dtype:
+    floats = torch.bfloat16, torch.float16, torch.float32
+    declared = getattr(torch, config.dtype) if config.dtype else skeleton.model.config.dtype
+    stored = (w.plain.dtype for o in skeleton.origins.values() if (w := o.only) and w.plain)
+    return next((dtype for dtype in (declared, *stored) if dtype in floats), torch.float32)

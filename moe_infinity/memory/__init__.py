@@ -1,0 +1,1 @@
+"""The budget, footprints, the arena, and the host's limits."""

@@ -1,0 +1,96 @@
+"""One memory limit, shared: whatever KV memory and activations are not using holds experts."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from moe_infinity.cache.slots import ExpertCache
+from moe_infinity.errors import MemoryLimitError
+from moe_infinity.memory.host import MIB, mib, resident_bytes, round_up, trim_heap
+
+# For what no estimate covers: library code paged in on first use, thread stacks, Python objects.
+MARGIN = 40 * MIB
+LEAST_SLOTS = 2  # one to compute on while another loads
+
+
+def enough(needed: int) -> int:
+    """A limit to advise: a process's size varies a little between runs."""
+    return round_up(needed + 8 * MIB, 16 * MIB)
+
+
+def too_small(limit: int, needed: int, what: str) -> MemoryLimitError:
+    return MemoryLimitError(
+        f"a memory_limit of {mib(limit)} is too small for {what}; {mib(enough(needed))} would do"
+    )
+
+
+class Loans(Protocol):
+    """Memory for KV and activations. There is one borrower at a time."""
+
+    lendable: int
+    lent: int
+
+    def require(self, size: int, what: str) -> None: ...
+
+    def lend(self, size: int, what: str = "this step") -> None: ...
+
+    def remeasure(self, in_use: int = 0) -> None: ...
+
+
+@dataclass
+class DeviceBudget:
+    """A share that is set aside: a GPU's memory cannot pass between a cache and KV in pieces."""
+
+    lendable: int
+    lent: int = 0
+
+    def require(self, size: int, what: str) -> None:
+        if size > self.lendable:
+            raise MemoryLimitError(
+                f"{what} needs {mib(size)} of the GPU's memory, and {mib(self.lendable)} are set "
+                "aside; raise device_memory_ratio, or set max_input_len and max_output_len"
+            )
+
+    def lend(self, size: int, what: str = "this step") -> None:
+        self.require(size, what)
+        self.lent = size
+
+    def remeasure(self, in_use: int = 0) -> None:
+        """Nothing else takes from this share."""
+
+
+class Budget:
+    """The host's: limit = fixed + lent + the cache's slots."""
+
+    def __init__(self, limit: int, cache: ExpertCache, reserved: int) -> None:
+        """`reserved` is memory that is not resident yet but may become so at any time."""
+        self.limit, self._cache, self._reserved = limit, cache, MARGIN + reserved
+        self.lent = 0
+        self.fixed = self._measure()
+        self.lendable = limit - self.fixed - LEAST_SLOTS * cache.slot_size
+        self._resize()
+
+    def _measure(self) -> int:
+        loading = self._cache.census()["loading"] * self._cache.slot_size
+        return resident_bytes() - self._cache.resident_bytes + loading + self._reserved
+
+    def remeasure(self, in_use: int = 0) -> None:
+        """Follow the rest of the process as it changes size. `in_use` of the loan is resident."""
+        self.fixed = self._measure() - in_use
+        self._resize()
+
+    def require(self, size: int, what: str) -> None:
+        """Raise unless a loan of `size` bytes could be made."""
+        if size > self.lendable:
+            raise too_small(self.limit, self.limit - self.lendable + size, what)
+
+    def lend(self, size: int, what: str = "this step") -> None:
+        """Make the loan `size` bytes. The cache has shrunk to make room when this returns."""
+        self.require(size, what)
+        if size < self.lent - 8 * MIB:
+            trim_heap()  # freed activations must leave before experts take their place
+        self.lent = size
+        self._resize()
+
+    def _resize(self) -> None:
+        slots = (self.limit - self.fixed - self.lent) // self._cache.slot_size
+        self._cache.resize(max(LEAST_SLOTS, slots))

@@ -1,1 +1,0 @@
-"""Stock transformers modules, with their large weights hollowed out and served by the cache."""

@@ -1,1 +1,0 @@
-"""Keep weights on disk, and bring each to memory just before it is needed."""

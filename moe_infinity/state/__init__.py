@@ -1,0 +1,1 @@
+"""What a sequence remembers, for each kind of layer, and the prefix cache."""

@@ -1,0 +1,1 @@
+"""Reading weights from disk: sources, the store, the reader."""

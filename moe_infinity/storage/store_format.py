@@ -1,0 +1,70 @@
+"""The store's file: a header, aligned records, and an index. docs/storage.md describes it."""
+
+import os
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import xxhash
+from pydantic import BaseModel
+
+from moe_infinity.errors import StorageError
+from moe_infinity.storage.reader import ALIGNMENT
+from moe_infinity.storage.source import Layout
+
+VERSION = 1
+_MAGIC = b"MOESTORE"
+_HEADER = struct.Struct("<8sQQQQ")  # magic, version, the index's offset, size and checksum
+
+checksum = xxhash.xxh3_64_intdigest
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    offset: int
+    checksum: int
+    layout: Layout
+
+    def __post_init__(self) -> None:
+        size = self.layout.size
+        if self.offset < ALIGNMENT or self.offset % ALIGNMENT or size % ALIGNMENT:
+            raise ValueError("a record is not aligned")
+        if max(placed.end for placed in self.layout.placed) > size:
+            raise ValueError("a matrix reaches past its record")
+
+
+class Index(BaseModel):
+    identity: str  # of the checkpoint
+    records: dict[str, Record]
+
+
+def write_index(file: BinaryIO, index: Index) -> None:
+    """Append the index, and point the header to it."""
+    offset, data = file.tell(), index.model_dump_json().encode()
+    file.write(data)
+    file.seek(0)
+    file.write(_HEADER.pack(_MAGIC, VERSION, offset, len(data), checksum(data)))
+
+
+def read_index(path: Path) -> Index:
+    """Raises ValueError for a damaged file, which is safe to build again."""
+    with path.open("rb") as file:
+        magic, version, offset, size, expected = _HEADER.unpack(
+            file.read(_HEADER.size).ljust(_HEADER.size)
+        )
+        if magic != _MAGIC or offset + size != os.fstat(file.fileno()).st_size:
+            raise ValueError("it is truncated, or its header is damaged")
+        if version != VERSION:
+            raise StorageError(
+                f"{path} is a version {version} store, and this release reads version {VERSION}; "
+                "upgrade moe-infinity-triton, or delete the file"
+            )
+        file.seek(offset)
+        data = file.read(size)
+    if checksum(data) != expected:
+        raise ValueError("its index is damaged")
+    index = Index.model_validate_json(data)
+    if any(record.offset + record.layout.size > offset for record in index.records.values()):
+        raise ValueError("a record reaches past the end of the file")
+    return index
