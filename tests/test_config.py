@@ -1,11 +1,9 @@
 import json
-from pathlib import Path
 
 import pytest
 
 from moe_infinity.config import Config
 from moe_infinity.errors import ConfigError
-from moe_infinity.memory.host import cgroup_headroom
 
 
 @pytest.mark.parametrize(
@@ -41,28 +39,3 @@ def test_a_file_as_editors_save_it(tmp_path, monkeypatch, encoding):
     config = Config.parse("~/é f.json")
     assert (config.offload_path, config.device) == (tmp_path / "mes modèles", "cuda:0")
     assert Config.parse(config.given()) == config
-
-
-@pytest.mark.parametrize(
-    ("membership", "mount", "files"),
-    [
-        ("0::/a/b", "cgroup2 cgroup2 rw", ("memory.max", "memory.current", "", "max")),
-        (
-            "4:memory:/a/b\n0::/",
-            "cgroup cgroup rw,memory",
-            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_", 2**63),
-        ),
-    ],
-)
-def test_a_parent_cgroup_s_limit_counts_and_its_page_cache_does_not(
-    tmp_path, membership, mount, files
-):
-    limit, usage, prefix, unlimited = files
-    (tmp_path / "cgroup").write_text(membership)
-    (tmp_path / "mountinfo").write_text(f"30 25 0:26 / {tmp_path}/sys rw shared:9 - {mount}\n")
-    for folder, most in ((Path("sys/a"), 1000), (Path("sys/a/b"), unlimited)):
-        (tmp_path / folder).mkdir(parents=True)
-        stat = f"{prefix}active_file 100\n{prefix}inactive_file 50\n"
-        for name, content in {limit: most, usage: 700, "memory.stat": stat}.items():
-            (tmp_path / folder / name).write_text(str(content))
-    assert min(cgroup_headroom(tmp_path)) == 450

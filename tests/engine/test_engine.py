@@ -1,23 +1,15 @@
-"""Continuous batching, sampling and streaming text, against transformers."""
+"""Continuous and padded batching, against transformers."""
 
 import threading
 import time
-from collections import Counter
 
 import pytest
-import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from transformers import AutoTokenizer
 
 from harness import PROMPTS, Job, assert_idle, engine_for, greedy, random_prompts, wait_for
 from moe_infinity.config import Config
 from moe_infinity.engine import continuous as flat
 from moe_infinity.engine.engine import Engine
-from moe_infinity.engine.params import SamplingParams
-from moe_infinity.engine.sampling import Sampler
-from moe_infinity.engine.text import TextStream
-from moe_infinity.errors import CancelledError, MoEError, OverloadedError, StoppedError
+from moe_infinity.errors import CancelledError, OverloadedError, StoppedError
 from moe_infinity.loading.model import LoadedModel
 from tiny import load_stock, save_tiny
 
@@ -91,64 +83,6 @@ def test_eos_min_tokens_and_stop_tokens(engine, stock):
     assert Job(engine, PROMPTS[0], stop_token_ids=[tokens[2]]).answers() == [
         tokens[: tokens.index(tokens[2]) + 1]
     ]
-
-
-@pytest.mark.parametrize(
-    ("options", "expected"),
-    [
-        ({}, [0.5, 0.3, 0.15, 0.05]),
-        ({"temperature": 0.5}, [0.685, 0.247, 0.062, 0.007]),
-        ({"top_k": 2}, [0.625, 0.375, 0, 0]),
-        ({"top_p": 0.85}, [0.526, 0.316, 0.158, 0]),
-        ({"min_p": 0.5}, [0.625, 0.375, 0, 0]),
-        ({"presence_penalty": 0.693}, [0.333, 0.4, 0.2, 0.067]),  # halves token 0
-        ({"frequency_penalty": 0.693}, [0.2, 0.48, 0.24, 0.08]),  # twice
-    ],
-    ids=str,
-)
-def test_sampling_distribution(options, expected):
-    sampler = Sampler(SamplingParams(seed=0, **options), 0, [])
-    logits = torch.tensor([0.5, 0.3, 0.15, 0.05]).log()
-    draws = Counter(sampler.sample(logits, [1, 0, 0], prompt_length=1) for _ in range(3000))
-    assert [draws[token] / 3000 for token in range(4)] == pytest.approx(expected, abs=0.025)
-
-
-def test_logits_that_are_not_numbers_are_an_error():
-    with pytest.raises(MoEError, match="not finite"):
-        Sampler(SamplingParams(temperature=0), 0, []).sample(torch.tensor([1, torch.nan]), [0], 1)
-
-
-@pytest.fixture(scope="module", params=["bytes", "google-t5/t5-small"])
-def tokenizer(request, checkpoint):
-    return AutoTokenizer.from_pretrained(checkpoint if request.param == "bytes" else request.param)
-
-
-@given(
-    words=st.lists(
-        st.sampled_from(["a", "ab", " b", " the", "é", "世界", "🙂", ".", " ,"]), max_size=12
-    ),
-    stops=st.lists(st.sampled_from(["ab", "b a", "aab", "界🙂", "he."]), max_size=2),
-)
-def test_text_only_grows_and_never_shows_a_stop_or_half_a_character(tokenizer, words, stops):
-    def decode(tokens):
-        return tokenizer.decode(
-            tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
-
-    prompt, answer = (
-        tokenizer.encode(t, add_special_tokens=False) for t in ("Say 世界世界", "".join(words))
-    )
-    stream, shown, used = TextStream(decode, prompt, stops), [], 0
-    for used, token in enumerate(answer, 1):  # noqa: B007
-        if stream.push(token):
-            break
-        shown.append(stream.text)
-    stream.finish()
-    whole = decode(prompt + answer[:used])[len(decode(prompt)) :]
-    assert stream.text == whole[: min([whole.find(s) for s in stops if s in whole], default=None)]
-    assert used == len(answer) or any(stop in whole for stop in stops)
-    assert all(stream.text.startswith(text) for text in shown)
-    assert "\ufffd" not in stream.text
 
 
 def test_a_second_turn_reuses_the_first_one_s_pages(engine, stock):

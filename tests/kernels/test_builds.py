@@ -1,24 +1,18 @@
-"""The C core for other CPUs and under sanitizers, the wheel, and the container files."""
+"""The C core for other CPUs and under sanitizers."""
 
-import json
 import os
-import shlex
-import shutil
 import struct
 import subprocess
-import sys
-import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from harness import PROMPTS, ROOT, assert_close, greedy, run
+from harness import ROOT, assert_close, run
 from matrices import place, random_matrix
 from moe_infinity.kernels.matrix import Encoding
 from moe_infinity.kernels.reference import Kernels
-from serving import serve
 
 CSRC = ROOT / "moe_infinity" / "kernels" / "csrc"
 
@@ -54,14 +48,16 @@ def compile_core(folder, compiler, flags, *linking):
         (
             "avx512",
             "gcc",
-            ["-O0", "-DEMULATE_AVX512", "-Wno-psabi", f"-I{ROOT}/tests", f"-I{CSRC}"],
+            ["-O0", "-DEMULATE_AVX512", "-Wno-psabi", f"-I{ROOT}/tests/kernels", f"-I{CSRC}"],
             [],
         ),
     ],
     ids=["neon", "avx512"],
 )
 def test_other_instruction_sets(tmp_path, name, compiler, flags, emulator):
-    program = compile_core(tmp_path, compiler, flags, ROOT / "tests" / "replay_linear.c")
+    program = compile_core(
+        tmp_path, compiler, flags, ROOT / "tests" / "kernels" / "replay_linear.c"
+    )
     torch.manual_seed(0)
     cases = [
         (weights, torch.randn(tokens, weights.inputs) / 50)
@@ -109,9 +105,9 @@ def test_the_core_under_address_and_undefined_behaviour_sanitizers(tmp_path):
         "sys.exit(pytest.main(sys.argv[2:]))"
     )
     tests = (
-        "tests/test_kernels.py",
-        "tests/test_fuzz.py",
-        "tests/test_engine.py::test_eos_min_tokens_and_stop_tokens",
+        "tests/kernels/test_kernels.py",
+        "tests/storage/test_fuzz.py",
+        "tests/engine/test_engine.py::test_eos_min_tokens_and_stop_tokens",
     )
     environment = os.environ | {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
     done = run(
@@ -128,39 +124,3 @@ def test_the_core_under_address_and_undefined_behaviour_sanitizers(tmp_path):
         cwd=ROOT,
     )
     assert " passed" in done.stdout
-
-
-def test_the_wheel_serves_outside_the_checkout(checkpoint, stock, tmp_path):
-    ignored = shutil.ignore_patterns(".*", "*.so", "build", "dist", "*.egg-info", "results")
-    source, venv = shutil.copytree(ROOT, tmp_path / "source", ignore=ignored), tmp_path / "venv"
-    run("python", "-m", "build", source, "--outdir", tmp_path / "dist")  # through an sdist
-    shutil.rmtree(source)
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
-    (wheel,) = (tmp_path / "dist").glob("*.whl")
-    run("pip", "--python", venv / "bin" / "python", "install", "--no-deps", wheel)
-    # Dependencies come from this environment. Its .pth files, which lead to the checkout, do not.
-    (next(venv.glob("lib/*/site-packages")) / "shared.pth").write_text(
-        sysconfig.get_path("purelib")
-    )
-    with serve(
-        "tiny", "--model", checkpoint, command=venv / "bin" / "moe-serve", cwd=tmp_path
-    ) as served:
-        ids = served.unary([PROMPTS[1]], 3).as_numpy("output_ids")
-        assert ids[0, -3:].tolist() == greedy(stock, PROMPTS[1], 3)
-        (core,) = {m.path for m in served.engine_process().memory_maps() if "_core.abi3" in m.path}
-        assert core.startswith(str(venv))
-
-
-@pytest.mark.parametrize("profile", ["cpu", "gpu"])
-def test_compose_file(profile):
-    compose = shlex.split(os.environ.get("COMPOSE", "docker compose"))
-    output = subprocess.check_output(
-        [*compose, "--profile", profile, "config", "--format", "json"], cwd=ROOT
-    )
-    services = json.loads(output)["services"]
-    assert set(services) == {f"triton-{profile}", "openai"}
-    triton = services[f"triton-{profile}"]
-    assert int(triton["shm_size"]) >= 1 << 30
-    assert ("reservations" in json.dumps(triton)) == (profile == "gpu")
-    assert {volume["target"] for volume in triton["volumes"]} == {"/data/hub", "/data/store"}
-    assert all("healthcheck" in service for service in services.values())

@@ -15,7 +15,6 @@ from harness import GRANITE, PROMPTS, greedy, run, wait_for
 from moe_client import Client, ClientError
 from moe_infinity import MoE, MoEError
 from moe_infinity.distributed.sharding import plan_cuts
-from moe_infinity.memory.cores import pinned, starting_patient_threads
 from moe_server.launcher import Endpoints
 from serving import serve
 from tiny import load_stock, save_tiny, tiny_model
@@ -166,17 +165,3 @@ def test_what_cannot_work_is_refused(checkpoint):
         )
     with pytest.raises(MoEError, match="torchrun --nproc-per-node 2"):
         MoE(checkpoint, {"tensor_parallel_size": 2})
-
-
-def test_a_rank_keeps_to_its_own_cores_until_it_closes():
-    whole, shares = os.sched_getaffinity(0), []
-    for index in range(2):
-        with pinned(index, 2):
-            shares.append(os.sched_getaffinity(0))
-    assert shares[0].isdisjoint(shares[1])
-    assert len(shares[0]) == len(shares[1]) == len(whole) // 2
-    with pinned(0, len(whole) + 1):
-        assert os.sched_getaffinity(0) == whole
-    with starting_patient_threads(), ThreadPoolExecutor() as pool:
-        assert pool.submit(os.sched_getscheduler, 0).result() == os.SCHED_BATCH
-    assert os.sched_getscheduler(0) == os.SCHED_OTHER

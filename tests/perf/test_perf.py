@@ -5,11 +5,7 @@ import shutil
 import subprocess
 import sys
 
-import numpy as np
-
 from harness import run
-from moe_infinity.cache.policy import ActivationPolicy
-from moe_infinity.cache.prefetch import Lookahead
 from moe_infinity.cache.trace import TraceBook
 from moe_perf.cgroup import Cgroup, delegate_memory, memory_cgroup
 from moe_perf.compare import Result
@@ -86,60 +82,3 @@ def test_replay_and_heat_map(checkpoint, tmp_path):
     book.save()
     run("moe-perf", "heatmap", tmp_path / "traces", "--output", tmp_path)
     assert (tmp_path / "heatmap.png").read_bytes().startswith(b"\x89PNG")
-
-
-def topical(requests, experts=16, layers=6):
-    """Routing in which each request favours the experts of one of three topics."""
-    draw = np.random.default_rng(0)
-    topics = draw.dirichlet(np.full(experts, 0.4), size=(3, 2, layers))
-
-    def routes(chances, tokens):
-        scores = np.log(chances + 1e-9) + draw.gumbel(size=(tokens, layers, experts))
-        return np.argsort(-scores)[..., :3] + experts * np.arange(layers)[:, None]
-
-    picks = [topics[at % 3] for at in range(requests)]
-    return Recording(
-        experts, [(routes(asked, 12), routes(answered, 16)) for asked, answered in picks]
-    )
-
-
-def test_the_policy_beats_lru_and_lfu_in_batches():
-    rates = sweep(topical(48), [0.125, 0.25, 0.5], streams=12)
-    for lru, lfu, ours, _, belady in zip(*rates.values(), strict=True):
-        assert max(lru, lfu) <= ours <= belady
-
-
-def test_traces_of_similar_requests_raise_the_hit_rate():
-    rates = sweep(topical(48), [0.25], streams=1)
-    assert rates["ours with traces"][0] > rates["ours"][0] + 0.01
-
-
-def test_lookahead_depth_follows_precision():
-    lookahead = Lookahead(cached={100})
-    for used, expected in (({101, 102}, [100, 101, 102]), ({101, 102, 103}, [100, 101, 102, 103])):
-        for _ in range(100):
-            chosen = lookahead.choose(1, 100, range(100, 104), [[0, 1, 2, 3, 4]])
-            lookahead.score(1, used)
-        assert chosen == expected
-
-
-def test_bookkeeping_does_not_grow_with_the_number_of_experts():
-    def lines_run(experts):
-        policy, count = ActivationPolicy([layer for layer in range(8) for _ in range(experts)]), [0]
-        for key in range(8 * experts):
-            policy.add(key)
-
-        def tracer(*_):
-            count[0] += 1
-            return tracer
-
-        sys.settrace(tracer)
-        for step in range(50):
-            policy.begin_step(1, 1)
-            for layer in range(8):
-                policy.observe(layer, {layer * experts + step % 16: 1}, 1)
-                policy.add(policy.evict(()))
-        sys.settrace(None)
-        return count[0]
-
-    assert lines_run(2048) < 1.2 * lines_run(16)

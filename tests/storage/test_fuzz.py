@@ -7,6 +7,7 @@ import re
 
 import pytest
 import torch
+from test_quantized import write_pair
 
 from moe_infinity import MoE, MoEError
 from moe_infinity.cache.trace import read_traces
@@ -16,7 +17,6 @@ from moe_infinity.kernels.matrix import Weights
 from moe_infinity.kernels.native import NativeKernels
 from moe_infinity.storage import store_format
 from moe_infinity.storage.source import Item, layout_in_place
-from test_quantized import write_pair
 
 CASES = 400
 NUMBERS = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 63, 64, 4096, -1, -64, 2**31, 2**63, 10**30, 1.5]

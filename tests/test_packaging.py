@@ -1,0 +1,50 @@
+"""The wheel, and the container files."""
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+
+from harness import PROMPTS, ROOT, greedy, run
+from serving import serve
+
+
+def test_the_wheel_serves_outside_the_checkout(checkpoint, stock, tmp_path):
+    ignored = shutil.ignore_patterns(".*", "*.so", "build", "dist", "*.egg-info", "results")
+    source, venv = shutil.copytree(ROOT, tmp_path / "source", ignore=ignored), tmp_path / "venv"
+    run("python", "-m", "build", source, "--outdir", tmp_path / "dist")  # through an sdist
+    shutil.rmtree(source)
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+    (wheel,) = (tmp_path / "dist").glob("*.whl")
+    run("pip", "--python", venv / "bin" / "python", "install", "--no-deps", wheel)
+    # Dependencies come from this environment. Its .pth files, which lead to the checkout, do not.
+    (next(venv.glob("lib/*/site-packages")) / "shared.pth").write_text(
+        sysconfig.get_path("purelib")
+    )
+    with serve(
+        "tiny", "--model", checkpoint, command=venv / "bin" / "moe-serve", cwd=tmp_path
+    ) as served:
+        ids = served.unary([PROMPTS[1]], 3).as_numpy("output_ids")
+        assert ids[0, -3:].tolist() == greedy(stock, PROMPTS[1], 3)
+        (core,) = {m.path for m in served.engine_process().memory_maps() if "_core.abi3" in m.path}
+        assert core.startswith(str(venv))
+
+
+@pytest.mark.parametrize("profile", ["cpu", "gpu"])
+def test_compose_file(profile):
+    compose = shlex.split(os.environ.get("COMPOSE", "docker compose"))
+    output = subprocess.check_output(
+        [*compose, "--profile", profile, "config", "--format", "json"], cwd=ROOT
+    )
+    services = json.loads(output)["services"]
+    assert set(services) == {f"triton-{profile}", "openai"}
+    triton = services[f"triton-{profile}"]
+    assert int(triton["shm_size"]) >= 1 << 30
+    assert ("reservations" in json.dumps(triton)) == (profile == "gpu")
+    assert {volume["target"] for volume in triton["volumes"]} == {"/data/hub", "/data/store"}
+    assert all("healthcheck" in service for service in services.values())
