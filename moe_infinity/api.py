@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moe_infinity.config import Config, ConfigSource
 from moe_infinity.errors import RequestError
-from moe_infinity.hf.generate import StockCall, moved
+from moe_infinity.hf.generate import TransformersCall, moved
 from moe_infinity.layers.sparse_layer import SparseMoELayer
 from moe_infinity.loading.model import LoadedModel
 
@@ -34,7 +34,7 @@ class MoE:
         with self._model.running():
             if input_ids is not None:
                 self._check(input_ids, kwargs.get("max_new_tokens"))
-            self._model.ranks.share_random_state(self._model.place)
+            self._model.ranks.share_random_state(self._model.device)
             output = self._call(input_ids).generate(input_ids, **kwargs)
         return output if input_ids is None else moved(output, input_ids.device)
 
@@ -50,8 +50,8 @@ class MoE:
 
     forward = __call__
 
-    def _call(self, input_ids: Tensor | None) -> StockCall:
-        return StockCall(self._model, requests=1 if input_ids is None else len(input_ids))
+    def _call(self, input_ids: Tensor | None) -> TransformersCall:
+        return TransformersCall(self._model, requests=1 if input_ids is None else len(input_ids))
 
     def _check(self, input_ids: Tensor, new_tokens: int | None) -> None:
         config = self._model.config

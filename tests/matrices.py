@@ -3,7 +3,14 @@
 import torch
 
 from moe_infinity.kernels.encode import encode
-from moe_infinity.kernels.matrix import FLOAT_TYPES, Encoding, Matrix, Placed, Weights, ceil_div
+from moe_infinity.kernels.matrix import (
+    FLOAT_TYPES,
+    BufferMatrix,
+    Encoding,
+    MatrixFormat,
+    WeightBuffer,
+    ceil_div,
+)
 
 
 def as_bytes(tensor):
@@ -18,29 +25,29 @@ def random_matrix(encoding, rows, cols, transposed=False):
     """A matrix and its parts. The shape is rounded up to one that the encoding can hold."""
     if encoding in FLOAT_TYPES:
         values = torch.randn(rows, cols).to(FLOAT_TYPES[encoding])
-        return Matrix(encoding, rows, cols, transposed), [as_bytes(values)]
+        return MatrixFormat(encoding, rows, cols, transposed), [as_bytes(values)]
     if encoding is Encoding.FP8:
         block = (16, 128) if rows % 2 else (3, 10)
-        matrix = Matrix(encoding, rows, cols, transposed, Encoding.BF16, *block)
+        matrix = MatrixFormat(encoding, rows, cols, transposed, Encoding.BF16, *block)
         scales = torch.rand(matrix.part_sizes()[1] // 2).bfloat16()
         return matrix, [
             as_bytes((torch.randn(rows, cols) * 9).to(torch.float8_e4m3fn)),
             as_bytes(scales),
         ]
     if encoding is Encoding.MXFP4:
-        matrix = Matrix(encoding, rows, ceil_div(cols, 32) * 32, transposed)
+        matrix = MatrixFormat(encoding, rows, ceil_div(cols, 32) * 32, transposed)
         data, scales = map(_noise, matrix.part_sizes())
         return matrix, [data, scales % 6 + 122]
     if encoding is Encoding.GPTQ:
         shuffled, (rows, cols) = rows % 2, (ceil_div(n, 8) * 8 for n in (rows, cols))
-        matrix = Matrix(encoding, rows, cols, transposed, Encoding.F16, 16, zero_offset=1)
+        matrix = MatrixFormat(encoding, rows, cols, transposed, Encoding.F16, 16, zero_offset=1)
         data, scales, zeros, _ = matrix.part_sizes()
         groups = as_bytes((torch.randperm(rows) // 16).int())
         parts = [_noise(data), as_bytes(torch.rand(scales // 2).half()), _noise(zeros)]
         return matrix, parts + [groups] * shuffled
     values = torch.randn(rows, ceil_div(cols, 64) * 64)
     values[torch.rand_like(values) < 0.01] *= 1e-9  # exceptions, when packed
-    plain = Matrix(Encoding.BF16, *values.shape, transposed)
+    plain = MatrixFormat(Encoding.BF16, *values.shape, transposed)
     return encode(plain, [as_bytes(values.bfloat16())], encoding)
 
 
@@ -52,5 +59,5 @@ def place(*matrices):
         for part in parts:
             offsets.append(sum(map(len, pieces)))
             pieces.append(part)
-        placed.append(Placed(matrix, tuple(offsets), tuple(map(len, parts))))
-    return Weights(torch.cat(pieces), tuple(placed))
+        placed.append(BufferMatrix(matrix, tuple(offsets), tuple(map(len, parts))))
+    return WeightBuffer(torch.cat(pieces), tuple(placed))

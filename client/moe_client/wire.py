@@ -44,7 +44,7 @@ class Completion:
     finish_reason: str | None  # "stop" or "length", with the last piece
     prompt_tokens: int
     index: int = 0  # which of `n` choices
-    logprobs: list[list[TokenLogprob]] | None = None  # for each token: itself, then its rivals
+    logprobs: list[list[TokenLogprob]] | None = None  # for each token: its own, then the top ones
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from moe_infinity.config import Config, default_stores
 from moe_infinity.distributed.ranks import Ranks
 from moe_infinity.errors import CheckpointError
 from moe_infinity.kernels.native import best_kernels
-from moe_infinity.loading.inventory import Bank
+from moe_infinity.loading.inventory import ExpertLayer
 from moe_infinity.loading.plan import Plan
 from moe_infinity.loading.skeleton import build_skeleton
 from moe_infinity.memory.budget import enough
@@ -35,8 +35,8 @@ def describe(model: str, config: Config) -> None:
     disk, memory = _disk_speed(files[0], folder), memory_bandwidth()
     slowest, fastest = decode_rates(plan, disk, memory)
     missing = sum(t.span.size for t in tensors.values() if not t.span.path.exists())
-    store = sum(item.stored_size for item in plan.inventory.items) if plan.stored else 0
-    experts = sum(item.size for bank in plan.inventory.banks for item in bank.items)
+    store = sum(unit.stored_size for unit in plan.inventory.units) if plan.stored else 0
+    experts = sum(unit.size for moe in plan.inventory.expert_layers for unit in moe.units)
     dense = sum(tensor.span.size for tensor in tensors.values()) - experts
     streaming = plan.streaming().least_limit
     rows = {
@@ -55,12 +55,12 @@ def decode_rates(plan: Plan, disk: float, memory: float) -> tuple[float, float]:
     """At worst, routing is uniform and nothing overlaps. At best, it is as skewed as in trained
     models and reads hide behind the arithmetic."""
     active = sum(
-        plan.footprint.top_k if isinstance(layer, Bank) else len(layer.items)
+        plan.footprint.top_k if isinstance(layer, ExpertLayer) else len(layer.units)
         for layer in plan.paged
     )
     cached = plan.slots(plan.fixed) / max(1, plan.pieces)
     streaming = (plan.dense_bytes + active * plan.slot_size) / memory
-    layers = max(len(plan.inventory.banks), len(plan.inventory.linears) // 7)
+    layers = max(len(plan.inventory.expert_layers), len(plan.inventory.dense_layers) // 7)
     few, many = active * (1 - cached**0.35), active * (1 - cached)
     best = max(
         streaming + layers * _LAYER_SECONDS[0] + few * _READ_SECONDS[0], few * plan.slot_size / disk

@@ -13,42 +13,42 @@ from moe_infinity.cache.prefetch import Lookahead
 from moe_infinity.cache.slots import Batches, CacheStats, ExpertCache
 from moe_infinity.cache.trace import Trace, TraceBook
 from moe_infinity.memory.host import Arena
-from moe_infinity.storage.source import Item, Source
+from moe_infinity.storage.source import LoadUnit, Source
 
 PREDICTION_STEPS = 12  # the weight of similar requests' traces, in steps of this one's own
 _DENSE_AHEAD = 8  # pieces of streamed dense layers to have on their way
 
 
 @dataclass(frozen=True)
-class Group:
-    """The items that one module pages in: its experts, or the pieces of its one matrix."""
+class PagedLayer:
+    """The units that one module pages in: its experts, or the pieces of its one matrix."""
 
-    items: tuple[Item, ...]
+    units: tuple[LoadUnit, ...]
     routed: bool  # only some are needed at each step
     first: int = 0  # the number of its first expert; other ranks have those before
 
 
 class Pager:
-    """A layer is an index into `groups`, and its items have consecutive keys."""
+    """A layer is an index into `groups`, and its units have consecutive keys."""
 
     def __init__(
-        self, groups: Sequence[Group], source: Source, most_bytes: int, traces: TraceBook,
+        self, groups: Sequence[PagedLayer], source: Source, most_bytes: int, traces: TraceBook,
         prefetch: bool, top_k: int,
     ) -> None:  # fmt: skip
         self.traces, self._prefetch = traces, prefetch
         self.skips_experts = False  # for trials of the rest of the model: they all give zeros
-        items = [item for group in groups for item in group.items]
-        ends = itertools.accumulate((len(group.items) for group in groups), initial=0)
+        units = [unit for group in groups for unit in group.units]
+        ends = itertools.accumulate((len(group.units) for group in groups), initial=0)
         self.keys = [range(*pair) for pair in itertools.pairwise(ends)]
         # Added to an expert's number, this gives its key.
         self.offsets = [keys.start - g.first for keys, g in zip(self.keys, groups, strict=True)]
         self.layer_of = [layer for layer, keys in enumerate(self.keys) for _ in keys]
-        self.layouts = [source.layout(item) for item in items]
-        whole = len(items) * max((layout.size for layout in self.layouts), default=0)
+        self.layouts = [source.layout(unit) for unit in units]
+        whole = len(units) * max((layout.size for layout in self.layouts), default=0)
         self.cache = ExpertCache(
             Arena(min(most_bytes, whole)),
             self.layouts,
-            lambda key, buffer: source.read(items[key], buffer),
+            lambda key, buffer: source.read(units[key], buffer),
             ActivationPolicy(self.layer_of),
         )
         self.levels = [self.cache]  # the nearest to the arithmetic first
@@ -128,7 +128,7 @@ class Pager:
                 cache.warm(np.sort(best[: cache.capacity]).tolist())
                 best = best[cache.capacity :]
 
-    def foresee(self, trace: Trace, sequences: int) -> None:
+    def predict(self, trace: Trace, sequences: int) -> None:
         """Tell the policy what followed prompts that were routed like this one."""
         if self.cache.capacity < len(self.layouts):
             shares = self.traces.predict(trace)

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from moe_infinity.cache.policy import ActivationPolicy
 from moe_infinity.errors import StoppedError
-from moe_infinity.kernels.matrix import Weights
+from moe_infinity.kernels.matrix import WeightBuffer
 from moe_infinity.storage.source import Layout
 
 LOADERS = 4
 MOST_GUESSES_IN_FLIGHT = 2  # enough to keep a disk busy; more would only delay a demand
 
-Batches = Iterator[dict[int, Weights]]
+Batches = Iterator[dict[int, WeightBuffer]]
 
 
 class Slots(Protocol):
@@ -64,7 +64,7 @@ class ExpertCache:
         self._work, self._progress = (threading.Condition(self._lock) for _ in range(2))
         self._free: list[int] = []  # the lowest last, so that memory is touched from the bottom
         self._loading: dict[int, bool] = {}  # key -> whether it is a guess
-        self._cached: dict[int, Weights] = {}
+        self._cached: dict[int, WeightBuffer] = {}
         self.present = self._cached.keys()  # a live view
         self._slot_of: dict[int, int] = {}
         self._touched_slots = 0
@@ -119,7 +119,7 @@ class ExpertCache:
                 self._work.notify(len(missing))
         return fetch
 
-    def _next_batch(self, fetch: "Fetch", done: Iterable[int]) -> dict[int, Weights]:
+    def _next_batch(self, fetch: "Fetch", done: Iterable[int]) -> dict[int, WeightBuffer]:
         """Unpin `done`, and wait for some of the rest, if there is any."""
         with self._lock:
             fetch.held.difference_update(done)
@@ -174,9 +174,9 @@ class ExpertCache:
             else:
                 self._finish(key, slot, weights)
 
-    def _weights(self, key: int, slot: int) -> Weights:
+    def _weights(self, key: int, slot: int) -> WeightBuffer:
         layout, start = self._layouts[key], slot * self.slot_size
-        return Weights(self._slots.bytes[start : start + layout.size], layout.placed)
+        return WeightBuffer(self._slots.bytes[start : start + layout.size], layout.placed)
 
     def _next_job(self) -> tuple[int, int] | None:
         if self._paused:
@@ -216,7 +216,7 @@ class ExpertCache:
             self.stats.prefetches_wasted += 1
         return True
 
-    def _finish(self, key: int, slot: int, weights: Weights) -> None:
+    def _finish(self, key: int, slot: int, weights: WeightBuffer) -> None:
         with self._lock:
             self._cached[key], self._slot_of[key] = weights, slot
             self._policy.add(key)
@@ -297,7 +297,7 @@ class Fetch:
         return self._batches()
 
     def _batches(self) -> Batches:
-        batch: dict[int, Weights] = {}
+        batch: dict[int, WeightBuffer] = {}
         while len(batch) < len(self.held) and (batch := self._cache._next_batch(self, batch)):
             yield batch
 

@@ -15,24 +15,30 @@ import torch
 from moe_infinity.checkpoint.tensors import Span, StoredTensor
 from moe_infinity.errors import CheckpointError
 from moe_infinity.kernels.decode import decode
-from moe_infinity.kernels.matrix import FLOAT_ENCODINGS, FLOAT_TYPES, Encoding, Matrix, ceil_div
+from moe_infinity.kernels.matrix import (
+    FLOAT_ENCODINGS,
+    FLOAT_TYPES,
+    Encoding,
+    MatrixFormat,
+    ceil_div,
+)
 
 _SCALE_TYPES = FLOAT_ENCODINGS | {torch.uint8: Encoding.E8M0, torch.float8_e8m0fnu: Encoding.E8M0}
 
 
 @dataclass(frozen=True, slots=True)
-class StoredMatrix:
-    matrix: Matrix
+class DiskMatrix:
+    matrix: MatrixFormat
     parts: tuple[Span, ...]
 
     @property
     def size(self) -> int:
         return sum(part.size for part in self.parts)
 
-    def flipped(self, flip: bool = True) -> "StoredMatrix":
+    def flipped(self, flip: bool = True) -> "DiskMatrix":
         """The same bytes, with inputs and outputs swapped."""
         matrix = replace(self.matrix, transposed=self.matrix.transposed != flip)
-        return StoredMatrix(matrix, self.parts)
+        return DiskMatrix(matrix, self.parts)
 
     def row_step(self) -> int | None:
         """Rows may be cut apart at multiples of this, or not at all."""
@@ -40,7 +46,7 @@ class StoredMatrix:
             return None
         return self.matrix.scale_rows if self.matrix.scale_rows < self.matrix.rows else 1
 
-    def rows(self, begin: int, end: int) -> "StoredMatrix":
+    def rows(self, begin: int, end: int) -> "DiskMatrix":
         """Stored rows [begin, end), where `begin` is a multiple of `row_step`."""
         m = self.matrix
         sub = replace(m, rows=end - begin)
@@ -48,9 +54,9 @@ class StoredMatrix:
         if m.encoding is Encoding.FP8 and m.scale_rows >= m.rows:
             skipped = skipped[0], 0  # one row of scales serves every piece
         pieces = zip(self.parts, skipped, sub.part_sizes(), strict=True)
-        return StoredMatrix(sub, tuple(Span(p.path, p.offset + at, n) for p, at, n in pieces))
+        return DiskMatrix(sub, tuple(Span(p.path, p.offset + at, n) for p, at, n in pieces))
 
-    def split(self, most_bytes: int) -> list["StoredMatrix"]:
+    def split(self, most_bytes: int) -> list["DiskMatrix"]:
         """Pieces of about equal size whose outputs lie side by side."""
         step, rows = self.row_step(), self.matrix.rows
         if step is None or self.matrix.transposed or self.size <= most_bytes:
@@ -62,15 +68,15 @@ class StoredMatrix:
 
 
 @dataclass(frozen=True, slots=True)
-class Weight:
+class CheckpointWeight:
     """One parameter as the checkpoint has it."""
 
     shape: tuple[int, ...]
     plain: StoredTensor | None  # None if it is quantised
     # The layout of shape[-2:] read as [outputs, inputs], with the spans of the whole stack.
-    stack: StoredMatrix | None
+    stack: DiskMatrix | None
 
-    def matrix(self, index: int = 0) -> StoredMatrix:
+    def matrix(self, index: int = 0) -> DiskMatrix:
         """The matrix itself, or one of a stack of them."""
         if self.stack is None:
             raise CheckpointError(f"{self.plain} is not a matrix of a type that the kernels read")
@@ -98,7 +104,7 @@ def read_quantization(folder: Path) -> Any:
 
 def find_weights(
     tensors: Mapping[str, StoredTensor], quantization: Mapping[str, Any] | None
-) -> dict[str, Weight]:
+) -> dict[str, CheckpointWeight]:
     options = dict(quantization or {})
     _check_method(options)
     rest, weights = dict(tensors), {}
@@ -132,26 +138,28 @@ def _check_method(options: Mapping[str, Any]) -> None:
         )
 
 
-def _plain(tensor: StoredTensor) -> Weight:
+def _plain(tensor: StoredTensor) -> CheckpointWeight:
     shape, stack = tensor.shape, None
     if tensor.dtype in FLOAT_ENCODINGS and len(shape) in (2, 3) and tensor.span.size:
         encoding, (rows, cols) = FLOAT_ENCODINGS[tensor.dtype], shape[-2:]
         if tensor.strides is None:
-            stack = StoredMatrix(Matrix(encoding, rows, cols), (tensor.span,))
+            stack = DiskMatrix(MatrixFormat(encoding, rows, cols), (tensor.span,))
         elif tensor.strides == (rows * cols, 1, rows)[-len(shape) :]:
-            stack = StoredMatrix(Matrix(encoding, cols, rows, transposed=True), (tensor.span,))
-    return Weight(shape, tensor, stack)
+            stack = DiskMatrix(MatrixFormat(encoding, cols, rows, transposed=True), (tensor.span,))
+    return CheckpointWeight(shape, tensor, stack)
 
 
-def _quantised(shape: tuple[int, ...], matrix: Matrix, parts: list[StoredTensor]) -> Weight:
+def _quantised(
+    shape: tuple[int, ...], matrix: MatrixFormat, parts: list[StoredTensor]
+) -> CheckpointWeight:
     if any(part.strides for part in parts) or len(shape) not in (2, 3):
         raise ValueError("it is not a contiguous matrix")
-    weight = Weight(shape, None, StoredMatrix(matrix, tuple(part.span for part in parts)))
+    weight = CheckpointWeight(shape, None, DiskMatrix(matrix, tuple(part.span for part in parts)))
     matrix.check(tuple(span.size for span in weight.matrix().parts))
     return weight
 
 
-def _fp8(name: str, rest: dict[str, StoredTensor], options: Mapping[str, Any]) -> Weight:
+def _fp8(name: str, rest: dict[str, StoredTensor], options: Mapping[str, Any]) -> CheckpointWeight:
     data = rest.pop(name)
     # Despite its name, `_scale_inv` multiplies too.
     scales = rest.pop(name + "_scale", None) or rest.pop(name + "_scale_inv")
@@ -164,18 +172,18 @@ def _fp8(name: str, rest: dict[str, StoredTensor], options: Mapping[str, Any]) -
         block = rows // grid[0], cols // grid[1]
     if scales.dtype not in _SCALE_TYPES:
         raise ValueError(f"its scales are {scales.dtype}")
-    matrix = Matrix(Encoding.FP8, rows, cols, False, _SCALE_TYPES[scales.dtype], *block)
+    matrix = MatrixFormat(Encoding.FP8, rows, cols, False, _SCALE_TYPES[scales.dtype], *block)
     return _quantised(data.shape, matrix, [data, scales])
 
 
-def _mxfp4(name: str, rest: dict[str, StoredTensor]) -> Weight:
+def _mxfp4(name: str, rest: dict[str, StoredTensor]) -> CheckpointWeight:
     blocks, scales = rest.pop(name + "_blocks"), rest.pop(name + "_scales")
     *stack, rows, groups, _ = blocks.shape
-    matrix = Matrix(Encoding.MXFP4, rows, 32 * groups, transposed=True)
+    matrix = MatrixFormat(Encoding.MXFP4, rows, 32 * groups, transposed=True)
     return _quantised((*stack, matrix.cols, rows), matrix, [blocks, scales])
 
 
-def _gptq(stem: str, rest: dict[str, StoredTensor], options: Mapping[str, Any]) -> Weight:
+def _gptq(stem: str, rest: dict[str, StoredTensor], options: Mapping[str, Any]) -> CheckpointWeight:
     parts = [rest.pop(stem + name) for name in ("qweight", "scales", "qzeros")]
     row_groups = rest.pop(stem + "g_idx", None)
     if row_groups is not None and options.get("desc_act", True):
@@ -184,7 +192,7 @@ def _gptq(stem: str, rest: dict[str, StoredTensor], options: Mapping[str, Any]) 
     if scale_type not in FLOAT_TYPES:
         raise ValueError(f"its scales are {parts[1].dtype}")
     inputs, group_size = 8 * words, options.get("group_size", -1)
-    matrix = Matrix(
+    matrix = MatrixFormat(
         Encoding.GPTQ, inputs, outputs, transposed=True, scale_type=scale_type,
         scale_rows=group_size if group_size > 0 else inputs,
         zero_offset=int(options.get("checkpoint_format", "gptq") == "gptq"),

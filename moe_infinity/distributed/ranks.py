@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from moe_infinity.errors import ConfigError, StoppedError, StorageError
-from moe_infinity.memory.cores import available_cores, pinned, starting_patient_threads
+from moe_infinity.memory.cores import available_cores, pinned, starting_batch_threads
 
 STEP_TIMEOUT = timedelta(seconds=120)  # for a rank to reach the same point of a step
 # Between steps a rank may wait for ever. A peer that dies closes its socket, which ends any wait.
@@ -53,16 +53,16 @@ class Ranks:
         if not on_gpus:
             self._pinning.enter_context(pinned(self.index % self.on_this_host, self.on_this_host))
         # gloo's threads spin on a lock, so they must not take the core from the one that holds it.
-        with starting_patient_threads():
+        with starting_batch_threads():
             self._groups = [
                 dist.new_group(backend="nccl" if on_gpus else "gloo", timeout=STEP_TIMEOUT),
                 dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT),
             ]
 
-    def share_random_state(self, place: torch.device) -> None:
+    def share_random_state(self, device: torch.device) -> None:
         """So that all ranks draw the same tokens."""
-        if self.size > 1 and place.type == "cuda":
-            torch.cuda.set_rng_state(self.from_first(torch.cuda.get_rng_state(place)), place)
+        if self.size > 1 and device.type == "cuda":
+            torch.cuda.set_rng_state(self.from_first(torch.cuda.get_rng_state(device)), device)
         elif self.size > 1:
             torch.set_rng_state(self.from_first(torch.get_rng_state()))
 

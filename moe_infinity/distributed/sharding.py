@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import LlamaConfig
 
-from moe_infinity.checkpoint.matrices import StoredMatrix
+from moe_infinity.checkpoint.matrices import DiskMatrix
 from moe_infinity.distributed.ranks import Ranks
 from moe_infinity.errors import ConfigError
 from moe_infinity.kernels.matrix import FLOAT_TYPES
@@ -41,7 +41,7 @@ _PLANS = {
 }
 
 
-def plan_cuts(model: Any, matrices: Mapping[str, StoredMatrix], size: int) -> dict[str, Cut]:
+def plan_cuts(model: Any, matrices: Mapping[str, DiskMatrix], size: int) -> dict[str, Cut]:
     """How to cut each of the linear layers that can be."""
     if size == 1:
         return {}

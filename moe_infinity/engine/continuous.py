@@ -17,23 +17,23 @@ from moe_infinity.state.pages import PAGE_SIZE, PageTable
 _KEPT_SHARE = 0.25  # of the shared memory, for prefixes that no running sequence holds
 
 
-class FlatRunner:
+class ContinuousRunner:
     def __init__(self, model: LoadedModel, form: FlatForm) -> None:
         self._model, self._form = model, form
-        footprint, room = model.footprint, model.budget.lendable
+        footprint, room = model.footprint, model.budget.available
         size = page_bytes(form.shapes, footprint.kv_dtype)
         longest = footprint.context or 1 << 20
         # However many pages are held, there must be room for the smallest step over all of them.
         least = footprint.step_bytes(LEAST_STEP_TOKENS, 1, 0)
         scratch = footprint.step_bytes(LEAST_STEP_TOKENS, 1, PAGE_SIZE) - least
         capacity = max(1, (room - least) // (size + scratch))
-        if model.device:  # there, pages that are not held are of no use to a larger step
+        if model.gpu:  # there, pages that are not held are of no use to a larger step
             capacity = min(capacity, max(capacity * 3 // 4, -(-model.plan.context // PAGE_SIZE)))
         capacity = min(capacity, model.config.max_batch_size * -(-longest // PAGE_SIZE))
         self.context = min(longest, capacity * PAGE_SIZE)
-        self._memory = KVMemory(form.shapes, footprint.kv_dtype, capacity, model.device)
+        self._memory = KVMemory(form.shapes, footprint.kv_dtype, capacity, model.gpu)
         self._pages = PageTable(
-            capacity, capacity if model.device else int(_KEPT_SHARE * room) // size
+            capacity, capacity if model.gpu else int(_KEPT_SHARE * room) // size
         )
         self._scheduler = Scheduler[Sequence](self._pages, model.config.max_batch_size, self._chunk)
         self._emptied: set[int] = set()  # pages that the other ranks have yet to give back
@@ -74,7 +74,7 @@ class FlatRunner:
             for item in work
         ]
         sampled = [at for at, item in enumerate(work) if item.end == len(item.sequence.tokens)]
-        order = segments, sampled, self._model.budget.lent, self._emptied
+        order = segments, sampled, self._model.budget.reserved, self._emptied
         self._model.ranks.from_first(order)
         self._emptied = set()
         return self._compute(segments, sampled)
@@ -83,7 +83,7 @@ class FlatRunner:
         segments, sampled, loan, emptied = order
         for page in emptied:
             self._memory.release(page)
-        self._model.budget.lend(loan)
+        self._model.budget.reserve(loan)
         self._compute(segments, sampled)
         self._model.pager.take_routes(1)
 
@@ -103,7 +103,7 @@ class FlatRunner:
             trace.count(sequence.trace, phase, routes[:count])
             routes = routes[count:]
             if item.end == sequence.prompt_length:
-                pager.foresee(sequence.trace, len(self.running))
+                pager.predict(sequence.trace, len(self.running))
             if item.end == len(sequence.tokens):
                 sequence.advance(next(rows))
 
@@ -117,20 +117,20 @@ class FlatRunner:
 
     def _room(self) -> int:
         """Bytes that activations could have."""
-        pages = self._pages.capacity if self._model.device else self._pages.held
-        return self._model.budget.lendable - pages * self._memory.page_bytes
+        pages = self._pages.capacity if self._model.gpu else self._pages.held
+        return self._model.budget.available - pages * self._memory.page_bytes
 
     def _chunk(self) -> int:
         longest = max(len(sequence.tokens) for sequence in self.running)
         return self._model.footprint.chunk_within(self._room() * 3 // 4, longest)
 
     def _borrow(self, activations: int) -> None:
-        if not self._model.device:
+        if not self._model.gpu:
             self._pages.keep_at_most(max(0, self._room() - activations) // self._memory.page_bytes)
         for page in self._pages.take_emptied():
             self._memory.release(page)
             self._emptied.add(page)
-        self._model.budget.lend(self._pages.in_memory * self._memory.page_bytes + activations)
+        self._model.budget.reserve(self._pages.in_memory * self._memory.page_bytes + activations)
 
     def remove(self, sequence: Sequence) -> None:
         self._scheduler.remove(sequence)
@@ -139,7 +139,7 @@ class FlatRunner:
 
     def rest(self) -> None:
         self._borrow(0)
-        self._model.budget.remeasure(in_use=self._model.budget.lent)
+        self._model.budget.remeasure(in_use=self._model.budget.reserved)
 
     def stats(self) -> dict[str, int]:
         size = self._memory.page_bytes

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from moe_infinity.engine.continuous import FlatRunner
+from moe_infinity.engine.continuous import ContinuousRunner
 from moe_infinity.engine.limits import Limits
 from moe_infinity.engine.padded import PaddedRunner
 from moe_infinity.engine.request import Request, Sequence, requests_of
@@ -196,7 +196,7 @@ def follow(model: LoadedModel) -> None:
 def _choose_runner(model: LoadedModel) -> tuple[Runner, str]:
     with model.running():
         try:
-            return FlatRunner(model, flat_form(model)), "continuous batching"
+            return ContinuousRunner(model, flat_form(model)), "continuous batching"
         except NotFlatError as reason:
             padded = PaddedRunner(model)
             return padded, f"padded batches of up to {padded.most_rows}, because {reason}"

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from moe_infinity.engine.request import Sequence
-from moe_infinity.hf.generate import StockCall
+from moe_infinity.hf.generate import TransformersCall
 from moe_infinity.hf.probe import pad, padding_is_harmless
 from moe_infinity.loading.model import LoadedModel
 
@@ -35,7 +35,7 @@ class PaddedRunner:
         needs = rows * (footprint.least_bytes(length) + length * footprint.kv_bytes)
         if self._model.module.config.is_encoder_decoder:  # an encoder takes its prompt whole
             needs += footprint.step_bytes(rows * length, 0, length, rows)
-        return needs <= self._model.budget.lendable and length <= (footprint.context or length)
+        return needs <= self._model.budget.available and length <= (footprint.context or length)
 
     def step(self, report: Callable[[list[Sequence]], None]) -> None:
         batch = [self.waiting.popleft()]
@@ -98,7 +98,7 @@ class PaddedRunner:
             return ids.new_full((len(ids),), not chosen, dtype=torch.bool)
 
         inputs = pad(prompts, self._model.module)
-        StockCall(self._model, len(prompts)).generate(
+        TransformersCall(self._model, len(prompts)).generate(
             inputs.pop("input_ids"),
             **inputs,
             max_new_tokens=most,
@@ -114,4 +114,4 @@ class PaddedRunner:
 
     def stats(self) -> dict[str, int]:
         budget = self._model.budget
-        return {"kv_bytes": budget.lent, "kv_capacity_bytes": budget.lendable}
+        return {"kv_bytes": budget.reserved, "kv_capacity_bytes": budget.available}

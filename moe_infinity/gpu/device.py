@@ -32,7 +32,7 @@ def wants_gpu(config: Config) -> bool:
     raise ConfigError(f"device is {config.device!r}, but {lack}; use 'cpu' or 'auto'")
 
 
-class Device:
+class Gpu:
     """Kernels queue on the current stream, and copies on a side stream."""
 
     runtime_bytes = 1 << 30  # of host memory, for what CUDA and the compiler load on first use
@@ -42,16 +42,16 @@ class Device:
 
         if index >= (count := torch.cuda.device_count()):
             raise ConfigError(f"there is no cuda:{index}: torch finds {count} CUDA devices")
-        self.place, self.kernels = torch.device("cuda", index), DeviceKernels()
-        self._copies = torch.cuda.Stream(self.place)
+        self.device, self.kernels = torch.device("cuda", index), DeviceKernels()
+        self._copies = torch.cuda.Stream(self.device)
 
     def current(self) -> AbstractContextManager[Any]:
         """Within it, kernels are launched on this device."""
-        return torch.cuda.device(self.place)
+        return torch.cuda.device(self.device)
 
     def free_bytes(self) -> int:
         torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(self.place)[0]
+        return torch.cuda.mem_get_info(self.device)[0]
 
     def pin(self, host: Tensor) -> None:
         """In place, as torch's pinned allocator rounds sizes up to a power of two."""
@@ -62,7 +62,7 @@ class Device:
 
     def fence(self) -> Fence:
         """After the kernels that have been launched so far."""
-        event: Fence = torch.cuda.current_stream(self.place).record_event()
+        event: Fence = torch.cuda.current_stream(self.device).record_event()
         return event
 
     def copy(self, source: Tensor, target: Tensor, after: Any) -> Fence:

@@ -13,7 +13,7 @@ from torch import Tensor
 from moe_infinity.cache.pager import Pager
 from moe_infinity.cache.policy import ActivationPolicy
 from moe_infinity.cache.slots import Batches, CacheStats, ExpertCache
-from moe_infinity.gpu.device import Device, Fence
+from moe_infinity.gpu.device import Fence, Gpu
 from moe_infinity.gpu.split import Speeds, keep_on_host
 from moe_infinity.kernels.reference import Kernels
 
@@ -21,8 +21,8 @@ _TIMED_EXPERTS, _TIMED_ROWS = 8, 17
 
 
 class _DeviceSlots:
-    def __init__(self, size: int, device: Device) -> None:
-        self.bytes = torch.empty(size, dtype=torch.uint8, device=device.place)
+    def __init__(self, size: int, gpu: Gpu) -> None:
+        self.bytes = torch.empty(size, dtype=torch.uint8, device=gpu.device)
 
     def release(self, begin: int) -> None:
         """Only ever all of it."""
@@ -32,17 +32,17 @@ class _DeviceSlots:
 class TieredPager(Pager):
     """`cache` is the device's, and `host` the one below. Neither changes size after `start`."""
 
-    def __init__(self, device: Device, device_bytes: Callable[[int], int], *arguments: Any) -> None:
+    def __init__(self, gpu: Gpu, device_bytes: Callable[[int], int], *arguments: Any) -> None:
         """`device_bytes` gives the size of the device's cache from that of a slot."""
         super().__init__(*arguments)
-        self.host, self._device = self.cache, device
+        self.host, self._gpu = self.cache, gpu
         self._pinned: Tensor | None = None
-        slots = _DeviceSlots(device_bytes(self.host.slot_size), device)
+        slots = _DeviceSlots(device_bytes(self.host.slot_size), gpu)
         self.cache = ExpertCache(slots, self.layouts, self._copy, ActivationPolicy(self.layer_of))
         self.levels = [self.cache, self.host]
         self.speeds = Speeds(0, 0, 0)
         # By a slot's offset: after the last kernel that read it. At first, after any earlier user.
-        self._unused, self._fences = device.fence(), dict[int, Fence]()
+        self._unused, self._fences = gpu.fence(), dict[int, Fence]()
         self._expected: Sequence[int] = ()
         self._hits = self._misses = self._computed_on_host = 0
 
@@ -50,17 +50,17 @@ class TieredPager(Pager):
         """Once the host's cache has its size."""
         self.cache.resize(len(self.layouts))
         if len(pinned := self.host.memory()):
-            self._device.pin(pinned)
+            self._gpu.pin(pinned)
             self._pinned = pinned
         for layer in list(self._trace_row)[:1]:
             self.speeds = self._measure(self.keys[layer][:_TIMED_EXPERTS], host_kernels)
 
     def _measure(self, keys: range, kernels: Kernels) -> Speeds:
-        scratch, timings = _DeviceSlots(self.host.slot_size, self._device).bytes, []
+        scratch, timings = _DeviceSlots(self.host.slot_size, self._gpu).bytes, []
         with self.host.fetch(keys, CacheStats()) as batches:
             for weights in (weights for batch in batches for weights in batch.values()):
                 start, target = time.perf_counter(), scratch[: len(weights.buffer)]
-                self._device.copy(weights.buffer, target, self._unused).synchronize()
+                self._gpu.copy(weights.buffer, target, self._unused).synchronize()
                 seconds = [time.perf_counter() - start]
                 for rows in (1, _TIMED_ROWS):
                     start = time.perf_counter()
@@ -76,7 +76,7 @@ class TieredPager(Pager):
         with self.host.fetch([key], CacheStats()) as batches:
             source = next(batches)[key].buffer
             after = self._fences.get(int(slot.storage_offset()), self._unused)
-            self._device.copy(source, slot, after).synchronize()
+            self._gpu.copy(source, slot, after).synchronize()
 
     def note(self, layer: int, counts: Mapping[int, int], tokens: int) -> None:
         """The host hears only of what the device lacks, so the two hold different experts."""
@@ -106,7 +106,7 @@ class TieredPager(Pager):
                 yield batch
             finally:
                 slots = (int(weights.buffer.storage_offset()) for weights in batch.values())
-                self._fences.update(dict.fromkeys(slots, self._device.fence()))
+                self._fences.update(dict.fromkeys(slots, self._gpu.fence()))
 
     def _expect(self, keys: Sequence[int]) -> None:
         absent = [key for key in keys if key not in self.cache.present]
@@ -139,5 +139,5 @@ class TieredPager(Pager):
     def close(self) -> None:
         self.cache.close()
         if self._pinned is not None:
-            self._device.unpin(self._pinned)
+            self._gpu.unpin(self._pinned)
         self.host.close()

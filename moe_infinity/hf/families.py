@@ -11,18 +11,18 @@ from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 from transformers.integrations.moe import _default_apply_gate
 
-from moe_infinity.checkpoint.matrices import StoredMatrix
-from moe_infinity.layers.experts import ExpertsFunction, Recipe
+from moe_infinity.checkpoint.matrices import DiskMatrix
+from moe_infinity.layers.experts import ExpertsFunction, ExpertSpec
 from moe_infinity.loading.skeleton import Skeleton
 
-ExpertMatrices = list[tuple[StoredMatrix, ...]]  # for each expert: gate and up, then down
+ExpertMatrices = list[tuple[DiskMatrix, ...]]  # for each expert: gate and up, then down
 NOWHERE = -1  # the route of a token that its expert has no room for
 
 
-def _gated(act: Callable[[Tensor], Tensor]) -> Recipe:
+def _gated(act: Callable[[Tensor], Tensor]) -> ExpertSpec:
     if isinstance(act, nn.SiLU | SiLUActivation):
-        return Recipe()
-    return Recipe(lambda both: act(both.chunk(2, dim=-1)[0]) * both.chunk(2, dim=-1)[1])
+        return ExpertSpec()
+    return ExpertSpec(lambda both: act(both.chunk(2, dim=-1)[0]) * both.chunk(2, dim=-1)[1])
 
 
 class Family:
@@ -44,7 +44,7 @@ class Family:
     def is_transposed(self, module: Any) -> bool:
         return False
 
-    def recipe(self, module: Any) -> Recipe:
+    def spec(self, module: Any) -> ExpertSpec:
         raise NotImplementedError
 
     def attach(self, module: Any, block: Any, experts: ExpertsFunction) -> None:
@@ -59,12 +59,12 @@ class OnInterface(Family):
     def is_transposed(self, module: Any) -> bool:
         return bool(module.is_transposed)
 
-    def recipe(self, module: Any) -> Recipe:
+    def spec(self, module: Any) -> ExpertSpec:
         plain = not (module.has_bias or module.has_post_expert_norm)
         if plain and module.has_gate and type(module)._apply_gate is _default_apply_gate:
             return _gated(module.act_fn)
         up, down = (getattr(module, f"{name}_bias", None) for name in self.parameters(module))
-        return Recipe(
+        return ExpertSpec(
             module._apply_gate if module.has_gate else module.act_fn,
             *((up, down) if module.has_bias else (None, None)),
             module._apply_post_expert_norm if module.has_post_expert_norm else None,
@@ -80,7 +80,7 @@ class Llama4(Family):
     def is_transposed(self, module: Any) -> bool:
         return True
 
-    def recipe(self, module: Any) -> Recipe:
+    def spec(self, module: Any) -> ExpertSpec:
         return _gated(module.act_fn)
 
     def attach(self, module: Any, block: Any, experts: ExpertsFunction) -> None:
@@ -107,7 +107,7 @@ class Dbrx(Family):
         spans = [(e * width, (e + 1) * width) for e in range(module.num_experts)]
         return [(gate.rows(*s), up.rows(*s), down.rows(*s).flipped()) for s in spans]
 
-    def recipe(self, module: Any) -> Recipe:
+    def spec(self, module: Any) -> ExpertSpec:
         return _gated(module.mlp.activation_fn)
 
     def attach(self, module: Any, block: Any, experts: ExpertsFunction) -> None:
@@ -131,8 +131,8 @@ class Switch(Family):
             for e in range(module.num_experts)
         ]
 
-    def recipe(self, module: Any) -> Recipe:
-        return Recipe(module["expert_0"].act)
+    def spec(self, module: Any) -> ExpertSpec:
+        return ExpertSpec(module["expert_0"].act)
 
     def attach(self, module: Any, block: Any, experts: ExpertsFunction) -> None:
         def forward(x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:  # chosen: [T, 1, E]
@@ -152,12 +152,12 @@ class Nllb(Switch):
     def parameters(self, module: Any) -> list[str]:
         return [name for name in super().parameters(module) if name.startswith("expert_")]
 
-    def recipe(self, module: Any) -> Recipe:
+    def spec(self, module: Any) -> ExpertSpec:
         up, down = (
             torch.stack([getattr(expert, name).bias for expert in self._each(module)])
             for name in self.projections
         )
-        return Recipe(module["expert_0"].act, up, down)
+        return ExpertSpec(module["expert_0"].act, up, down)
 
     def attach(self, module: Any, block: Any, experts: ExpertsFunction) -> None:
         def forward(x: Tensor, _mask: Tensor, probabilities: Tensor) -> Tensor:

@@ -16,14 +16,14 @@ from moe_infinity.hf.generate_cache import NarrowLayer, narrow
 from moe_infinity.loading.model import LoadedModel
 
 
-def moved(values: Any, place: torch.device) -> Any:
-    """With every tensor in it on `place`; the same object if they all are."""
-    if tree_all_only(Tensor, lambda x: x.device == place, values):
+def moved(values: Any, device: torch.device) -> Any:
+    """With every tensor in it on `device`; the same object if they all are."""
+    if tree_all_only(Tensor, lambda x: x.device == device, values):
         return values
-    return tree_map_only(Tensor, lambda x: x.to(place), values)
+    return tree_map_only(Tensor, lambda x: x.to(device), values)
 
 
-class StockCall:
+class TransformersCall:
     """One call. It sees each forward pass coming, and borrows the memory for it."""
 
     def __init__(self, model: LoadedModel, requests: int) -> None:
@@ -34,12 +34,12 @@ class StockCall:
         self._prompt_length = 0  # of a prompt that comes in chunks
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = moved((args, kwargs), self._model.place)
+        args, kwargs = moved((args, kwargs), self._model.device)
         with self._watching():
             return self._model.module(*args, **kwargs)
 
     def generate(self, prompt: Tensor | None, **kwargs: Any) -> Any:
-        prompt, kwargs = moved((prompt, kwargs), self._model.place)
+        prompt, kwargs = moved((prompt, kwargs), self._model.device)
         if prompt is not None and not self._model.module.config.is_encoder_decoder:
             self._plan_prefill(prompt, kwargs)
         with self._watching():
@@ -51,7 +51,7 @@ class StockCall:
         rows, length = prompt.shape
         self._prompt_length = length
         budget.require(rows * footprint.least_bytes(length), f"{rows} x {length} prompt tokens")
-        room = budget.lendable - rows * (length * footprint.kv_bytes + footprint.state_bytes)
+        room = budget.available - rows * (length * footprint.kv_bytes + footprint.state_bytes)
         options = kwargs.get("generation_config") or self._model.module.generation_config
 
         def option(name: str) -> Any:
@@ -86,13 +86,13 @@ class StockCall:
             for finished in self._traces:
                 model.pager.traces.add(finished)
             model.pager.traces.save_if_due()
-            model.budget.lend(0)
+            model.budget.reserve(0)
 
     def _encode(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         rows, self._source_length = _shape(_named(forward, args, kwargs))
         tokens, length = rows * self._source_length, self._source_length
         work = self._model.footprint.step_bytes(tokens, 0, length, rows)
-        self._model.budget.lend(work, f"encoding {rows} x {length} tokens")
+        self._model.budget.reserve(work, f"encoding {rows} x {length} tokens")
         with self._model.step(tokens, rows):
             return forward(*args, **kwargs)
 
@@ -102,9 +102,9 @@ class StockCall:
         rows, new = _shape(named, "decoder_" * model.module.config.is_encoder_decoder)
         cache = named.get("cache", named.get("past_key_values"))
         length = new + (int(cache.get_seq_length()) if cache is not None else 0)
-        if length == new and model.device is None:
+        if length == new and model.gpu is None:
             narrow(cache, footprint.kv_dtype)
-        model.budget.lend(*self._needs(rows, new, length, cache, named.get("logits_to_keep", 0)))
+        model.budget.reserve(*self._needs(rows, new, length, cache, named.get("logits_to_keep", 0)))
         with model.step(rows * new, rows):
             output = forward(*args, **kwargs)
         self._record(prompt_done=length >= self._prompt_length)
@@ -127,7 +127,7 @@ class StockCall:
         for each, routes in zip(self._traces, pager.take_routes(len(self._traces)), strict=True):
             trace.count(each, self._phase, routes)
         if self._phase == trace.PROMPT and prompt_done and self._prompt_length:
-            pager.foresee(sum(self._traces[1:], self._traces[0]), 1)
+            pager.predict(sum(self._traces[1:], self._traces[0]), 1)
         if prompt_done:
             self._phase = trace.ANSWER
 

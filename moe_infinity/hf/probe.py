@@ -74,7 +74,7 @@ def flat_form(model: LoadedModel) -> FlatForm:
         raise NotFlatError("its rotary embedding depends on the longest sequence")
     with _without_experts(model):
         long, short = (
-            module(torch.tensor([ids], device=model.place), use_cache=True)
+            module(torch.tensor([ids], device=model.device), use_cache=True)
             for ids in (_LONG, _SHORT)
         )
         expected = torch.cat([long.logits[0, -1:], short.logits[0, -1:]]).float().cpu()
@@ -84,7 +84,7 @@ def flat_form(model: LoadedModel) -> FlatForm:
                 shapes = [(_shape(layer.keys), _shape(layer.values)) for layer in layers]
                 form, memory = (
                     FlatForm(shapes, latent),
-                    KVMemory(shapes, torch.float32, 2, model.device),
+                    KVMemory(shapes, torch.float32, 2, model.gpu),
                 )
                 form.run(module, [Segment(_LONG[:-1], 0, [0])], memory, [])
                 step = [Segment(_LONG[-1:], len(_LONG) - 1, [0]), Segment(_SHORT, 0, [1])]
@@ -97,7 +97,7 @@ def padding_is_harmless(model: LoadedModel) -> bool:
     """Whether a padded row gives the logits that it gives alone."""
     module: Any = model.module
     if positions_interact(model) or not all(
-        b.family.rows_apart for b in model.plan.inventory.banks
+        b.family.rows_apart for b in model.plan.inventory.expert_layers
     ):
         return False
     options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}

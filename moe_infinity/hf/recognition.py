@@ -20,7 +20,7 @@ from transformers.models.qwen3_moe import modeling_qwen3_moe as qwen3
 
 from moe_infinity.distributed.sharding import Sharded
 from moe_infinity.kernels import native
-from moe_infinity.kernels.matrix import Weights
+from moe_infinity.kernels.matrix import WeightBuffer
 from moe_infinity.kernels.paged import AttentionBlock
 from moe_infinity.layers.linear import Resident
 
@@ -101,7 +101,7 @@ def _attention_block(layer: Any, residual_scale: float) -> AttentionBlock | None
     q, k, v, output = (backing.weights for backing in backings)
     weights = [norm.weight for norm in norms] + [None, None]
     return AttentionBlock(
-        Weights(q.buffer, q.placed + k.placed + v.placed), output, weights[0], weights[1],
+        WeightBuffer(q.buffer, q.placed + k.placed + v.placed), output, weights[0], weights[1],
         torch.cat(biases) if biases else None, output_bias, weights[2], weights[3],
         heads=q.outputs // attention.head_dim, eps=norms[0].variance_epsilon,
         scale=attention.scaling, residual_scale=residual_scale, input_scale=float(keeps_input),

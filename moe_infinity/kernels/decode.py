@@ -11,7 +11,7 @@ from moe_infinity.kernels.matrix import (
     GROUP,
     SCALE_GROUP,
     Encoding,
-    Matrix,
+    MatrixFormat,
     ceil_div,
 )
 
@@ -20,7 +20,7 @@ PACKED_POSITIONS = [i // 4 % 4 * 16 + i // 32 * 8 + i % 4 * 2 + i // 16 % 2 for 
 FP4_VALUES = [sign * value for sign in (1, -1) for value in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 
 
-def decode(matrix: Matrix, parts: Sequence[Tensor]) -> Tensor:
+def decode(matrix: MatrixFormat, parts: Sequence[Tensor]) -> Tensor:
     """float32 [outputs, inputs] from a matrix's uint8 parts."""
     stored = _DECODERS.get(matrix.encoding, _plain)(matrix, *parts).float()
     stored = stored.reshape(matrix.rows, matrix.cols)
@@ -43,11 +43,11 @@ def _nibbles(data: Tensor) -> Tensor:
     return torch.stack([data & 15, data >> 4], dim=-1).flatten()
 
 
-def _plain(m: Matrix, data: Tensor) -> Tensor:
+def _plain(m: MatrixFormat, data: Tensor) -> Tensor:
     return _floats(data, m.encoding)
 
 
-def _packed(m: Matrix, data: Tensor) -> Tensor:
+def _packed(m: MatrixFormat, data: Tensor) -> Tensor:
     groups = ceil_div(m.rows, GROUP)
     fixed = [m.rows * m.cols * 3 // 2, 16, 4 * (groups + 1)]
     blocks, table, starts, exceptions = data.split([*fixed, len(data) - sum(fixed)])
@@ -61,28 +61,28 @@ def _packed(m: Matrix, data: Tensor) -> Tensor:
     return pairs.view(torch.bfloat16)
 
 
-def _int8(m: Matrix, data: Tensor, scales: Tensor) -> Tensor:
+def _int8(m: MatrixFormat, data: Tensor, scales: Tensor) -> Tensor:
     return data.view(torch.int8).view(-1, SCALE_GROUP) * _floats(scales, Encoding.BF16)[:, None]
 
 
-def _int4(m: Matrix, data: Tensor, scales: Tensor) -> Tensor:
+def _int4(m: MatrixFormat, data: Tensor, scales: Tensor) -> Tensor:
     both = data.view(torch.int8).view(-1, SCALE_GROUP)
     return _int8(m, torch.cat([both << 4 >> 4, both >> 4], dim=1), scales)
 
 
-def _fp8(m: Matrix, data: Tensor, scales: Tensor) -> Tensor:
+def _fp8(m: MatrixFormat, data: Tensor, scales: Tensor) -> Tensor:
     grid = _floats(scales, m.scale_type).view(ceil_div(m.rows, m.scale_rows), -1)
     grid = grid.repeat_interleave(m.scale_rows, 0).repeat_interleave(m.scale_cols, 1)
     return data.view(torch.float8_e4m3fn).view(m.rows, m.cols).float() * grid[: m.rows, : m.cols]
 
 
-def _mxfp4(m: Matrix, data: Tensor, scales: Tensor) -> Tensor:
+def _mxfp4(m: MatrixFormat, data: Tensor, scales: Tensor) -> Tensor:
     values = torch.tensor(FP4_VALUES, device=data.device)[_nibbles(data).int()]
     return values.view(-1, SCALE_GROUP) * _floats(scales, Encoding.E8M0)[:, None]
 
 
 def _gptq(
-    m: Matrix, data: Tensor, scales: Tensor, zeros: Tensor, row_groups: Tensor | None = None
+    m: MatrixFormat, data: Tensor, scales: Tensor, zeros: Tensor, row_groups: Tensor | None = None
 ) -> Tensor:
     levels = _nibbles(data).view(-1, m.cols, 8).transpose(1, 2).reshape(m.rows, m.cols)
     zero = (_nibbles(zeros).view(-1, m.cols) + m.zero_offset) & 15

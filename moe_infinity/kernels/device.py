@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from moe_infinity.kernels import programs
-from moe_infinity.kernels.matrix import Placed, Weights, ceil_div
+from moe_infinity.kernels.matrix import BufferMatrix, WeightBuffer, ceil_div
 from moe_infinity.kernels.native import floats, require
 from moe_infinity.kernels.paged import Decoding, Pages
 from moe_infinity.kernels.reference import Kernels
@@ -45,7 +45,7 @@ class Variant(NamedTuple):
     aligned: bool
 
     @classmethod
-    def of(cls, placed: Placed, start: int) -> "Variant":
+    def of(cls, placed: BufferMatrix, start: int) -> "Variant":
         m, aligned = placed.matrix, all((start + at) % 4 == 0 for at in placed.offsets)
         return cls(
             m.encoding.value, m.transposed, m.scale_type.value, len(placed.sizes) == 4, aligned
@@ -55,12 +55,12 @@ class Variant(NamedTuple):
 class DeviceKernels(Kernels):
     name = "Triton-language kernels"
 
-    def linear(self, x: Tensor, weights: Weights, bias: Tensor | None = None) -> Tensor:
+    def linear(self, x: Tensor, weights: WeightBuffer, bias: Tensor | None = None) -> Tensor:
         rows = x.reshape(-1, x.shape[-1])
         y = self.grouped(rows, [weights], [len(rows)]).view(*x.shape[:-1], weights.outputs)
         return y if bias is None else y.add_(bias)
 
-    def grouped(self, x: Tensor, weights: Sequence[Weights], counts: Sequence[int]) -> Tensor:
+    def grouped(self, x: Tensor, weights: Sequence[WeightBuffer], counts: Sequence[int]) -> Tensor:
         """The weights' buffers are all views of one tensor."""
         x, base, width = floats(x), weights[0].buffer, weights[0].outputs
         require(x.shape == (sum(counts), weights[0].inputs), "as many inputs as the matrix has")

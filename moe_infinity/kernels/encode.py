@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moe_infinity.kernels import native
 from moe_infinity.kernels.decode import reinterpret
-from moe_infinity.kernels.matrix import BLOCK, FLOAT_TYPES, SCALE_GROUP, Encoding, Matrix
+from moe_infinity.kernels.matrix import BLOCK, FLOAT_TYPES, SCALE_GROUP, Encoding, MatrixFormat
 
 _WEIGHTS_AT_ONCE = 1 << 18  # bounds the float32 copies that quantising makes
 
@@ -16,7 +16,7 @@ _WEIGHTS_AT_ONCE = 1 << 18  # bounds the float32 copies that quantising makes
 _PEAK_LEVELS = {Encoding.INT8: (-127.0,), Encoding.INT4: (-7.0, -7.5, -8.0, -8.4, -8.8)}
 
 
-def encoded_size(matrix: Matrix, target: Encoding) -> int | None:
+def encoded_size(matrix: MatrixFormat, target: Encoding) -> int | None:
     """Bytes as `target`, less packing's few exceptions; None if `target` cannot hold the matrix."""
     sources = [Encoding.BF16] if target is Encoding.PACKED else FLOAT_TYPES
     if matrix.encoding not in sources or matrix.cols % BLOCK:
@@ -24,7 +24,9 @@ def encoded_size(matrix: Matrix, target: Encoding) -> int | None:
     return sum(replace(matrix, encoding=target).part_sizes())
 
 
-def encode(matrix: Matrix, parts: list[Tensor], target: Encoding) -> tuple[Matrix, list[Tensor]]:
+def encode(
+    matrix: MatrixFormat, parts: list[Tensor], target: Encoding
+) -> tuple[MatrixFormat, list[Tensor]]:
     """`matrix` as PACKED, INT8 or INT4; or as it is, where that cannot hold or shrink it."""
     if encoded_size(matrix, target) is None:
         return matrix, parts

@@ -40,7 +40,7 @@ def ceil_div(a: int, b: int) -> int:
 
 
 @dataclass(frozen=True, slots=True)
-class Matrix:
+class MatrixFormat:
     """The shape and encoding of a row-major matrix, whose bytes lie in up to four parts: data,
     scales, zero points, and each row's group. docs/storage.md describes each layout."""
 
@@ -117,10 +117,10 @@ _C_MATRIX = struct.Struct("13q")
 
 
 @dataclass(frozen=True, slots=True)
-class Placed:
+class BufferMatrix:
     """A matrix, and where its parts lie in some buffer."""
 
-    matrix: Matrix
+    matrix: MatrixFormat
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
 
@@ -146,11 +146,11 @@ class Placed:
 
 
 @dataclass(frozen=True, eq=False)
-class Weights:
+class WeightBuffer:
     """Matrices in memory: a linear layer's, side by side, or an expert's, `down` last."""
 
     buffer: torch.Tensor  # uint8
-    placed: tuple[Placed, ...]
+    placed: tuple[BufferMatrix, ...]
 
     @cached_property
     def described(self) -> bytes:
@@ -166,6 +166,8 @@ class Weights:
     def outputs(self) -> int:
         return sum(placed.matrix.outputs for placed in self.placed)
 
-    def split_expert(self) -> tuple["Weights", "Weights"]:
+    def split_expert(self) -> tuple["WeightBuffer", "WeightBuffer"]:
         """The projections before the activation, and the one after it."""
-        return Weights(self.buffer, self.placed[:-1]), Weights(self.buffer, self.placed[-1:])
+        return WeightBuffer(self.buffer, self.placed[:-1]), WeightBuffer(
+            self.buffer, self.placed[-1:]
+        )

@@ -14,7 +14,7 @@ from ctypes import c_char_p, c_float, c_int, c_int64, c_void_p
 import torch
 from torch import Tensor
 
-from moe_infinity.kernels.matrix import Weights
+from moe_infinity.kernels.matrix import WeightBuffer
 from moe_infinity.kernels.reference import Kernels
 
 log = logging.getLogger(__name__)
@@ -96,7 +96,7 @@ class NativeKernels(Kernels):
         self._core = core()
         self.name = f"C core ({instruction_sets()[0]})"
 
-    def linear(self, x: Tensor, weights: Weights, bias: Tensor | None = None) -> Tensor:
+    def linear(self, x: Tensor, weights: WeightBuffer, bias: Tensor | None = None) -> Tensor:
         x = floats(x)
         *leading, inputs = x.shape
         outputs = weights.outputs
@@ -117,7 +117,7 @@ class NativeKernels(Kernels):
         self,
         x: Tensor,
         routes: Tensor,
-        ready: Mapping[int, Weights],
+        ready: Mapping[int, WeightBuffer],
         outputs: Tensor,
         shares: Tensor | None = None,
     ) -> Tensor | None:

@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from moe_infinity.kernels.matrix import FLOAT_ENCODINGS, Weights
+from moe_infinity.kernels.matrix import FLOAT_ENCODINGS, WeightBuffer
 from moe_infinity.kernels.native import allocated, core, floats, require
 
 
@@ -85,8 +85,8 @@ def attend(
 class AttentionBlock:
     """The first half of a Llama-style layer, as one call. Its tensors are contiguous float32."""
 
-    qkv: Weights
-    output: Weights
+    qkv: WeightBuffer
+    output: WeightBuffer
     input_norm: Tensor
     output_norm: Tensor
     qkv_bias: Tensor | None

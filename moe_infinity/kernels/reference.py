@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe_infinity.kernels.decode import decode
-from moe_infinity.kernels.matrix import Weights
+from moe_infinity.kernels.matrix import WeightBuffer
 
 
 class Kernels:
@@ -19,13 +19,13 @@ class Kernels:
 
     name = "torch reference"
 
-    def linear(self, x: Tensor, weights: Weights, bias: Tensor | None = None) -> Tensor:
+    def linear(self, x: Tensor, weights: WeightBuffer, bias: Tensor | None = None) -> Tensor:
         """[..., inputs] -> [..., outputs]"""
         matrices = (decode(p.matrix, p.parts(weights.buffer)) for p in weights.placed)
         y = torch.cat([F.linear(x, matrix.to(x.dtype)) for matrix in matrices], dim=-1)
         return y if bias is None else y + bias
 
-    def grouped(self, x: Tensor, weights: Sequence[Weights], counts: Sequence[int]) -> Tensor:
+    def grouped(self, x: Tensor, weights: Sequence[WeightBuffer], counts: Sequence[int]) -> Tensor:
         """[T, inputs] -> [T, outputs]: so many rows by the first weights, and so on."""
         parts = [self.linear(*pair) for pair in zip(x.split(list(counts)), weights, strict=True)]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
@@ -34,7 +34,7 @@ class Kernels:
         self,
         x: Tensor,  # [T, H]
         routes: Tensor,  # [T, K]
-        ready: Mapping[int, Weights],
+        ready: Mapping[int, WeightBuffer],
         outputs: Tensor,  # [T, K, H]
         shares: Tensor | None = None,  # [T, K]
     ) -> Tensor | None:

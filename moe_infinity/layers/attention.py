@@ -62,7 +62,7 @@ class FlatBatch:
         self.bounds = list(itertools.accumulate((len(s.tokens) for s in segments), initial=0))
         width = max(len(s.pages) for s in segments)
         self._tables = tensor([s.pages + [0] * (width - len(s.pages)) for s in segments])
-        self._native = native.available() and not memory.device
+        self._native = native.available() and not memory.gpu
         self._singles = singles = sum(len(s.tokens) == 1 for s in segments)
         lengths = tensor([s.end for s in segments[:singles]])
         self._decoding = paged.Decoding(self._tables[:singles], lengths)
@@ -116,9 +116,9 @@ class FlatBatch:
         if not self._latent and (keys is not cached_keys or values is not cached_values):
             raise NotImplementedError("a layer changes its keys after caching them")
         outputs, done = [], 0
-        device = self._memory.device
-        if self._singles and (device or self._native) and not self._latent and how.softcap is None:
-            attend = device.kernels.attend if device else paged.attend
+        gpu = self._memory.gpu
+        if self._singles and (gpu or self._native) and not self._latent and how.softcap is None:
+            attend = gpu.kernels.attend if gpu else paged.attend
             pages, done = self._memory.layers[layer], self._singles
             outputs.append(attend(query, *pages, self._decoding, how.scale, how.window, how.sinks))
         at = 0

@@ -8,20 +8,20 @@ import torch
 from torch import Tensor
 
 from moe_infinity.gpu.tiers import TieredPager
-from moe_infinity.kernels.matrix import Weights
+from moe_infinity.kernels.matrix import WeightBuffer
 from moe_infinity.kernels.reference import Kernels, mix
-from moe_infinity.layers.experts import Experts, Recipe
+from moe_infinity.layers.experts import Experts, ExpertSpec
 
 
 class DeviceExperts(Experts):
     """The host waits for the device when it reads the routes, and never for an expert's result."""
 
     def __init__(
-        self, pager: TieredPager, layer: int, kernels: Kernels, recipe: Recipe,
-        next_router: tuple[int, Tensor] | None, on_host: tuple[Kernels, Recipe],
+        self, pager: TieredPager, layer: int, kernels: Kernels, spec: ExpertSpec,
+        next_router: tuple[int, Tensor] | None, on_host: tuple[Kernels, ExpertSpec],
     ) -> None:  # fmt: skip
-        super().__init__(pager, layer, kernels, recipe, next_router)
-        self._tiers, (self._host_kernels, self._host_recipe) = pager, on_host
+        super().__init__(pager, layer, kernels, spec, next_router)
+        self._tiers, (self._host_kernels, self._host_spec) = pager, on_host
 
     def _compute(
         self, x: Tensor, routes: Tensor, chosen: list[list[int]], counts: Mapping[int, int],
@@ -33,10 +33,10 @@ class DeviceExperts(Experts):
             pairs[first + expert].append(at)
         outputs = x.new_zeros(tokens * top_k, x.shape[1])
 
-        def launch(batch: Mapping[int, Weights]) -> None:
+        def launch(batch: Mapping[int, WeightBuffer]) -> None:
             index = torch.tensor([at for key in batch for at in pairs[key]])
             index = index.to(x.device, non_blocking=True)
-            outputs[index] = self._recipe.apply(
+            outputs[index] = self._spec.apply(
                 self._kernels, x[index // top_k], routes.flatten()[index], list(batch.values()),
                 [counts[key] for key in batch],
             )  # fmt: skip
@@ -54,7 +54,7 @@ class DeviceExperts(Experts):
                     done = host_x.new_empty(tokens, top_k, x.shape[1])
                     for batch in here:
                         ready = {key - first: weights for key, weights in batch.items()}
-                        self._host_recipe.run(
+                        self._host_spec.run(
                             self._host_kernels, host_x, torch.tensor(chosen), ready, done
                         )
                     index = torch.tensor([at for key in on_host for at in pairs[key]])

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from moe_infinity.cache.pager import Pager
-from moe_infinity.kernels.matrix import Weights
+from moe_infinity.kernels.matrix import WeightBuffer
 from moe_infinity.kernels.reference import Kernels, mix, swiglu
 
 _MOST_GUESSING_TOKENS = 64  # so many already name nearly every expert that a prompt will use
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ExpertSpec:
     """What an expert does around its two projections. The default is SwiGLU, which is fused."""
 
     activate: Callable[[Tensor], Tensor] | None = None
@@ -29,7 +29,7 @@ class Recipe:
         kernels: Kernels,
         x: Tensor,
         routes: Tensor,
-        ready: Mapping[int, Weights],
+        ready: Mapping[int, WeightBuffer],
         outputs: Tensor,
         shares: Tensor | None = None,
     ) -> Tensor | None:
@@ -43,7 +43,7 @@ class Recipe:
         return None if shares is None else mix(outputs, shares)
 
     def apply(
-        self, kernels: Kernels, x: Tensor, experts: Tensor, weights: Sequence[Weights],
+        self, kernels: Kernels, x: Tensor, experts: Tensor, weights: Sequence[WeightBuffer],
         counts: Sequence[int],
     ) -> Tensor:  # fmt: skip
         """[T, H] -> [T, H], grouped as in `Kernels.grouped`. `experts` has each row's expert."""
@@ -65,11 +65,11 @@ class Experts:
     """Stands in for the `forward` of transformers' experts modules."""
 
     def __init__(
-        self, pager: Pager, layer: int, kernels: Kernels, recipe: Recipe,
+        self, pager: Pager, layer: int, kernels: Kernels, spec: ExpertSpec,
         next_router: tuple[int, Tensor] | None = None,
     ) -> None:  # fmt: skip
         """`next_router` is the next layer of experts, and its [E, H] router."""
-        self._pager, self._layer, self._kernels, self._recipe = pager, layer, kernels, recipe
+        self._pager, self._layer, self._kernels, self._spec = pager, layer, kernels, spec
         self._keys, self._offset = pager.keys[layer], pager.offsets[layer]
         self._next_router = next_router
 
@@ -100,7 +100,7 @@ class Experts:
             for batch in batches:
                 left -= len(batch)
                 ready = {key - self._offset: weights for key, weights in batch.items()}
-                mixed = self._recipe.run(
+                mixed = self._spec.run(
                     self._kernels, x, routes, ready, outputs, None if left else shares
                 )
         assert mixed is not None

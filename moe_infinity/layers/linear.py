@@ -13,10 +13,10 @@ from moe_infinity.cache.pager import Pager
 from moe_infinity.checkpoint.tensors import StoredTensor
 from moe_infinity.errors import CheckpointError, RequestError
 from moe_infinity.kernels.decode import decode
-from moe_infinity.kernels.matrix import Weights
+from moe_infinity.kernels.matrix import WeightBuffer
 from moe_infinity.kernels.reference import Kernels
 from moe_infinity.memory.host import Arena
-from moe_infinity.storage.source import CheckpointSource, Item, Source
+from moe_infinity.storage.source import CheckpointSource, LoadUnit, Source
 
 
 class Projection(Protocol):
@@ -27,14 +27,14 @@ class Projection(Protocol):
         """A float32 copy, [outputs, inputs]."""
 
 
-def _decoded(weights: Weights) -> Tensor:
+def _decoded(weights: WeightBuffer) -> Tensor:
     return torch.cat([decode(p.matrix, p.parts(weights.buffer)) for p in weights.placed])
 
 
 @dataclass(frozen=True)
 class Resident:
     kernels: Kernels
-    weights: Weights
+    weights: WeightBuffer
 
     def __call__(self, input: Tensor, bias: Tensor | None = None) -> Tensor:
         return self.kernels.linear(input, self.weights, bias)
@@ -44,26 +44,26 @@ class Resident:
 
 
 def load_resident(
-    layers: Sequence[Sequence[Item]], source: Source, place: torch.device
-) -> list[Weights]:
+    layers: Sequence[Sequence[LoadUnit]], source: Source, device: torch.device
+) -> list[WeightBuffer]:
     """Read each layer's pieces into one shared buffer. On the way to a GPU, one at a time."""
-    sizes = [source.layout(item).size for items in layers for item in items]
-    staging = None if place.type == "cpu" else Arena(max(sizes, default=0)).bytes
+    sizes = [source.layout(unit).size for units in layers for unit in units]
+    staging = None if device.type == "cpu" else Arena(max(sizes, default=0)).bytes
     buffer = (
-        Arena(sum(sizes)).bytes if staging is None else staging.new_empty(sum(sizes), device=place)
+        Arena(sum(sizes)).bytes if staging is None else staging.new_empty(sum(sizes), device=device)
     )
     at, loaded = 0, []
-    for items in layers:
+    for units in layers:
         placed = []
-        for item in items:
-            layout = source.layout(item)
+        for unit in units:
+            layout = source.layout(unit)
             target = buffer[at : at + layout.size]
-            source.read(item, target if staging is None else staging[: layout.size])
+            source.read(unit, target if staging is None else staging[: layout.size])
             if staging is not None:
                 target.copy_(staging[: layout.size])
             placed += [replace(p, offsets=tuple(at + o for o in p.offsets)) for p in layout.placed]
             at += layout.size
-        loaded.append(Weights(buffer, tuple(placed)))
+        loaded.append(WeightBuffer(buffer, tuple(placed)))
     return loaded
 
 
@@ -82,7 +82,7 @@ class Streamed:
     def matrix(self) -> Tensor:
         return torch.cat(self._each_piece(_decoded))
 
-    def _each_piece(self, work: Callable[[Weights], Tensor]) -> list[Tensor]:
+    def _each_piece(self, work: Callable[[WeightBuffer], Tensor]) -> list[Tensor]:
         keys, done = self.pager.keys[self.layer], dict[int, Tensor]()
         self.pager.note(self.layer, dict.fromkeys(keys, 1), 1)
         with self.pager.fetch(keys) as batches:
@@ -102,14 +102,14 @@ class DiskTable:
 
     def lookup(self, ids: Tensor) -> Tensor:
         (size, width), wanted = self.stored.shape, ids.flatten().tolist()
-        place = {row: at for at, row in enumerate(dict.fromkeys(wanted))}
-        for row in place:
+        index = {row: at for at, row in enumerate(dict.fromkeys(wanted))}
+        for row in index:
             if not 0 <= row < size:
                 raise RequestError(f"token id {row} is outside the vocabulary of {size}")
-        rows = torch.empty(len(place), width, dtype=self.stored.dtype)
-        self.source.read_rows(self.stored.span, list(place), rows.view(torch.uint8))
-        if len(place) < len(wanted):
-            rows = rows[[place[row] for row in wanted]]
+        rows = torch.empty(len(index), width, dtype=self.stored.dtype)
+        self.source.read_rows(self.stored.span, list(index), rows.view(torch.uint8))
+        if len(index) < len(wanted):
+            rows = rows[[index[row] for row in wanted]]
         return rows.view(*ids.shape, width)
 
     def matrix(self) -> Tensor:
@@ -130,12 +130,12 @@ class HollowWeight(Tensor):
     def __new__(
         cls: Any,
         like: Tensor,
-        place: torch.device,
+        device: torch.device,
         backing: Projection | DiskTable | None,
         flipped: bool,
     ) -> "HollowWeight":
         self: HollowWeight = Tensor._make_wrapper_subclass(
-            cls, like.shape, dtype=like.dtype, device=place
+            cls, like.shape, dtype=like.dtype, device=device
         )
         self.backing, self.flipped = backing, flipped
         return self

@@ -10,17 +10,17 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor, nn
 
-from moe_infinity.cache.pager import Group, Pager
+from moe_infinity.cache.pager import PagedLayer, Pager
 from moe_infinity.cache.trace import TraceBook
 from moe_infinity.checkpoint.locate import Checkpoint, locate
-from moe_infinity.checkpoint.matrices import Weight, find_weights, read_quantization
+from moe_infinity.checkpoint.matrices import CheckpointWeight, find_weights, read_quantization
 from moe_infinity.checkpoint.tensors import read_headers
 from moe_infinity.config import Config
 from moe_infinity.errors import CheckpointError, ConfigError, RequestError
 from moe_infinity.kernels.native import best_kernels
-from moe_infinity.layers.experts import Experts, Recipe
+from moe_infinity.layers.experts import Experts, ExpertSpec
 from moe_infinity.memory.host import available_bytes
-from moe_infinity.storage.source import CheckpointSource, Item, layout_in_place
+from moe_infinity.storage.source import CheckpointSource, LoadUnit, layout_in_place
 
 
 class SparseMoELayer(nn.Module):
@@ -53,19 +53,19 @@ class SparseMoELayer(nn.Module):
         self.n_expert_group, self.topk_group = n_expert_group, topk_group
         found = locate(checkpoint)
         names = gate_proj_name, up_proj_name, down_proj_name
-        items = _find_experts(found, prefix, n_experts, names)
-        self.hidden_size = items[0].matrices[0].matrix.inputs
+        units = _find_experts(found, prefix, n_experts, names)
+        self.hidden_size = units[0].matrices[0].matrix.inputs
         size = Config.parse({"memory_limit": cache_size}).memory_limit or available_bytes() // 2
-        one = max(layout_in_place(item).size for item in items)
+        one = max(layout_in_place(unit).size for unit in units)
         if size < one:
             raise ConfigError(f"cache_size is too small for one expert; {one} bytes would do")
         with ExitStack() as resources:
             source = resources.enter_context(contextlib.closing(CheckpointSource(found.files)))
             traces = TraceBook(1, n_experts, 0, None)
-            self._pager = Pager([Group(items, routed=True)], source, size, traces, False, topk)
+            self._pager = Pager([PagedLayer(units, routed=True)], source, size, traces, False, topk)
             resources.callback(self._pager.cache.close)
             self._pager.cache.resize(n_experts)
-            self._experts = Experts(self._pager, 0, best_kernels(), Recipe())
+            self._experts = Experts(self._pager, 0, best_kernels(), ExpertSpec())
             self._lock = threading.Lock()
             self._finalizer = weakref.finalize(self, resources.pop_all().close)
 
@@ -131,21 +131,23 @@ def _check_routing(experts: int, topk: int, groups: int | None, kept: int | None
 
 def _find_experts(
     checkpoint: Checkpoint, prefix: str, count: int, projections: tuple[str, str, str]
-) -> tuple[Item, ...]:
+) -> tuple[LoadUnit, ...]:
     weights = find_weights(read_headers(checkpoint.files), read_quantization(checkpoint.folder))
-    items = tuple(_expert(weights, f"{prefix}.{e}", projections) for e in range(count))
-    gate = items[0].matrices[0].matrix
+    units = tuple(_expert(weights, f"{prefix}.{e}", projections) for e in range(count))
+    gate = units[0].matrices[0].matrix
     wide, narrow = (gate.outputs, gate.inputs), (gate.inputs, gate.outputs)
-    for item in items:
-        if [(m.matrix.outputs, m.matrix.inputs) for m in item.matrices] != [wide, wide, narrow]:
-            raise CheckpointError(f"the projections of {item.name} do not fit together")
-    return items
+    for unit in units:
+        if [(m.matrix.outputs, m.matrix.inputs) for m in unit.matrices] != [wide, wide, narrow]:
+            raise CheckpointError(f"the projections of {unit.name} do not fit together")
+    return units
 
 
-def _expert(weights: Mapping[str, Weight], stem: str, projections: tuple[str, str, str]) -> Item:
+def _expert(
+    weights: Mapping[str, CheckpointWeight], stem: str, projections: tuple[str, str, str]
+) -> LoadUnit:
     for name in projections:
         if f"{stem}.{name}.weight" not in weights:
             raise CheckpointError(f"the checkpoint has no tensor {stem}.{name}.weight")
         if f"{stem}.{name}.bias" in weights and weights[f"{stem}.{name}.bias"].read().any():
             raise CheckpointError(f"{stem}.{name} has a bias, which this layer does not apply")
-    return Item(stem, tuple(weights[f"{stem}.{name}.weight"].matrix() for name in projections))
+    return LoadUnit(stem, tuple(weights[f"{stem}.{name}.weight"].matrix() for name in projections))

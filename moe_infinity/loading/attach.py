@@ -26,23 +26,27 @@ from moe_infinity.layers.linear import (
     Streamed,
     load_resident,
 )
-from moe_infinity.loading.inventory import Bank, Linear
+from moe_infinity.loading.inventory import DenseLayer, ExpertLayer
 from moe_infinity.loading.plan import Plan
 from moe_infinity.storage.source import CheckpointSource, Source
 
 
 def attach(
     model: nn.Module, plan: Plan, origin: CheckpointSource, source: Source, pager: Pager,
-    kernels: Kernels, ranks: Ranks, place: torch.device,
+    kernels: Kernels, ranks: Ranks, device: torch.device,
 ) -> None:  # fmt: skip
-    """`model` has its small parameters, on the CPU. Afterwards it runs on `place`."""
-    banks = {at: layer for at, layer in enumerate(plan.paged) if isinstance(layer, Bank)}
+    """`model` has its small parameters, on the CPU. Afterwards it runs on `device`."""
+    expert_layers = {
+        at: layer for at, layer in enumerate(plan.paged) if isinstance(layer, ExpertLayer)
+    }
     host_modules = {}
-    if place.type != "cpu":
-        host_modules = {at: copy.deepcopy(model.get_submodule(b.path)) for at, b in banks.items()}
-        _move_small(model, plan.inventory.hollow, place)
+    if device.type != "cpu":
+        host_modules = {
+            at: copy.deepcopy(model.get_submodule(b.path)) for at, b in expert_layers.items()
+        }
+        _move_parameters(model, plan.inventory.hollow, device)
 
-    linears = _projections(plan, source, pager, kernels, place)
+    linears = _projections(plan, source, pager, kernels, device)
     for path, cut in plan.inventory.cuts.items():
         linears[path] = Sharded(
             linears[path], cut, ranks, len(model.get_parameter(f"{path}.weight"))
@@ -50,68 +54,68 @@ def attach(
     adapt_bloom(model, plan.inventory.cuts, ranks)
     for path, projection in linears.items():
         module: Any = model.get_submodule(path)
-        _hollow(module, "weight", place, projection)
+        _hollow(module, "weight", device, projection)
         if type(module).forward in (nn.Linear.forward, Conv1D.forward):
             module.forward = functools.partial(projection, bias=module.bias)
     for path, table in plan.inventory.tables.items():
-        _hollow(model, f"{path}.weight", place, DiskTable(origin, table))
+        _hollow(model, f"{path}.weight", device, DiskTable(origin, table))
 
-    for layer, bank in banks.items():
-        module, block = map(model.get_submodule, (bank.path, bank.path.rpartition(".")[0]))
-        common = layer, kernels, bank.family.recipe(module), _next_router(model, banks, layer)
+    for layer, moe in expert_layers.items():
+        module, block = map(model.get_submodule, (moe.path, moe.path.rpartition(".")[0]))
+        common = layer, kernels, moe.family.spec(module), _next_router(model, expert_layers, layer)
         if isinstance(pager, TieredPager):
-            on_host = native.best_kernels(), bank.family.recipe(host_modules[layer])
+            on_host = native.best_kernels(), moe.family.spec(host_modules[layer])
             experts: Experts = DeviceExperts(pager, *common, on_host)
         else:
             experts = Experts(pager, *common)
-        bank.family.attach(module, block, experts if ranks.size == 1 else _summed(experts, ranks))
-        for name in bank.family.parameters(module):
-            _hollow(module, name, place, None)
+        moe.family.attach(module, block, experts if ranks.size == 1 else _summed(experts, ranks))
+        for name in moe.family.parameters(module):
+            _hollow(module, name, device, None)
     if isinstance(kernels, native.NativeKernels):
         fuse(model)
 
 
 def _projections(
-    plan: Plan, source: Source, pager: Pager, kernels: Kernels, place: torch.device
+    plan: Plan, source: Source, pager: Pager, kernels: Kernels, device: torch.device
 ) -> dict[str, Projection]:
-    loaded = load_resident([linear.items for linear in plan.resident], source, place)
+    loaded = load_resident([linear.units for linear in plan.resident], source, device)
     found: dict[str, Projection] = {
         linear.path: Resident(kernels, weights)
         for linear, weights in zip(plan.resident, loaded, strict=True)
     }
     for at, layer in enumerate(plan.paged):
-        if isinstance(layer, Linear):
+        if isinstance(layer, DenseLayer):
             found[layer.path] = Streamed(kernels, pager, at)
     return found
 
 
-def _move_small(model: nn.Module, hollow: Container[str], place: torch.device) -> None:
+def _move_parameters(model: nn.Module, hollow: Container[str], device: torch.device) -> None:
     """As `model.to` would, but that would fill in the placeholders."""
     for path, module in model.named_modules():
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
-            module._buffers[name] = buffer.to(place)
+            module._buffers[name] = buffer.to(device)
         for name, small in module.named_parameters(recurse=False, remove_duplicate=False):
             if f"{path}.{name}" not in hollow:
-                module._parameters[name] = nn.Parameter(small.to(place), requires_grad=False)
+                module._parameters[name] = nn.Parameter(small.to(device), requires_grad=False)
 
 
 def _hollow(
-    module: nn.Module, name: str, place: torch.device, backing: Projection | DiskTable | None
+    module: nn.Module, name: str, device: torch.device, backing: Projection | DiskTable | None
 ) -> None:
     path, _, leaf = name.rpartition(".")
     owner: Any = module.get_submodule(path)
     like = owner._parameters[leaf]
-    owner._parameters[leaf] = HollowWeight(like, place, backing, isinstance(owner, Conv1D))
+    owner._parameters[leaf] = HollowWeight(like, device, backing, isinstance(owner, Conv1D))
 
 
 def _next_router(
-    model: nn.Module, banks: Mapping[int, Bank], layer: int
+    model: nn.Module, expert_layers: Mapping[int, ExpertLayer], layer: int
 ) -> tuple[int, Tensor] | None:
     """The next layer of experts whose router can be asked with this layer's input."""
-    width = banks[layer].items[0].matrices[0].matrix.inputs
-    for at, bank in banks.items():
-        if at > layer and bank.router and _stack(bank) == _stack(banks[layer]):
-            router = model.get_parameter(bank.router)
+    width = expert_layers[layer].units[0].matrices[0].matrix.inputs
+    for at, moe in expert_layers.items():
+        if at > layer and moe.router and _stack(moe) == _stack(expert_layers[layer]):
+            router = model.get_parameter(moe.router)
             if router.shape[1] == width:
                 return at, router
     return None
@@ -124,6 +128,6 @@ def _summed(experts: Experts, ranks: Ranks) -> ExpertsFunction:
     return forward
 
 
-def _stack(bank: Bank) -> str:
+def _stack(moe: ExpertLayer) -> str:
     """An encoder's hidden states say nothing about a decoder's routing."""
-    return next((part for part in bank.path.split(".") if part in ("encoder", "decoder")), "")
+    return next((part for part in moe.path.split(".") if part in ("encoder", "decoder")), "")

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from moe_infinity.checkpoint.matrices import StoredMatrix
+from moe_infinity.checkpoint.matrices import DiskMatrix
 from moe_infinity.checkpoint.tensors import StoredTensor
 from moe_infinity.distributed.ranks import Ranks
 from moe_infinity.distributed.sharding import Cut, plan_cuts
@@ -16,7 +16,7 @@ from moe_infinity.hf.families import Family, family_of
 from moe_infinity.kernels.matrix import Encoding
 from moe_infinity.loading.skeleton import Skeleton
 from moe_infinity.memory.host import MIB
-from moe_infinity.storage.source import Item
+from moe_infinity.storage.source import LoadUnit
 
 _MOST_DENSE_PIECE = 8 * MIB
 # What `quantize` makes of experts, and of dense layers. Every token passes through all of the
@@ -29,59 +29,61 @@ _TARGETS = {
 
 
 @dataclass(frozen=True)
-class Bank:
+class ExpertLayer:
     """A module that holds experts."""
 
     path: str
     family: Family
-    items: tuple[Item, ...]  # this rank's experts
+    units: tuple[LoadUnit, ...]  # this rank's experts
     first: int  # the number of the first of them
     experts: int  # over all ranks
     router: str | None  # the name of its router's [E, H] parameter, if it has a plain one
 
 
 @dataclass(frozen=True)
-class Linear:
+class DenseLayer:
     path: str
-    items: tuple[Item, ...]  # pieces whose outputs lie side by side
+    units: tuple[LoadUnit, ...]  # pieces whose outputs lie side by side
 
 
 @dataclass
 class Inventory:
     """Any parameter not named here is small, and transformers loads it as usual."""
 
-    layers: list[Bank | Linear] = field(default_factory=list)  # in the order of the modules
+    layers: list[ExpertLayer | DenseLayer] = field(
+        default_factory=list
+    )  # in the order of the modules
     tables: dict[str, StoredTensor] = field(default_factory=dict)  # embeddings, by module
     hollow: set[str] = field(default_factory=set)  # the names of all their weights
-    cuts: dict[str, Cut] = field(default_factory=dict)  # linears that the ranks divide
+    cuts: dict[str, Cut] = field(default_factory=dict)  # dense_layers that the ranks divide
     piece_size: int = 0  # bytes that a dense layer's pieces aim for
 
     @property
-    def banks(self) -> list[Bank]:
-        return [layer for layer in self.layers if isinstance(layer, Bank)]
+    def expert_layers(self) -> list[ExpertLayer]:
+        return [layer for layer in self.layers if isinstance(layer, ExpertLayer)]
 
     @property
-    def linears(self) -> list[Linear]:
-        return [layer for layer in self.layers if isinstance(layer, Linear)]
+    def dense_layers(self) -> list[DenseLayer]:
+        return [layer for layer in self.layers if isinstance(layer, DenseLayer)]
 
     @property
-    def items(self) -> list[Item]:
-        return [item for layer in self.layers for item in layer.items]
+    def units(self) -> list[LoadUnit]:
+        return [unit for layer in self.layers for unit in layer.units]
 
 
 def take_inventory(skeleton: Skeleton, quantize: str | None, ranks: Ranks) -> Inventory:
     model, inventory = skeleton.model, Inventory()
     modules = dict(model.named_modules(remove_duplicate=False))
     for_experts, for_dense = _TARGETS[quantize]
-    banks = {}
+    expert_layers = {}
     for path, module in model.named_modules():
         if family := family_of(module):
-            banks[path] = _bank(skeleton, path, module, family, for_experts, ranks)
+            expert_layers[path] = _expert_layer(skeleton, path, module, family, for_experts, ranks)
             inventory.hollow |= {f"{path}.{name}" for name in family.parameters(module)}
 
-    routers = {bank.router for bank in banks.values()}
+    routers = {moe.router for moe in expert_layers.values()}
     vocabulary = model.config.get_text_config().vocab_size
-    matrices: dict[str, StoredMatrix] = {}
+    matrices: dict[str, DiskMatrix] = {}
     for path, module in modules.items():
         name = f"{path}.weight"
         if name in inventory.hollow or name in routers:
@@ -95,24 +97,24 @@ def take_inventory(skeleton: Skeleton, quantize: str | None, ranks: Ranks) -> In
                 inventory.tables[path] = weight.plain
                 inventory.hollow.add(name)
 
-    if banks:
-        inventory.piece_size = max(bank.items[0].size for bank in banks.values())
+    if expert_layers:
+        inventory.piece_size = max(moe.units[0].size for moe in expert_layers.values())
     elif matrices:
         usual = statistics.median_high(matrix.size for matrix in matrices.values())
         inventory.piece_size, for_dense = min(usual, _MOST_DENSE_PIECE), for_experts
     inventory.cuts = plan_cuts(model, matrices, ranks.size)
     for path in modules:
-        if path in banks:
-            inventory.layers.append(banks[path])
+        if path in expert_layers:
+            inventory.layers.append(expert_layers[path])
         elif path in matrices:
-            items = _pieces(path, matrices[path], inventory, for_dense, ranks)
-            inventory.layers.append(Linear(path, items))
+            units = _pieces(path, matrices[path], inventory, for_dense, ranks)
+            inventory.layers.append(DenseLayer(path, units))
     return inventory
 
 
 def _pieces(
-    path: str, whole: StoredMatrix, inventory: Inventory, target: Encoding, ranks: Ranks
-) -> tuple[Item, ...]:
+    path: str, whole: DiskMatrix, inventory: Inventory, target: Encoding, ranks: Ranks
+) -> tuple[LoadUnit, ...]:
     cut, columns = inventory.cuts.get(path), None
     if cut is Cut.INPUTS:
         columns = ranks.share(whole.matrix.cols)
@@ -120,17 +122,17 @@ def _pieces(
         rows = ranks.share(whole.matrix.rows)
         whole = whole.rows(rows.start, rows.stop)
     pieces = enumerate(whole.split(inventory.piece_size))
-    return tuple(Item(f"{path}[{at}]", (piece,), target, columns) for at, piece in pieces)
+    return tuple(LoadUnit(f"{path}[{at}]", (piece,), target, columns) for at, piece in pieces)
 
 
-def _bank(
+def _expert_layer(
     skeleton: Skeleton, path: str, module: Any, family: Family, target: Encoding, ranks: Ranks
-) -> Bank:
+) -> ExpertLayer:
     experts = family.matrices(module, path, skeleton)
     own = ranks.share(len(experts))
     if len(experts) < ranks.size:
         raise ConfigError(f"tensor_parallel_size {ranks.size} exceeds the {len(experts)} experts")
-    items = tuple(Item(f"{path}[{e}]", experts[e], target) for e in own)
+    units = tuple(LoadUnit(f"{path}[{e}]", experts[e], target) for e in own)
     block = path.rpartition(".")[0]
     shape = len(experts), experts[0][0].matrix.inputs
     routers = (
@@ -139,4 +141,4 @@ def _bank(
         if parameter.shape == shape and not name.startswith(path + ".")
         if (weight := skeleton.origin(name).only) and weight.plain
     )
-    return Bank(path, family, items, own.start, len(experts), next(routers, None))
+    return ExpertLayer(path, family, units, own.start, len(experts), next(routers, None))

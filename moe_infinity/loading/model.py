@@ -15,23 +15,23 @@ from typing import Any, Self
 import torch
 from transformers import PreTrainedModel
 
-from moe_infinity.cache.pager import Group, Pager
+from moe_infinity.cache.pager import PagedLayer, Pager
 from moe_infinity.cache.trace import TraceBook
 from moe_infinity.checkpoint.locate import Checkpoint, locate
 from moe_infinity.checkpoint.tensors import read_headers
 from moe_infinity.config import Config, default_stores
 from moe_infinity.distributed.ranks import Ranks
 from moe_infinity.errors import StoppedError
-from moe_infinity.gpu.device import Device, wants_gpu
+from moe_infinity.gpu.device import Gpu, wants_gpu
 from moe_infinity.gpu.tiers import TieredPager
 from moe_infinity.kernels import native
 from moe_infinity.kernels.reference import Kernels
 from moe_infinity.loading.attach import attach
-from moe_infinity.loading.inventory import Bank
-from moe_infinity.loading.parameters import load_small
+from moe_infinity.loading.inventory import ExpertLayer
+from moe_infinity.loading.parameters import load_parameters
 from moe_infinity.loading.plan import Plan
 from moe_infinity.loading.skeleton import build_skeleton
-from moe_infinity.memory.budget import Budget, DeviceBudget, Loans
+from moe_infinity.memory.budget import Budget, DeviceBudget, WorkingMemory
 from moe_infinity.storage.source import CheckpointSource, Source
 from moe_infinity.storage.store import Store, store_path
 
@@ -54,11 +54,11 @@ class LoadedModel:
         on_gpu = wants_gpu(config)
         self.ranks = ranks = Ranks(config.tensor_parallel_size, on_gpus=on_gpu)
         self.threads = config.num_threads or ranks.cores
-        self.device = (
-            Device((config.gpu_index or 0) + ranks.index % ranks.on_this_host) if on_gpu else None
+        self.gpu = (
+            Gpu((config.gpu_index or 0) + ranks.index % ranks.on_this_host) if on_gpu else None
         )
-        self.place = self.device.place if self.device else torch.device("cpu")
-        self.kernels: Kernels = self.device.kernels if self.device else native.best_kernels()
+        self.device = self.gpu.device if self.gpu else torch.device("cpu")
+        self.kernels: Kernels = self.gpu.kernels if self.gpu else native.best_kernels()
         self._seconds = {"memory": 0.0, "compute": 0.0}
         with ExitStack() as resources:
             resources.callback(ranks.close)
@@ -68,29 +68,29 @@ class LoadedModel:
                     checkpoint.name, checkpoint.folder, tensors, config.trust_remote_code
                 )
                 default_store = self._store_path() if prefer_store else None
-                self.plan = plan = Plan.of(skeleton, config, ranks, default_store, self.device)
+                self.plan = plan = Plan.of(skeleton, config, ranks, default_store, self.gpu)
                 plan.check()
-                self.module: PreTrainedModel = load_small(
+                self.module: PreTrainedModel = load_parameters(
                     skeleton, plan.inventory, checkpoint.folder
                 )
             self.footprint = plan.footprint
             origin = resources.enter_context(contextlib.closing(CheckpointSource(checkpoint.files)))
             source = self._open_store(origin, resources) if plan.stored else origin
             self.pager = self._start_pager(source, resources)
-            attach(self.module, plan, origin, source, self.pager, self.kernels, ranks, self.place)
+            attach(self.module, plan, origin, source, self.pager, self.kernels, ranks, self.device)
             origin.reader.drop_cached_pages()
-            self.host_budget = Budget(plan.limit, self.pager.levels[-1], plan.reserved)
-            self.budget: Loans = self.host_budget
+            self.host_budget = Budget(plan.limit, self.pager.levels[-1], plan.pending)
+            self.budget: WorkingMemory = self.host_budget
             if isinstance(self.pager, TieredPager):
                 self.pager.start(native.best_kernels())
                 self.budget = DeviceBudget(plan.device_shares(self.pager.cache.slot_size)[1])
             # Ranks decide alike only if they see the same room.
-            self.budget.lendable = ranks.least(self.budget.lendable)
+            self.budget.available = ranks.least(self.budget.available)
             self.budget.require(self.footprint.least_bytes(plan.context), "this model")
             self.pager.warm()
             self._finalizer = weakref.finalize(self, resources.pop_all().close)
         log.info(
-            "Loaded %s on %s, with %d threads and the %s:\n%s", checkpoint.name, self.place,
+            "Loaded %s on %s, with %d threads and the %s:\n%s", checkpoint.name, self.device,
             self.threads, self.kernels.name, plan.describe(self.host_budget.fixed),
         )  # fmt: skip
 
@@ -105,28 +105,30 @@ class LoadedModel:
 
     def _open_store(self, origin: CheckpointSource, resources: ExitStack) -> Source:
         store = Store(
-            self._store_path(), self.checkpoint.identity(), self.plan.inventory.items, origin
+            self._store_path(), self.checkpoint.identity(), self.plan.inventory.units, origin
         )
         return resources.enter_context(contextlib.closing(store))
 
     def _start_pager(self, source: Source, resources: ExitStack) -> Pager:
-        config, banks = self.config, self.plan.inventory.banks
-        experts = max((bank.experts for bank in banks), default=0)
+        config, expert_layers = self.config, self.plan.inventory.expert_layers
+        experts = max((moe.experts for moe in expert_layers), default=0)
         traces = TraceBook(
-            len(banks),
+            len(expert_layers),
             experts,
             config.trace_capacity,
             config.trace_path,
             saves=self.ranks.index == 0,
         )
         groups = [
-            Group(x.items, True, x.first) if isinstance(x, Bank) else Group(x.items, False)
+            PagedLayer(x.units, True, x.first)
+            if isinstance(x, ExpertLayer)
+            else PagedLayer(x.units, False)
             for x in self.plan.paged
         ]
         arguments = groups, source, self.plan.limit, traces, config.prefetch, self.footprint.top_k
-        if self.device:
+        if self.gpu:
             pager: Pager = TieredPager(
-                self.device, lambda slot: self.plan.device_shares(slot)[0], *arguments
+                self.gpu, lambda slot: self.plan.device_shares(slot)[0], *arguments
             )
         else:
             pager = Pager(*arguments)
@@ -137,7 +139,7 @@ class LoadedModel:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Hold the model, for one step or many, on this thread."""
-        with self.lock, torch.no_grad(), self.device.current() if self.device else nullcontext():
+        with self.lock, torch.no_grad(), self.gpu.current() if self.gpu else nullcontext():
             if not self._finalizer.alive:
                 raise StoppedError("the model is closed")
             before = torch.get_num_threads()
@@ -177,7 +179,7 @@ class LoadedModel:
             "budget": {
                 "limit": budget.limit,
                 "fixed": budget.fixed,
-                "kv_and_activations": self.budget.lent,
+                "kv_and_activations": self.budget.reserved,
                 "slots": min(cache.capacity, cache.most_slots),
                 "slot_size": cache.slot_size,
                 "experts": len(self.pager.layouts),

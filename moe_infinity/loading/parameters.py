@@ -15,7 +15,7 @@ from moe_infinity.loading.inventory import Inventory
 from moe_infinity.loading.skeleton import Skeleton
 
 
-def load_small(skeleton: Skeleton, inventory: Inventory, folder: Path) -> PreTrainedModel:
+def load_parameters(skeleton: Skeleton, inventory: Inventory, folder: Path) -> PreTrainedModel:
     """The model in float32, with a placeholder of no size for each hollow weight."""
     state: dict[str, Tensor] = {}
     for name, origin in skeleton.origins.items():

@@ -10,19 +10,19 @@ import torch
 from moe_infinity.config import Config
 from moe_infinity.distributed.ranks import Ranks
 from moe_infinity.errors import MemoryLimitError
-from moe_infinity.gpu.device import Device
-from moe_infinity.loading.inventory import Bank, Inventory, Linear, take_inventory
+from moe_infinity.gpu.device import Gpu
+from moe_infinity.loading.inventory import DenseLayer, ExpertLayer, Inventory, take_inventory
 from moe_infinity.loading.skeleton import Skeleton
 from moe_infinity.memory.budget import LEAST_SLOTS, MARGIN, too_small
 from moe_infinity.memory.footprint import LEAST_CONTEXT, Footprint
 from moe_infinity.memory.host import MIB, available_bytes, mib, resident_bytes
-from moe_infinity.storage.source import Item, layout_in_place
+from moe_infinity.storage.source import LoadUnit, layout_in_place
 from moe_infinity.storage.store import encoding_bytes, has_room
 
 log = logging.getLogger(__name__)
 
 _MOST_DENSE_SHARE = 0.85  # of the memory left for weights; past it, KV memory would starve
-_DEVICE_SLACK = 2  # GPU memory set aside for each byte lent: its allocator keeps freed blocks
+_DEVICE_SLACK = 2  # GPU memory set aside for each byte reserved: its allocator keeps freed blocks
 _LOADING_GROWTH = 24 * MIB  # what importing a family's code and building its modules adds
 
 
@@ -35,16 +35,16 @@ class Plan:
     stored: bool  # weights are read from a store
     limit: int
     runtime: int  # the process before loading, the margin, and the small parameters
-    reserved: int  # not resident after loading, but may become so
+    pending: int  # not resident after loading, but may become so
     context: int  # tokens of one sequence that must fit
-    paged: tuple[Bank | Linear, ...]  # go through the cache
-    resident: tuple[Linear, ...]
+    paged: tuple[ExpertLayer | DenseLayer, ...]  # go through the cache
+    resident: tuple[DenseLayer, ...]
     device_limit: int | None  # of a GPU's memory, less the small parameters; None without a GPU
 
     @classmethod
     def of(
         cls, skeleton: Skeleton, config: Config, ranks: Ranks, default_store: Path | None = None,
-        device: Device | None = None,
+        gpu: Gpu | None = None,
     ) -> Self:  # fmt: skip
         """`default_store` is used if the config does not mention `offload_path`, and if it pays."""
         inventory = take_inventory(skeleton, config.quantize, ranks)
@@ -58,15 +58,13 @@ class Plan:
             for name, parameter in skeleton.model.named_parameters()
             if name not in inventory.hollow
         )
-        trace = 2 * 4 * sum(bank.experts for bank in inventory.banks)
+        trace = 2 * 4 * sum(moe.experts for moe in inventory.expert_layers)
         traces = config.max_batch_size + config.trace_capacity * (3 if config.trace_path else 1)
         context = (config.max_input_len or 0) + (config.max_output_len or 0) or LEAST_CONTEXT
-        reserved = traces * trace + (encoding_bytes(inventory.items) if stored else 0)
-        if device:  # the host's cache cannot lend, as it is pinned
+        pending = traces * trace + (encoding_bytes(inventory.units) if stored else 0)
+        if gpu:  # the host's cache cannot shrink, as it is pinned
             rows = config.max_batch_size
-            reserved += device.runtime_bytes + footprint.step_bytes(
-                footprint.prefill_tokens, rows, 0
-            )
+            pending += gpu.runtime_bytes + footprint.step_bytes(footprint.prefill_tokens, rows, 0)
         plan = cls(
             inventory,
             footprint,
@@ -74,12 +72,12 @@ class Plan:
             limit=config.memory_limit
             or in_use + int(config.host_memory_ratio * available_bytes() / ranks.on_this_host),
             runtime=in_use + _LOADING_GROWTH + MARGIN + small,
-            reserved=reserved,
+            pending=pending,
             context=min(context, footprint.context or context),
-            paged=tuple(inventory.banks),
-            resident=tuple(inventory.linears),
-            device_limit=int(config.device_memory_ratio * device.free_bytes()) - small
-            if device
+            paged=tuple(inventory.expert_layers),
+            resident=tuple(inventory.dense_layers),
+            device_limit=int(config.device_memory_ratio * gpu.free_bytes()) - small
+            if gpu
             else None,
         )
         if plan.dense_bytes <= _MOST_DENSE_SHARE * (plan._spare + plan.dense_bytes):
@@ -89,25 +87,27 @@ class Plan:
     def streaming(self) -> Self:
         """With dense layers in the cache too, but for those that would hardly fill a slot."""
         inventory = self.inventory
-        small = {x.path: x for x in inventory.linears if 4 * x.items[0].size < inventory.piece_size}
+        small = {
+            x.path: x for x in inventory.dense_layers if 4 * x.units[0].size < inventory.piece_size
+        }
         paged = tuple(layer for layer in inventory.layers if layer.path not in small)
         return replace(self, paged=paged, resident=tuple(small.values()))
 
-    def size_of(self, item: Item) -> int:
-        return item.stored_size if self.stored else layout_in_place(item).size
+    def size_of(self, unit: LoadUnit) -> int:
+        return unit.stored_size if self.stored else layout_in_place(unit).size
 
     @property
     def dense_bytes(self) -> int:
-        return sum(self.size_of(item) for layer in self.resident for item in layer.items)
+        return sum(self.size_of(unit) for layer in self.resident for unit in layer.units)
 
     @property
     def slot_size(self) -> int:
-        return max((self.size_of(item) for x in self.paged for item in x.items[:2]), default=0)
+        return max((self.size_of(unit) for x in self.paged for unit in x.units[:2]), default=0)
 
     @property
     def fixed(self) -> int:
         """Of the host's memory."""
-        return self.runtime + self.reserved + self._dense_on_host
+        return self.runtime + self.pending + self._dense_on_host
 
     @property
     def _dense_on_host(self) -> int:
@@ -126,7 +126,7 @@ class Plan:
         return self.device_limit - self.dense_bytes - LEAST_SLOTS * self.slot_size - work
 
     def device_shares(self, slot_size: int) -> tuple[int, int]:
-        """A GPU's bytes for the cache, and those that it lends for KV and activations."""
+        """A GPU's bytes for the cache, and those that it sets aside for KV and activations."""
         room = (self.device_limit or 0) - self.dense_bytes
         work = max(room // 4, _DEVICE_SLACK * self.footprint.least_bytes(self.context))
         slots = min(self.pieces, max(LEAST_SLOTS, (room - work) // slot_size))
@@ -134,7 +134,7 @@ class Plan:
 
     @property
     def pieces(self) -> int:
-        return sum(len(layer.items) for layer in self.paged)
+        return sum(len(layer.units) for layer in self.paged)
 
     def slots(self, fixed: int) -> int:
         """With no KV memory in use."""
@@ -142,7 +142,7 @@ class Plan:
 
     def describe(self, fixed: int) -> str:
         """`fixed` is the plan's own estimate, or what was measured after loading."""
-        streams = any(isinstance(layer, Linear) for layer in self.paged)
+        streams = any(isinstance(layer, DenseLayer) for layer in self.paged)
         rows = {
             "memory limit": mib(self.limit),
             "runtime": mib(fixed - self._dense_on_host),
@@ -154,9 +154,9 @@ class Plan:
             f" of {mib(self.slot_size)}, read {'from a store' if self.stored else 'in place'}",
         }
         if self.device_limit is not None:
-            cache, loans = self.device_shares(max(1, self.slot_size))
+            cache, working = self.device_shares(max(1, self.slot_size))
             del rows["KV and cache"]
-            rows["on the GPU"] = f"the dense weights, {mib(cache)} of cache, {mib(loans)} for KV"
+            rows["on the GPU"] = f"the dense weights, {mib(cache)} of cache, {mib(working)} for KV"
         return "\n".join(f"  {name:16}{value}" for name, value in rows.items())
 
     def check(self) -> None:
@@ -170,15 +170,15 @@ class Plan:
             raise too_small(
                 self.limit,
                 self.least_limit,
-                f"this model, which needs {mib(self.runtime + self.reserved)} for the runtime, "
+                f"this model, which needs {mib(self.runtime + self.pending)} for the runtime, "
                 f"{mib(self._dense_on_host)} for dense weights and {mib(work)} to work on "
                 f"{self.context} tokens",
             )
 
 
 def _store_pays(inventory: Inventory, path: Path) -> bool:
-    size = sum(item.stored_size for item in inventory.items)
-    if size > 0.9 * sum(item.size for item in inventory.items):
+    size = sum(unit.stored_size for unit in inventory.units)
+    if size > 0.9 * sum(unit.size for unit in inventory.units):
         return False
     if not (room := has_room(path, size)):
         log.warning("No room for a store in %s: reading the checkpoint in place", path.parent)

@@ -16,7 +16,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from moe_infinity.checkpoint.matrices import StoredMatrix, Weight, find_weights, read_quantization
+from moe_infinity.checkpoint.matrices import (
+    CheckpointWeight,
+    DiskMatrix,
+    find_weights,
+    read_quantization,
+)
 from moe_infinity.checkpoint.tensors import StoredTensor
 from moe_infinity.errors import CheckpointError
 
@@ -26,14 +31,14 @@ class Origin:
     """Where a parameter comes from: by source pattern, the checkpoint's weights in order."""
 
     operations: list[Any]  # transformers' ConversionOps; none for a mere renaming
-    sources: dict[str | None, dict[str, Weight]] = field(default_factory=dict)
+    sources: dict[str | None, dict[str, CheckpointWeight]] = field(default_factory=dict)
 
     @property
-    def weights(self) -> dict[str, Weight]:
+    def weights(self) -> dict[str, CheckpointWeight]:
         return {name: w for found in self.sources.values() for name, w in found.items()}
 
     @property
-    def only(self) -> Weight | None:
+    def only(self) -> CheckpointWeight | None:
         """The one weight, if the parameter is nothing else."""
         return None if self.operations else next(iter(self.weights.values()))
 
@@ -51,20 +56,20 @@ class Skeleton:
             )
         return self.origins[parameter]
 
-    def whole(self, parameter: str) -> Weight | None:
+    def whole(self, parameter: str) -> CheckpointWeight | None:
         """A parameter's weight, if it can be read where it lies, with no conversion."""
         weight, shape = self.origin(parameter).only, self.model.get_parameter(parameter).shape
         if weight is not None and weight.shape != tuple(shape):
             raise self._misshapen(parameter, weight.shape)
         return weight if weight is not None and weight.stack is not None else None
 
-    def matrix(self, parameter: str) -> StoredMatrix:
+    def matrix(self, parameter: str) -> DiskMatrix:
         weight = self.whole(parameter)
         if weight is None:
             raise self._converted(parameter)
         return weight.matrix()
 
-    def stacked(self, parameter: str, transposed: bool) -> list[tuple[StoredMatrix, ...]]:
+    def stacked(self, parameter: str, transposed: bool) -> list[tuple[DiskMatrix, ...]]:
         """For each expert of an [E, outputs, inputs] parameter (or [E, inputs, outputs]), the
         matrices that lie side by side in it, whether the checkpoint stacks them or not."""
         origin, (count, *shape) = self.origin(parameter), self.model.get_parameter(parameter).shape
@@ -91,7 +96,7 @@ class Skeleton:
                 raise self._misshapen(parameter, max(found))
         return experts
 
-    def _per_expert(self, found: Mapping[str, Weight], count: int) -> list[StoredMatrix]:
+    def _per_expert(self, found: Mapping[str, CheckpointWeight], count: int) -> list[DiskMatrix]:
         *stem, leaf = re.split(r"\.\d+\.(?!.*\.\d+\.)", next(iter(found)))  # at the last number
         names = [f"{stem[0]}.{expert}.{leaf}" for expert in range(max(count, len(found)))]
         for name in names:
@@ -147,7 +152,9 @@ def _read_config(folder: Path, trust_remote_code: bool) -> Any:
         raise CheckpointError(f"cannot use {path}: {error}") from error
 
 
-def _trace_origins(model: PreTrainedModel, weights: Mapping[str, Weight]) -> dict[str, Origin]:
+def _trace_origins(
+    model: PreTrainedModel, weights: Mapping[str, CheckpointWeight]
+) -> dict[str, Origin]:
     transforms = get_model_conversion_mapping(model)
     renamings = [t for t in transforms if isinstance(t, loading.WeightRenaming)]
     converters = [t for t in transforms if isinstance(t, loading.WeightConverter)]

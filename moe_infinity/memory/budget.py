@@ -23,15 +23,15 @@ def too_small(limit: int, needed: int, what: str) -> MemoryLimitError:
     )
 
 
-class Loans(Protocol):
-    """Memory for KV and activations. There is one borrower at a time."""
+class WorkingMemory(Protocol):
+    """Memory for KV and activations. It has one user at a time."""
 
-    lendable: int
-    lent: int
+    available: int
+    reserved: int
 
     def require(self, size: int, what: str) -> None: ...
 
-    def lend(self, size: int, what: str = "this step") -> None: ...
+    def reserve(self, size: int, what: str = "this step") -> None: ...
 
     def remeasure(self, in_use: int = 0) -> None: ...
 
@@ -40,57 +40,57 @@ class Loans(Protocol):
 class DeviceBudget:
     """A share that is set aside: a GPU's memory cannot pass between a cache and KV in pieces."""
 
-    lendable: int
-    lent: int = 0
+    available: int
+    reserved: int = 0
 
     def require(self, size: int, what: str) -> None:
-        if size > self.lendable:
+        if size > self.available:
             raise MemoryLimitError(
-                f"{what} needs {mib(size)} of the GPU's memory, and {mib(self.lendable)} are set "
+                f"{what} needs {mib(size)} of the GPU's memory, and {mib(self.available)} are set "
                 "aside; raise device_memory_ratio, or set max_input_len and max_output_len"
             )
 
-    def lend(self, size: int, what: str = "this step") -> None:
+    def reserve(self, size: int, what: str = "this step") -> None:
         self.require(size, what)
-        self.lent = size
+        self.reserved = size
 
     def remeasure(self, in_use: int = 0) -> None:
         """Nothing else takes from this share."""
 
 
 class Budget:
-    """The host's: limit = fixed + lent + the cache's slots."""
+    """The host's: limit = fixed + reserved + the cache's slots."""
 
-    def __init__(self, limit: int, cache: ExpertCache, reserved: int) -> None:
-        """`reserved` is memory that is not resident yet but may become so at any time."""
-        self.limit, self._cache, self._reserved = limit, cache, MARGIN + reserved
-        self.lent = 0
+    def __init__(self, limit: int, cache: ExpertCache, pending: int) -> None:
+        """`pending` is memory that is not resident yet but may become so at any time."""
+        self.limit, self._cache, self._pending = limit, cache, MARGIN + pending
+        self.reserved = 0
         self.fixed = self._measure()
-        self.lendable = limit - self.fixed - LEAST_SLOTS * cache.slot_size
+        self.available = limit - self.fixed - LEAST_SLOTS * cache.slot_size
         self._resize()
 
     def _measure(self) -> int:
         loading = self._cache.census()["loading"] * self._cache.slot_size
-        return resident_bytes() - self._cache.resident_bytes + loading + self._reserved
+        return resident_bytes() - self._cache.resident_bytes + loading + self._pending
 
     def remeasure(self, in_use: int = 0) -> None:
-        """Follow the rest of the process as it changes size. `in_use` of the loan is resident."""
+        """Follow the rest of the process as it changes size. `in_use` of `reserved` is resident."""
         self.fixed = self._measure() - in_use
         self._resize()
 
     def require(self, size: int, what: str) -> None:
-        """Raise unless a loan of `size` bytes could be made."""
-        if size > self.lendable:
-            raise too_small(self.limit, self.limit - self.lendable + size, what)
+        """Raise unless `size` bytes could be reserved."""
+        if size > self.available:
+            raise too_small(self.limit, self.limit - self.available + size, what)
 
-    def lend(self, size: int, what: str = "this step") -> None:
-        """Make the loan `size` bytes. The cache has shrunk to make room when this returns."""
+    def reserve(self, size: int, what: str = "this step") -> None:
+        """Reserve `size` bytes in all. The cache has shrunk to make room when this returns."""
         self.require(size, what)
-        if size < self.lent - 8 * MIB:
+        if size < self.reserved - 8 * MIB:
             trim_heap()  # freed activations must leave before experts take their place
-        self.lent = size
+        self.reserved = size
         self._resize()
 
     def _resize(self) -> None:
-        slots = (self.limit - self.fixed - self.lent) // self._cache.slot_size
+        slots = (self.limit - self.fixed - self.reserved) // self._cache.slot_size
         self._cache.resize(max(LEAST_SLOTS, slots))

@@ -44,7 +44,7 @@ def pinned(share: int, shares: int) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def starting_patient_threads() -> Iterator[None]:
+def starting_batch_threads() -> Iterator[None]:
     """Threads that are started inside this do not preempt another when they wake."""
     with contextlib.ExitStack() as undo:
         with contextlib.suppress(AttributeError, OSError):  # not Linux, or not allowed

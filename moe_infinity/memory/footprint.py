@@ -55,14 +55,18 @@ class Footprint:
         recurrent = sum(not kind.endswith("attention") or "linear" in kind for kind in kinds)
 
         vocabulary = config.vocab_size
-        widths = (sum(i.matrices[0].matrix.outputs for i in x.items) for x in inventory.linears)
+        widths = (
+            sum(i.matrices[0].matrix.outputs for i in x.units) for x in inventory.dense_layers
+        )
         widest = max((width for width in widths if width < vocabulary), default=4 * hidden)
-        experts = max((bank.experts for bank in inventory.banks), default=1)
+        experts = max((moe.experts for moe in inventory.expert_layers), default=1)
         routing = getattr(config, "ffn_config", config)
         top_k = _first(
             routing, "num_experts_per_tok", "moe_top_k", "moe_topk", "top_k_experts", default=2
         )
-        inner = max((b.items[0].matrices[-1].matrix.inputs for b in inventory.banks), default=0)
+        inner = max(
+            (b.units[0].matrices[-1].matrix.inputs for b in inventory.expert_layers), default=0
+        )
         routed = top_k * (hidden + 2 * inner) if inner else 0
         chunk = _TOKENS_PER_EXPERT * experts // top_k if inner else 512
         return cls(

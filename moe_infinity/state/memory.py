@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from moe_infinity.gpu.device import Device
+from moe_infinity.gpu.device import Gpu
 from moe_infinity.kernels.paged import Pages
 from moe_infinity.memory.host import Arena, round_up
 from moe_infinity.state.pages import PAGE_SIZE
@@ -25,12 +25,12 @@ class KVMemory:
     memory can go back to the system, and from there to the expert cache. A GPU keeps it."""
 
     def __init__(
-        self, shapes: LayerShapes, dtype: torch.dtype, pages: int, device: Device | None = None
+        self, shapes: LayerShapes, dtype: torch.dtype, pages: int, gpu: Gpu | None = None
     ) -> None:
-        self.page_bytes, self.device = page_bytes(shapes, dtype), device
+        self.page_bytes, self.gpu = page_bytes(shapes, dtype), gpu
         self._arena = None
-        if device:
-            memory = torch.zeros(pages * self.page_bytes, dtype=torch.uint8, device=device.place)
+        if gpu:
+            memory = torch.zeros(pages * self.page_bytes, dtype=torch.uint8, device=gpu.device)
         else:
             self._arena = Arena(pages * self.page_bytes, huge_pages=False)
             memory = self._arena.bytes

@@ -7,26 +7,26 @@ from typing import Protocol
 
 from torch import Tensor
 
-from moe_infinity.checkpoint.matrices import StoredMatrix
+from moe_infinity.checkpoint.matrices import DiskMatrix
 from moe_infinity.checkpoint.tensors import Span
 from moe_infinity.errors import StorageError
 from moe_infinity.kernels.encode import encoded_size
-from moe_infinity.kernels.matrix import Encoding, Matrix, Placed
+from moe_infinity.kernels.matrix import BufferMatrix, Encoding, MatrixFormat
 from moe_infinity.memory.host import Arena, round_up
 from moe_infinity.storage.reader import ALIGNMENT, FileReader
 
 
 @dataclass(frozen=True, slots=True)
-class Item:
+class LoadUnit:
     """Matrices that are loaded together: an expert, or a piece of a linear layer."""
 
     name: str
-    matrices: tuple[StoredMatrix, ...]
+    matrices: tuple[DiskMatrix, ...]
     stored_as: Encoding = Encoding.PACKED  # what a store would make of them
     columns: range | None = None  # only these, of one plain matrix
 
     @property
-    def shapes(self) -> list[Matrix]:
+    def shapes(self) -> list[MatrixFormat]:
         """The matrices as they are once read."""
         whole = [stored.matrix for stored in self.matrices]
         return whole if self.columns is None else [replace(whole[0], cols=len(self.columns))]
@@ -43,16 +43,16 @@ class Item:
 
 @dataclass(frozen=True, slots=True)
 class Layout:
-    """What an item's buffer holds once it is read."""
+    """What a unit's buffer holds once it is read."""
 
     size: int  # a multiple of ALIGNMENT
-    placed: tuple[Placed, ...]
+    placed: tuple[BufferMatrix, ...]
 
 
 class Source(Protocol):
-    def layout(self, item: Item) -> Layout: ...
+    def layout(self, unit: LoadUnit) -> Layout: ...
 
-    def read(self, item: Item, buffer: Tensor) -> None:
+    def read(self, unit: LoadUnit, buffer: Tensor) -> None:
         """Fill an aligned uint8 buffer as `layout` says, or raise StorageError. Thread-safe."""
 
 
@@ -62,16 +62,20 @@ def _blocks(span: Span) -> tuple[int, int]:
     return begin, round_up(span.offset + span.size, ALIGNMENT) - begin
 
 
-def layout_in_place(item: Item) -> Layout:
-    if item.columns is not None:
-        return Layout(round_up(item.size, ALIGNMENT), (Placed(item.shapes[0], (0,), (item.size,)),))
+def layout_in_place(unit: LoadUnit) -> Layout:
+    if unit.columns is not None:
+        return Layout(
+            round_up(unit.size, ALIGNMENT), (BufferMatrix(unit.shapes[0], (0,), (unit.size,)),)
+        )
     at, placed = 0, []
-    for stored in item.matrices:
+    for stored in unit.matrices:
         offsets = []
         for span in stored.parts:
             offsets.append(at + span.offset % ALIGNMENT)
             at += _blocks(span)[1]
-        placed.append(Placed(stored.matrix, tuple(offsets), tuple(p.size for p in stored.parts)))
+        placed.append(
+            BufferMatrix(stored.matrix, tuple(offsets), tuple(p.size for p in stored.parts))
+        )
     return Layout(at, tuple(placed))
 
 
@@ -83,15 +87,15 @@ class CheckpointSource:
         self.reader = FileReader(paths)
         self._stamps = {path: self.reader.stamp(path) for path in paths}
 
-    def layout(self, item: Item) -> Layout:
-        return layout_in_place(item)
+    def layout(self, unit: LoadUnit) -> Layout:
+        return layout_in_place(unit)
 
-    def read(self, item: Item, buffer: Tensor) -> None:
-        if item.columns is not None:
-            self._read_columns(replace(item, columns=None), item.columns, buffer[: item.size])
+    def read(self, unit: LoadUnit, buffer: Tensor) -> None:
+        if unit.columns is not None:
+            self._read_columns(replace(unit, columns=None), unit.columns, buffer[: unit.size])
             return
         view, at = buffer.numpy().data, 0
-        spans = [span for stored in item.matrices for span in stored.parts]
+        spans = [span for stored in unit.matrices for span in stored.parts]
         for span in spans:
             begin, size = _blocks(span)
             self.reader.read(
@@ -101,7 +105,7 @@ class CheckpointSource:
         for path in {span.path for span in spans}:
             self._check_unchanged(path)
 
-    def _read_columns(self, whole: Item, columns: range, buffer: Tensor) -> None:
+    def _read_columns(self, whole: LoadUnit, columns: range, buffer: Tensor) -> None:
         layout = layout_in_place(whole)
         scratch, (placed,) = Arena(layout.size).bytes, layout.placed
         self.read(whole, scratch)

@@ -1,4 +1,4 @@
-"""The packed store: each item in one aligned, checksummed record, in a smaller encoding."""
+"""The packed store: each unit in one aligned, checksummed record, in a smaller encoding."""
 
 import contextlib
 import hashlib
@@ -19,10 +19,10 @@ from torch import Tensor
 from moe_infinity.checkpoint.locate import Checkpoint
 from moe_infinity.errors import ConfigError, StorageError
 from moe_infinity.kernels.encode import encode
-from moe_infinity.kernels.matrix import Placed
+from moe_infinity.kernels.matrix import BufferMatrix
 from moe_infinity.memory.host import MIB, Arena, mib, round_up
 from moe_infinity.storage.reader import ALIGNMENT, FileReader, advise
-from moe_infinity.storage.source import CheckpointSource, Item, Layout, layout_in_place
+from moe_infinity.storage.source import CheckpointSource, Layout, LoadUnit, layout_in_place
 from moe_infinity.storage.store_format import Index, Record, checksum, read_index, write_index
 
 log = logging.getLogger(__name__)
@@ -50,22 +50,22 @@ def has_room(path: Path, size: int) -> bool:
     )
 
 
-def encoding_bytes(items: Sequence[Item]) -> int:
-    """The most memory that encoding one item takes: its input, its output, and a copy."""
-    return 3 * max(item.size for item in items)
+def encoding_bytes(units: Sequence[LoadUnit]) -> int:
+    """The most memory that encoding one unit takes: its input, its output, and a copy."""
+    return 3 * max(unit.size for unit in units)
 
 
 class Store:
     """A `Source`. Opening builds the file, unless a good one for this checkpoint is there."""
 
     def __init__(
-        self, path: Path, identity: str, items: Sequence[Item], origin: CheckpointSource
+        self, path: Path, identity: str, units: Sequence[LoadUnit], origin: CheckpointSource
     ) -> None:
         self.path, self._origin = path, origin
-        self._verified: dict[str, tuple[int, int]] = {}  # item -> the file's stamp at the time
+        self._verified: dict[str, tuple[int, int]] = {}  # unit -> the file's stamp at the time
         self._repairing = threading.Lock()
         try:
-            index = _usable_index(path, identity, items) or _build(path, identity, items, origin)
+            index = _usable_index(path, identity, units) or _build(path, identity, units, origin)
         except StorageError:
             raise
         except OSError as error:
@@ -76,32 +76,32 @@ class Store:
         self._records = index.records
         self._reader = FileReader([path])
 
-    def layout(self, item: Item) -> Layout:
-        return self._records[item.name].layout
+    def layout(self, unit: LoadUnit) -> Layout:
+        return self._records[unit.name].layout
 
-    def read(self, item: Item, buffer: Tensor) -> None:
-        """An item is checked on its first read, and again whenever the file has been written to."""
-        record = self._records[item.name]
+    def read(self, unit: LoadUnit, buffer: Tensor) -> None:
+        """A unit is checked on its first read, and again whenever the file has been written to."""
+        record = self._records[unit.name]
         view = buffer.numpy().data[: record.layout.size]
         try:
             self._reader.read(self.path, record.offset, view, len(view))
             stamp = self._reader.stamp(self.path)
-            if self._verified.get(item.name) != stamp and checksum(view) != record.checksum:
+            if self._verified.get(unit.name) != stamp and checksum(view) != record.checksum:
                 raise StorageError(f"{self.path} fails its checksum")
-            self._verified[item.name] = stamp
+            self._verified[unit.name] = stamp
         except StorageError as damage:
-            self._repair(item, buffer, damage)
+            self._repair(unit, buffer, damage)
 
-    def _repair(self, item: Item, buffer: Tensor, damage: StorageError) -> None:
-        record = self._records[item.name]
+    def _repair(self, unit: LoadUnit, buffer: Tensor, damage: StorageError) -> None:
+        record = self._records[unit.name]
         with self._repairing:
             try:
-                _, data = _encode(item, self._origin)
+                _, data = _encode(unit, self._origin)
             except StorageError as error:
-                raise StorageError(f"{item.name}: {damage}, and {error}") from error
+                raise StorageError(f"{unit.name}: {damage}, and {error}") from error
             if checksum(data.numpy().data) != record.checksum:
-                raise StorageError(f"{item.name}: {damage}; delete it and it will be built again")
-            log.warning("%s: %s; repaired from the checkpoint", item.name, damage)
+                raise StorageError(f"{unit.name}: {damage}; delete it and it will be built again")
+            log.warning("%s: %s; repaired from the checkpoint", unit.name, damage)
             buffer[: len(data)] = data
             # A store that cannot be written is repaired in memory each time.
             with contextlib.suppress(OSError), self.path.open("r+b") as file:
@@ -112,14 +112,14 @@ class Store:
         self._reader.close()
 
 
-def _usable_index(path: Path, identity: str, items: Sequence[Item]) -> Index | None:
+def _usable_index(path: Path, identity: str, units: Sequence[LoadUnit]) -> Index | None:
     if not path.exists():
         return None
     try:
         index = read_index(path)
         if index.identity != identity:
             raise ValueError("the checkpoint has changed")
-        if not all(_holds(index, item) for item in items):
+        if not all(_holds(index, unit) for unit in units):
             raise ValueError("it lacks some of the model's weights")
     except StorageError:
         raise
@@ -129,35 +129,35 @@ def _usable_index(path: Path, identity: str, items: Sequence[Item]) -> Index | N
     return index
 
 
-def _holds(index: Index, item: Item) -> bool:
+def _holds(index: Index, unit: LoadUnit) -> bool:
     """The kernels trust these shapes, so they must be the model's and not merely the file's."""
-    found = index.records[item.name].layout.placed if item.name in index.records else ()
+    found = index.records[unit.name].layout.placed if unit.name in index.records else ()
     shapes = [(p.matrix.inputs, p.matrix.outputs) for p in found]
-    return shapes == [(matrix.inputs, matrix.outputs) for matrix in item.shapes]
+    return shapes == [(matrix.inputs, matrix.outputs) for matrix in unit.shapes]
 
 
-def _build(path: Path, identity: str, items: Sequence[Item], origin: CheckpointSource) -> Index:
+def _build(path: Path, identity: str, units: Sequence[LoadUnit], origin: CheckpointSource) -> Index:
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_suffix(".lock")):
-        if index := _usable_index(path, identity, items):
+        if index := _usable_index(path, identity, units):
             return index  # another process built it while we waited
         partial = path.with_suffix(".partial")
         partial.unlink(missing_ok=True)  # left by a build that was killed
-        needed, free = sum(item.stored_size for item in items), shutil.disk_usage(path.parent).free
+        needed, free = sum(unit.stored_size for unit in units), shutil.disk_usage(path.parent).free
         if needed > free:
             raise StorageError(
                 f"the store needs about {mib(needed)} in {path.parent}, which has {mib(free)} free"
             )
         log.info("Building the store %s", path)
         try:
-            index = _write(partial, identity, items, origin)
+            index = _write(partial, identity, units, origin)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
         return index
 
 
-def _write(path: Path, identity: str, items: Sequence[Item], origin: CheckpointSource) -> Index:
+def _write(path: Path, identity: str, units: Sequence[LoadUnit], origin: CheckpointSource) -> Index:
     records, synced = {}, 0
     console = Console(stderr=True)
     with path.open("wb") as file:
@@ -168,9 +168,9 @@ def _write(path: Path, identity: str, items: Sequence[Item], origin: CheckpointS
             advise(file.fileno(), "DONTNEED")
 
         file.seek(ALIGNMENT)
-        for item in track(items, "Packing weights", console=console):
-            layout, data = _encode(item, origin)
-            records[item.name] = Record(file.tell(), checksum(data.numpy().data), layout)
+        for unit in track(units, "Packing weights", console=console):
+            layout, data = _encode(unit, origin)
+            records[unit.name] = Record(file.tell(), checksum(data.numpy().data), layout)
             file.write(data.numpy().data)
             if file.tell() - synced > _MOST_DIRTY_BYTES:
                 sync()
@@ -181,19 +181,19 @@ def _write(path: Path, identity: str, items: Sequence[Item], origin: CheckpointS
     return index
 
 
-def _encode(item: Item, origin: CheckpointSource) -> tuple[Layout, Tensor]:
-    """An item's record. The same input always gives the same bytes, which repair relies on."""
-    original = layout_in_place(item)
+def _encode(unit: LoadUnit, origin: CheckpointSource) -> tuple[Layout, Tensor]:
+    """A unit's record. The same input always gives the same bytes, which repair relies on."""
+    original = layout_in_place(unit)
     buffer = Arena(original.size).bytes
-    origin.read(item, buffer)
+    origin.read(unit, buffer)
     at, placed, pieces = 0, [], []
     for source in original.placed:
-        matrix, parts = encode(source.matrix, source.parts(buffer), item.stored_as)
+        matrix, parts = encode(source.matrix, source.parts(buffer), unit.stored_as)
         offsets = []
         for part in parts:
             offsets.append(at)
             pieces += [part, torch.zeros(-len(part) % _PART_ALIGNMENT, dtype=torch.uint8)]
             at += round_up(len(part), _PART_ALIGNMENT)
-        placed.append(Placed(matrix, tuple(offsets), tuple(map(len, parts))))
+        placed.append(BufferMatrix(matrix, tuple(offsets), tuple(map(len, parts))))
     data = torch.cat([*pieces, torch.zeros(-at % ALIGNMENT, dtype=torch.uint8)])
     return Layout(len(data), tuple(placed)), data

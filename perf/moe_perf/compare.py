@@ -19,7 +19,7 @@ from transformers import AutoTokenizer
 from moe_infinity.checkpoint.locate import Checkpoint
 from moe_infinity.config import Config, cache_folder, default_stores
 from moe_infinity.errors import ConfigError
-from moe_infinity.gpu.device import Device, wants_gpu
+from moe_infinity.gpu.device import Gpu, wants_gpu
 from moe_infinity.loading.model import LoadedModel
 from moe_infinity.storage.reader import advise
 from moe_perf import llama_build
@@ -102,7 +102,7 @@ class Bench:
     def __init__(self, checkpoint: Checkpoint, threads: int, gpu_memory: int | None = None) -> None:
         self._device: dict[str, Any] = {"device": "cpu"}
         if gpu_memory and wants_gpu(Config(device="cuda")):
-            ratio = min(1, gpu_memory / Device(0).free_bytes())
+            ratio = min(1, gpu_memory / Gpu(0).free_bytes())
             self._device = {"device": "cuda", "device_memory_ratio": ratio}
         self.checkpoint, self.threads = checkpoint, threads
         self._tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder)

@@ -74,7 +74,7 @@ class StreamModel:
                 self._unary_calls.get(name, cancelled).set()
                 backend.respond(sender, {}, final=True)
                 return
-            # A receipt, which frees the caller's thread and tells it what to fill short rows with.
+            # This acknowledgement frees the caller's thread, and says what fills short rows.
             filler = np.array([self._engine.eos_tokens[:1] or [0]], dtype=np.int32)
             backend.respond(sender, {"output_ids": filler}, final=False)
         self._engine.check_room()

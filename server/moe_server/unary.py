@@ -126,13 +126,13 @@ class UnaryModel:
     def _relay(self, name: str, ask: Ask, responses: Iterator[Any], sender: Any) -> None:
         try:
             try:
-                receipt, answer = _outputs_of(responses)
+                acknowledgement, answer = _outputs_of(responses)
             finally:
                 with self._lock:
                     self._open.pop(name, None)
             if "output_ids" in answer:
                 backend.respond(
-                    sender, ask.answer(answer, receipt["output_ids"].item()), final=True
+                    sender, ask.answer(answer, acknowledgement["output_ids"].item()), final=True
                 )
             else:
                 backend.fail(sender, *(word.decode() for word in answer["text_output"][0]))

@@ -16,12 +16,12 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from moe_infinity.kernels import paged
-from moe_infinity.kernels.matrix import Weights
+from moe_infinity.kernels.matrix import WeightBuffer
 from moe_infinity.kernels.native import NativeKernels
 from moe_infinity.kernels.reference import Kernels
 
 _setup_privateuseone_for_python_backend("standin")
-PLACE, CPU = torch.device("standin", 0), torch.device("cpu")
+DEVICE, CPU = torch.device("standin", 0), torch.device("cpu")
 aten = torch.ops.aten
 # As with CUDA, these take the host's tensors too; and any operation takes its scalars.
 _CROSSING = aten.copy_, aten._to_copy, aten.index, aten.index_put_, aten._index_put_impl_
@@ -37,7 +37,7 @@ class Remote(torch.Tensor):
             inner.stride(),
             inner.storage_offset(),
             dtype=inner.dtype,
-            device=PLACE,
+            device=DEVICE,
         )
         self.inner = inner
         return self
@@ -57,11 +57,11 @@ class Remote(torch.Tensor):
         if any(type(x) not in (Remote, torch.Tensor, torch.nn.Parameter) for x in tensors):
             return NotImplemented
         if func.overloadpacket not in _CROSSING:
-            assert all(x.device == PLACE or not x.ndim for x in tensors), f"{func} mixes devices"
+            assert all(x.device == DEVICE or not x.ndim for x in tensors), f"{func} mixes devices"
         target = kwargs.get("device") or (
-            tensors[0].device if func.overloadpacket in _CROSSING else PLACE
+            tensors[0].device if func.overloadpacket in _CROSSING else DEVICE
         )
-        assert target == PLACE or func.overloadpacket in _CROSSING[:2] or "device" in kwargs, (
+        assert target == DEVICE or func.overloadpacket in _CROSSING[:2] or "device" in kwargs, (
             f"{func} on the host"
         )
         if target == CPU or func.overloadpacket in (aten._local_scalar_dense, aten.nonzero):
@@ -120,7 +120,7 @@ class StandInKernels(Kernels):
     def grouped(self, x, weights, counts):
         now = next(self._device.clock)
         self._device.read_at |= {w.buffer.inner.data_ptr(): now for w in weights}
-        here = [Weights(w.buffer.inner, w.placed) for w in weights]
+        here = [WeightBuffer(w.buffer.inner, w.placed) for w in weights]
         return Remote(self._device.arithmetic.grouped(x.inner, here, counts))
 
     def attend(self, query, keys, values, decoding, scale, window, sinks):
@@ -137,7 +137,7 @@ class StandInKernels(Kernels):
 
 
 class StandIn:
-    place, runtime_bytes = PLACE, 0
+    device, runtime_bytes = DEVICE, 0
 
     def __init__(self, size=1 << 30, arithmetic=None):
         self.size, self.arithmetic = size, arithmetic or NativeKernels()

@@ -11,7 +11,7 @@ from harness import assert_close, run
 from matrices import place, random_matrix
 from moe_infinity.kernels import paged
 from moe_infinity.kernels.device import DeviceKernels
-from moe_infinity.kernels.matrix import Encoding, Weights
+from moe_infinity.kernels.matrix import Encoding, WeightBuffer
 from moe_infinity.kernels.reference import Kernels
 
 WHERE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -28,7 +28,8 @@ def in_one_arena(experts, aligned):
         pieces.append(weights.buffer)
     arena = torch.cat(pieces).to(WHERE)
     return [
-        Weights(arena.narrow(0, *span), w.placed) for span, w in zip(spans, experts, strict=True)
+        WeightBuffer(arena.narrow(0, *span), w.placed)
+        for span, w in zip(spans, experts, strict=True)
     ]
 
 

@@ -25,15 +25,15 @@ SPEEDS = {"copy all": Speeds(0, 1, 1), "copy none": Speeds(1, 0, 0), "split": Sp
 def fake(monkeypatch):
     device = stand_in.StandIn()
     monkeypatch.setattr(loaded, "wants_gpu", lambda _: True)
-    monkeypatch.setattr(loaded, "Device", lambda _: device)
+    monkeypatch.setattr(loaded, "Gpu", lambda _: device)
     yield device
     assert (device.faults, device.pinned) == ([], None)
 
 
 @pytest.fixture(params=["stand-in", pytest.param("cuda", marks=pytest.mark.gpu)])
-def place(request):
+def device(request):
     return (
-        request.getfixturevalue("fake").place
+        request.getfixturevalue("fake").device
         if request.param == "stand-in"
         else torch.device("cuda", 0)
     )
@@ -59,19 +59,19 @@ def assert_no_slot_is_held(model):
 
 @pytest.mark.parametrize("speeds", SPEEDS)
 @pytest.mark.parametrize("slots", [(1, 1), (3, 2), (12, 40)], ids=str)
-def test_any_split_at_any_cache_size(place, cramp, checkpoint, stock, slots, speeds):
+def test_any_split_at_any_cache_size(device, cramp, checkpoint, stock, slots, speeds):
     cramp(*slots, speeds)
     with MoE(checkpoint) as model:
         assert_close(model(IDS).logits, stock(IDS).logits)
         assert greedy(model, PROMPTS[0]) == greedy(stock, PROMPTS[0])
         assert_no_slot_is_held(model._model)
         stats = model.stats()
-    device = stats["device"]
-    assert (device["computed_on_host"] > 0) == (speeds != "copy all")
-    needed = device["hits"] + device["copied_on_demand"] + device["computed_on_host"]
+    tier = stats["device"]
+    assert (tier["computed_on_host"] > 0) == (speeds != "copy all")
+    needed = tier["hits"] + tier["copied_on_demand"] + tier["computed_on_host"]
     assert stats["hits"] + stats["misses"] == needed
     if slots == (12, 40):
-        assert min(device["copied_ahead"], device["hits"]) > 0
+        assert min(tier["copied_ahead"], tier["hits"]) > 0
 
 
 FAMILIES = "granitemoe qwen2_moe qwen3_next deepseek_v3 gpt_oss llama4_text dbrx"
@@ -79,7 +79,7 @@ FAMILIES += " switch_transformers llama bloom gpt2 t5"
 
 
 @pytest.mark.parametrize("family", FAMILIES.split())
-def test_families_in_the_engine(place, cramp, tmp_path, family):
+def test_families_in_the_engine(device, cramp, tmp_path, family):
     cramp()
     stock = load_stock(save_tiny(tmp_path, family))
     with engine_for(tmp_path) as engine:
@@ -90,18 +90,18 @@ def test_families_in_the_engine(place, cramp, tmp_path, family):
         assert engine.batching == "continuous batching" or not flat
 
 
-def test_ids_on_either_device(place, checkpoint, stock):
+def test_ids_on_either_device(device, checkpoint, stock):
     options = {"max_new_tokens": 4, "num_beams": 2, "attention_mask": torch.ones_like(IDS)}
     with MoE(checkpoint) as model:
         assert min(vars(model._model.pager.speeds).values()) >= 0 < model._model.pager.speeds.copy
-        for ids in (IDS, IDS.to(place)):
+        for ids in (IDS, IDS.to(device)):
             output = model.generate(ids, **options)
             assert output.device == model(ids).logits.device == ids.device
             assert output.tolist() == stock.generate(IDS, **options).tolist()
 
 
 @pytest.mark.parametrize("quantize", [None, "int4"])
-def test_a_store(place, cramp, packable, tmp_path, quantize, monkeypatch):
+def test_a_store(device, cramp, packable, tmp_path, quantize, monkeypatch):
     cramp()
     config = {"offload_path": tmp_path, "quantize": quantize, "dtype": "float32"}
     with MoE(packable, config) as model:
@@ -122,7 +122,7 @@ def test_dense_weights_stream_when_the_device_is_small(fake, tmp_path):
         plan, cache = model._model.plan, model._model.pager.cache
         assert 0 < cache.capacity < plan.pieces
         assert (
-            plan.dense_bytes + len(cache.memory()) + 2 * model._model.budget.lendable
+            plan.dense_bytes + len(cache.memory()) + 2 * model._model.budget.available
             <= 0.9 * fake.size
         )
         with pytest.raises(MoEError, match="of the GPU's memory"):
@@ -135,7 +135,7 @@ def test_the_host_does_not_wait_for_each_expert(fake, cramp, checkpoint):
         counts = []
         for ids in (IDS[:, :2], IDS):  # at most 4 experts a layer, and nearly all 8
             stand_in.waits.clear()
-            model(ids.to(fake.place))
+            model(ids.to(fake.device))
             counts.append(len(stand_in.waits))
         assert len(fake.pinned) == 32 * model.stats()["budget"]["slot_size"]
     assert counts[0] == counts[1] > 0
@@ -151,7 +151,7 @@ def test_the_stand_in_notices_a_missing_fence(fake, cramp, checkpoint, monkeypat
 
 
 @pytest.mark.parametrize("speeds", SPEEDS)
-def test_a_read_error_crosses_both_tiers(place, cramp, checkpoint, stock, monkeypatch, speeds):
+def test_a_read_error_crosses_both_tiers(device, cramp, checkpoint, stock, monkeypatch, speeds):
     def broken(*_):
         raise OSError(errno.EIO, "Input/output error")
 

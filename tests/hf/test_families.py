@@ -88,7 +88,7 @@ def test_dense_weights_that_do_not_fit_are_streamed(family, tmp_path, monkeypatc
     two_stacks = stock.config.is_encoder_decoder
     monkeypatch.setattr(plan, "_MOST_DENSE_SHARE", 0)
     with engine_for(tmp_path, slots=2) as engine:
-        assert any(isinstance(layer, plan.Linear) for layer in engine.model.plan.paged)
+        assert any(isinstance(layer, plan.DenseLayer) for layer in engine.model.plan.paged)
         assert Job(engine, *PROMPTS).answers() == [greedy(stock, prompt) for prompt in PROMPTS]
     with shrink_cache(MoE(tmp_path), 6) as model:
         assert_close(*(logits_of(each, PROMPTS[0], two_stacks) for each in (model, stock)))

@@ -10,7 +10,13 @@ from matrices import as_bytes, place, random_matrix
 from moe_infinity.kernels import native, paged
 from moe_infinity.kernels.decode import decode
 from moe_infinity.kernels.encode import encode
-from moe_infinity.kernels.matrix import FLOAT_TYPES, Encoding, Matrix, Placed, Weights
+from moe_infinity.kernels.matrix import (
+    FLOAT_TYPES,
+    BufferMatrix,
+    Encoding,
+    MatrixFormat,
+    WeightBuffer,
+)
 from moe_infinity.kernels.reference import Kernels
 from moe_infinity.layers.attention import Scoring
 
@@ -67,7 +73,7 @@ def test_experts_whatever_order_they_arrive_in(kernels, encoding, hidden, width,
 def test_a_token_is_the_same_to_the_bit_batched_or_alone_packed_or_plain(kernels):
     torch.manual_seed(0)
     values = (torch.randn(70, 1152) * torch.randn(70, 1152) ** 3).bfloat16()  # many exceptions
-    plain = Matrix(Encoding.BF16, 70, 1152), [as_bytes(values)]
+    plain = MatrixFormat(Encoding.BF16, 70, 1152), [as_bytes(values)]
     packed, x = encode(*plain, Encoding.PACKED), torch.randn(19, 1152)
     assert len(packed[1][0]) > packed[0].part_sizes()[0] + 400
     expected = kernels.linear(x, place(plain))
@@ -81,17 +87,22 @@ def test_packing_keeps_every_bit_pattern(kernels):
     torch.manual_seed(0)
     bits = torch.randn(2**20).bfloat16().view(torch.int16)
     bits[torch.randperm(2**20)[: 2**16]] = torch.arange(-(2**15), 2**15, dtype=torch.int16)
-    matrix, parts = encode(Matrix(Encoding.BF16, 1024, 1024), [as_bytes(bits)], Encoding.PACKED)
+    matrix, parts = encode(
+        MatrixFormat(Encoding.BF16, 1024, 1024), [as_bytes(bits)], Encoding.PACKED
+    )
     assert matrix.encoding is Encoding.PACKED
     assert torch.equal(decode(matrix, parts).flatten().view(torch.int32), bits.int() << 16)
-    x, plain = torch.randn(2, 1024), place((Matrix(Encoding.BF16, 1024, 1024), [as_bytes(bits)]))
+    x, plain = (
+        torch.randn(2, 1024),
+        place((MatrixFormat(Encoding.BF16, 1024, 1024), [as_bytes(bits)])),
+    )
     ours, expected = kernels.linear(x, place((matrix, parts))), kernels.linear(x, plain)
     torch.testing.assert_close(ours, expected, rtol=0, atol=0, equal_nan=True)
 
 
 def test_packing_takes_twelve_bits_or_leaves_the_matrix_alone():
     torch.manual_seed(0)
-    matrix = Matrix(Encoding.BF16, 256, 512)
+    matrix = MatrixFormat(Encoding.BF16, 256, 512)
     _, (usual,) = encode(matrix, [as_bytes(torch.randn(256, 512).bfloat16())], Encoding.PACKED)
     assert len(usual) * 8 / (256 * 512) < 12.1
     noise = [torch.randint(256, (2 * 256 * 512,), dtype=torch.uint8)]
@@ -103,7 +114,7 @@ def test_quantising_stays_near(encoding, error):
     torch.manual_seed(0)
     values = torch.randn(64, 256)
     values[3] = 0
-    back = decode(*encode(Matrix(Encoding.F32, 64, 256), [as_bytes(values)], encoding))
+    back = decode(*encode(MatrixFormat(Encoding.F32, 64, 256), [as_bytes(values)], encoding))
     assert 0 < (back - values).norm() / values.norm() < error
     assert not back[3].any()
 
@@ -165,6 +176,8 @@ def test_wrong_shapes_never_reach_c(kernels):
     with pytest.raises(ValueError, match="inputs"):
         kernels.linear(torch.randn(1, 9), place((matrix, parts)))
     with pytest.raises(ValueError, match="parts of"):
-        Placed(matrix, (0,), (63,))
+        BufferMatrix(matrix, (0,), (63,))
     with pytest.raises(ValueError, match="past the end"):
-        kernels.linear(torch.randn(1, 8), Weights(parts[0], (Placed(matrix, (2,), (64,)),)))
+        kernels.linear(
+            torch.randn(1, 8), WeightBuffer(parts[0], (BufferMatrix(matrix, (2,), (64,)),))
+        )

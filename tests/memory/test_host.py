@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from moe_infinity.memory.cores import pinned, starting_patient_threads
+from moe_infinity.memory.cores import pinned, starting_batch_threads
 from moe_infinity.memory.host import cgroup_headroom
 
 
@@ -44,6 +44,6 @@ def test_a_rank_keeps_to_its_own_cores_until_it_closes():
     assert len(shares[0]) == len(shares[1]) == len(whole) // 2
     with pinned(0, len(whole) + 1):
         assert os.sched_getaffinity(0) == whole
-    with starting_patient_threads(), ThreadPoolExecutor() as pool:
+    with starting_batch_threads(), ThreadPoolExecutor() as pool:
         assert pool.submit(os.sched_getscheduler, 0).result() == os.SCHED_BATCH
     assert os.sched_getscheduler(0) == os.SCHED_OTHER

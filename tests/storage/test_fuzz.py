@@ -13,10 +13,10 @@ from moe_infinity import MoE, MoEError
 from moe_infinity.cache.trace import read_traces
 from moe_infinity.checkpoint.matrices import find_weights
 from moe_infinity.checkpoint.tensors import read_headers
-from moe_infinity.kernels.matrix import Weights
+from moe_infinity.kernels.matrix import WeightBuffer
 from moe_infinity.kernels.native import NativeKernels
 from moe_infinity.storage import store_format
-from moe_infinity.storage.source import Item, layout_in_place
+from moe_infinity.storage.source import LoadUnit, layout_in_place
 
 CASES = 400
 NUMBERS = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 63, 64, 4096, -1, -64, 2**31, 2**63, 10**30, 1.5]
@@ -42,7 +42,7 @@ def multiply(layout):
     """On exactly the bytes that the layout claims, so that the sanitizers see any overrun."""
     buffer = torch.randint(256, (layout.size,), dtype=torch.uint8)
     for placed in layout.placed:
-        weights = Weights(buffer, (placed,))
+        weights = WeightBuffer(buffer, (placed,))
         assert (
             NativeKernels().linear(torch.ones(3, weights.inputs), weights).shape[1]
             == weights.outputs
@@ -83,7 +83,7 @@ def test_tensor_offsets(tmp_path, kind):
             file.write(len(damaged).to_bytes(8, "little") + damaged)
         with contextlib.suppress(MoEError):
             for weight in find_weights(read_headers([path]), options).values():
-                multiply(layout_in_place(Item("", (weight.matrix(),))))
+                multiply(layout_in_place(LoadUnit("", (weight.matrix(),))))
                 opened += 1
     assert 0 < opened < CASES
 

@@ -210,7 +210,9 @@ def test_a_checkpoint_replaced_while_in_use_changes_nothing(packable, exact, tmp
 def test_a_bad_sector_fails_only_the_requests_that_need_it(checkpoint, stock, monkeypatch):
     prompts, real_read = [[token] for token in range(3, 15)], os.preadv
     with engine_for(checkpoint, slots=4) as engine:
-        sector = engine.model.plan.inventory.banks[2].items[5].matrices[0].parts[0].offset + 4500
+        sector = (
+            engine.model.plan.inventory.expert_layers[2].units[5].matrices[0].parts[0].offset + 4500
+        )
 
         def failing(descriptor, buffers, offset):
             if offset <= sector < offset + len(buffers[0]):

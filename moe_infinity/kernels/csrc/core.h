@@ -26,7 +26,7 @@ enum {
     PACKED_BYTES = 96, /* a packed block: 64 low bytes, then 64 four-bit table indices */
 };
 
-/* A row-major matrix as it is stored. `Matrix.describe` in matrix.py writes these fields. */
+/* A row-major matrix as it is stored. `BufferMatrix.describe` in matrix.py writes these fields. */
 typedef struct {
     int64_t encoding, rows, cols;
     int64_t transposed;                         /* rows are inputs, not outputs */
