@@ -17,7 +17,7 @@ from moe_infinity.loading.inventory import ExpertLayer
 from moe_infinity.loading.plan import Plan
 from moe_infinity.loading.skeleton import build_skeleton
 from moe_infinity.memory.budget import enough
-from moe_infinity.memory.host import MIB, mib
+from moe_infinity.memory.units import MIB, mib
 from moe_infinity.storage.bandwidth import disk_bandwidth, memory_bandwidth
 
 # Seconds of Python, at best and at worst: for a layer, and for an expert that has to be read.

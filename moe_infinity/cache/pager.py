@@ -12,7 +12,7 @@ from moe_infinity.cache.policy import ActivationPolicy
 from moe_infinity.cache.prefetch import Lookahead
 from moe_infinity.cache.slots import Batches, CacheStats, ExpertCache
 from moe_infinity.cache.trace import Trace, TraceBook
-from moe_infinity.memory.host import Arena
+from moe_infinity.memory.arena import Arena
 from moe_infinity.storage.source import LoadUnit, Source
 
 PREDICTION_STEPS = 12  # the weight of similar requests' traces, in steps of this one's own

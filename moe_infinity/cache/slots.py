@@ -12,9 +12,9 @@ from torch import Tensor
 from moe_infinity.cache.policy import ActivationPolicy
 from moe_infinity.errors import StoppedError
 from moe_infinity.kernels.matrix import WeightBuffer
+from moe_infinity.storage.reader import LOADERS
 from moe_infinity.storage.source import Layout
 
-LOADERS = 4
 MOST_GUESSES_IN_FLIGHT = 2  # enough to keep a disk busy; more would only delay a demand
 
 Batches = Iterator[dict[int, WeightBuffer]]

@@ -8,17 +8,15 @@ import enum
 import fnmatch
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from transformers import LlamaConfig
 
 from moe_infinity.checkpoint.matrices import DiskMatrix
 from moe_infinity.distributed.ranks import Ranks
 from moe_infinity.errors import ConfigError
 from moe_infinity.kernels.matrix import FLOAT_TYPES
-from moe_infinity.layers.linear import Projection
 
 
 class Cut(enum.Enum):
@@ -75,32 +73,6 @@ def _check_heads(config: Any, size: int) -> None:
             f"tensor_parallel_size {size} does not divide the model's {heads} key-value heads; "
             f"these would: {sizes}"
         )
-
-
-@dataclass(frozen=True)
-class Sharded:
-    """A `Projection` of which this rank holds a part. It is given the whole bias."""
-
-    part: Projection
-    cut: Cut
-    ranks: Ranks
-    outputs: int  # of the whole
-
-    def own_bias(self, bias: Tensor | None) -> Tensor | None:
-        if bias is None or self.cut is Cut.INPUTS:
-            return bias if self.ranks.index == 0 else None
-        own = self.ranks.share(self.outputs)
-        return bias[own.start : own.stop]
-
-    def __call__(self, input: Tensor, bias: Tensor | None = None) -> Tensor:
-        y = self.part(input, self.own_bias(bias))
-        if self.cut is Cut.GATHERED:
-            own = self.ranks.share(self.outputs)
-            y = nn.functional.pad(y, (own.start, self.outputs - own.stop))
-        return y if self.cut is Cut.OUTPUTS else self.ranks.add_up(y)
-
-    def matrix(self) -> Tensor:
-        raise ConfigError("this model reads a weight whole, so tensor_parallel_size must be 1")
 
 
 def adapt_bloom(model: nn.Module, cuts: Mapping[str, Cut], ranks: Ranks) -> None:

@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -13,10 +13,17 @@ from transformers.integrations.moe import _default_apply_gate
 
 from moe_infinity.checkpoint.matrices import DiskMatrix
 from moe_infinity.layers.experts import ExpertsFunction, ExpertSpec
-from moe_infinity.loading.skeleton import Skeleton
 
 ExpertMatrices = list[tuple[DiskMatrix, ...]]  # for each expert: gate and up, then down
 NOWHERE = -1  # the route of a token that its expert has no room for
+
+
+class MatrixFinder(Protocol):
+    """Says where in a checkpoint a parameter's matrices are."""
+
+    def matrix(self, parameter: str) -> DiskMatrix: ...
+
+    def stacked(self, parameter: str, transposed: bool) -> ExpertMatrices: ...
 
 
 def _gated(act: Callable[[Tensor], Tensor]) -> ExpertSpec:
@@ -34,9 +41,9 @@ class Family:
         """The names, inside the module, of the weights that stay on disk."""
         raise NotImplementedError
 
-    def matrices(self, module: Any, path: str, skeleton: Skeleton) -> ExpertMatrices:
+    def matrices(self, module: Any, path: str, weights: MatrixFinder) -> ExpertMatrices:
         up, down = (
-            skeleton.stacked(f"{path}.{name}", self.is_transposed(module))
+            weights.stacked(f"{path}.{name}", self.is_transposed(module))
             for name in self.parameters(module)
         )
         return [before + after for before, after in zip(up, down, strict=True)]
@@ -101,8 +108,8 @@ class Dbrx(Family):
     def parameters(self, module: Any) -> list[str]:
         return ["mlp.w1", "mlp.v1", "mlp.w2"]
 
-    def matrices(self, module: Any, path: str, skeleton: Skeleton) -> ExpertMatrices:
-        gate, up, down = (skeleton.matrix(f"{path}.{name}") for name in self.parameters(module))
+    def matrices(self, module: Any, path: str, weights: MatrixFinder) -> ExpertMatrices:
+        gate, up, down = (weights.matrix(f"{path}.{name}") for name in self.parameters(module))
         width = module.ffn_hidden_size
         spans = [(e * width, (e + 1) * width) for e in range(module.num_experts)]
         return [(gate.rows(*s), up.rows(*s), down.rows(*s).flipped()) for s in spans]
@@ -125,9 +132,9 @@ class Switch(Family):
     def _each(self, module: Any) -> list[Any]:
         return [module[f"expert_{e}"] for e in range(module.num_experts)]
 
-    def matrices(self, module: Any, path: str, skeleton: Skeleton) -> ExpertMatrices:
+    def matrices(self, module: Any, path: str, weights: MatrixFinder) -> ExpertMatrices:
         return [
-            tuple(skeleton.matrix(f"{path}.expert_{e}.{name}.weight") for name in self.projections)
+            tuple(weights.matrix(f"{path}.expert_{e}.{name}.weight") for name in self.projections)
             for e in range(module.num_experts)
         ]
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from moe_infinity.kernels.paged import Decoding, Pages, Place
-from moe_infinity.memory.host import Arena
+from moe_infinity.memory.arena import Arena
 
 
 class NarrowLayer(DynamicLayer):

@@ -18,11 +18,10 @@ from transformers.models.qwen2.modeling_qwen2 import Qwen2Attention
 from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
 from transformers.models.qwen3_moe import modeling_qwen3_moe as qwen3
 
-from moe_infinity.distributed.sharding import Sharded
 from moe_infinity.kernels import native
 from moe_infinity.kernels.matrix import WeightBuffer
 from moe_infinity.kernels.paged import AttentionBlock
-from moe_infinity.layers.linear import Resident
+from moe_infinity.layers.linear import Resident, Sharded
 
 # Layers that are norm, attention, residual, norm, feed-forward, residual: the names of their
 # feed-forward module and of their residual's multiplier.

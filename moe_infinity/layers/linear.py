@@ -6,16 +6,18 @@ from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from moe_infinity.cache.pager import Pager
 from moe_infinity.checkpoint.tensors import StoredTensor
-from moe_infinity.errors import CheckpointError, RequestError
+from moe_infinity.distributed.ranks import Ranks
+from moe_infinity.distributed.sharding import Cut
+from moe_infinity.errors import CheckpointError, ConfigError, RequestError
 from moe_infinity.kernels.decode import decode
 from moe_infinity.kernels.matrix import WeightBuffer
 from moe_infinity.kernels.reference import Kernels
-from moe_infinity.memory.host import Arena
+from moe_infinity.memory.arena import Arena
 from moe_infinity.storage.source import CheckpointSource, LoadUnit, Source
 
 
@@ -179,3 +181,29 @@ class HollowWeight(Tensor):
             raise CheckpointError("this model reads its experts' weights outside their module")
         matrix = self.backing.matrix().to(self.device, self.dtype)
         return (matrix.T if self.flipped else matrix).contiguous()
+
+
+@dataclass(frozen=True)
+class Sharded:
+    """A `Projection` of which this rank holds a part. It is given the whole bias."""
+
+    part: Projection
+    cut: Cut
+    ranks: Ranks
+    outputs: int  # of the whole
+
+    def own_bias(self, bias: Tensor | None) -> Tensor | None:
+        if bias is None or self.cut is Cut.INPUTS:
+            return bias if self.ranks.index == 0 else None
+        own = self.ranks.share(self.outputs)
+        return bias[own.start : own.stop]
+
+    def __call__(self, input: Tensor, bias: Tensor | None = None) -> Tensor:
+        y = self.part(input, self.own_bias(bias))
+        if self.cut is Cut.GATHERED:
+            own = self.ranks.share(self.outputs)
+            y = nn.functional.pad(y, (own.start, self.outputs - own.stop))
+        return y if self.cut is Cut.OUTPUTS else self.ranks.add_up(y)
+
+    def matrix(self) -> Tensor:
+        raise ConfigError("this model reads a weight whole, so tensor_parallel_size must be 1")

@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from moe_infinity.cache.pager import Pager
 from moe_infinity.distributed.ranks import Ranks
-from moe_infinity.distributed.sharding import Sharded, adapt_bloom
+from moe_infinity.distributed.sharding import adapt_bloom
 from moe_infinity.gpu.tiers import TieredPager
 from moe_infinity.hf.recognition import fuse
 from moe_infinity.kernels import native
@@ -23,6 +23,7 @@ from moe_infinity.layers.linear import (
     HollowWeight,
     Projection,
     Resident,
+    Sharded,
     Streamed,
     load_resident,
 )

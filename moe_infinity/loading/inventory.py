@@ -15,7 +15,7 @@ from moe_infinity.errors import ConfigError
 from moe_infinity.hf.families import Family, family_of
 from moe_infinity.kernels.matrix import Encoding
 from moe_infinity.loading.skeleton import Skeleton
-from moe_infinity.memory.host import MIB
+from moe_infinity.memory.units import MIB
 from moe_infinity.storage.source import LoadUnit
 
 _MOST_DENSE_PIECE = 8 * MIB

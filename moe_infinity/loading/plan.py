@@ -15,7 +15,8 @@ from moe_infinity.loading.inventory import DenseLayer, ExpertLayer, Inventory, t
 from moe_infinity.loading.skeleton import Skeleton
 from moe_infinity.memory.budget import LEAST_SLOTS, MARGIN, too_small
 from moe_infinity.memory.footprint import LEAST_CONTEXT, Footprint
-from moe_infinity.memory.host import MIB, available_bytes, mib, resident_bytes
+from moe_infinity.memory.host import available_bytes, resident_bytes
+from moe_infinity.memory.units import MIB, mib
 from moe_infinity.storage.source import LoadUnit, layout_in_place
 from moe_infinity.storage.store import encoding_bytes, has_room
 

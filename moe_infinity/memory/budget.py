@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from moe_infinity.cache.slots import ExpertCache
 from moe_infinity.errors import MemoryLimitError
-from moe_infinity.memory.host import MIB, mib, resident_bytes, round_up, trim_heap
+from moe_infinity.memory.host import resident_bytes, trim_heap
+from moe_infinity.memory.units import MIB, mib, round_up
 
 # For what no estimate covers: library code paged in on first use, thread stacks, Python objects.
 MARGIN = 40 * MIB
@@ -21,6 +21,17 @@ def too_small(limit: int, needed: int, what: str) -> MemoryLimitError:
     return MemoryLimitError(
         f"a memory_limit of {mib(limit)} is too small for {what}; {mib(enough(needed))} would do"
     )
+
+
+class ElasticCache(Protocol):
+    slot_size: int
+
+    @property
+    def resident_bytes(self) -> int: ...
+
+    def census(self) -> dict[str, int]: ...
+
+    def resize(self, capacity: int) -> None: ...
 
 
 class WorkingMemory(Protocol):
@@ -61,7 +72,7 @@ class DeviceBudget:
 class Budget:
     """The host's: limit = fixed + reserved + the cache's slots."""
 
-    def __init__(self, limit: int, cache: ExpertCache, pending: int) -> None:
+    def __init__(self, limit: int, cache: ElasticCache, pending: int) -> None:
         """`pending` is memory that is not resident yet but may become so at any time."""
         self.limit, self._cache, self._pending = limit, cache, MARGIN + pending
         self.reserved = 0

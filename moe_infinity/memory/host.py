@@ -1,25 +1,11 @@
-"""What the operating system says about memory, and memory that we get from it directly."""
+"""What the operating system says about memory."""
 
 import contextlib
 import ctypes
-import mmap
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
-import torch
-
-MIB = 1 << 20
-_HUGE_PAGE = 2 * MIB
-_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if psutil.LINUX else 0)
-
-
-def mib(size: float) -> str:
-    return f"{size / MIB:.0f} MiB" if size >= 10 * MIB else f"{size / MIB:.2f} MiB"
-
-
-def round_up(size: int, step: int) -> int:
-    return -(-size // step) * step
 
 
 def resident_bytes() -> int:
@@ -67,23 +53,3 @@ def cgroup_headroom(proc: Path = Path("/proc/self")) -> Iterator[int]:
                 stat = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
                 cached = sum(int(stat[prefix + kind]) for kind in ("active_file", "inactive_file"))
                 yield max(0, limit - usage + cached)
-
-
-class Arena:
-    """Page-aligned bytes that take memory only once they are written, and can give it back."""
-
-    def __init__(self, size: int, *, huge_pages: bool = True) -> None:
-        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE
-        self._map = mmap.mmap(-1, size + _HUGE_PAGE, flags=flags)
-        whole = torch.frombuffer(self._map, dtype=torch.uint8)
-        self._start = -whole.data_ptr() % _HUGE_PAGE
-        self.bytes = whole[self._start : self._start + size]
-        with contextlib.suppress(AttributeError, OSError):  # a system without huge pages
-            self._map.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
-
-    def release(self, begin: int = 0, end: int | None = None) -> None:
-        """Give back the whole pages of a range. They read as zeros afterwards."""
-        begin = round_up(self._start + begin, mmap.PAGESIZE)
-        end = len(self._map) if end is None else self._start + end - end % mmap.PAGESIZE
-        if begin < end:
-            self._map.madvise(mmap.MADV_DONTNEED, begin, end - begin)

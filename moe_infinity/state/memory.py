@@ -8,7 +8,8 @@ import torch
 
 from moe_infinity.gpu.device import Gpu
 from moe_infinity.kernels.paged import Pages
-from moe_infinity.memory.host import Arena, round_up
+from moe_infinity.memory.arena import Arena
+from moe_infinity.memory.units import round_up
 from moe_infinity.state.pages import PAGE_SIZE
 
 Shape = tuple[int, int]  # heads, D

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
-from moe_infinity.cache.slots import LOADERS
-from moe_infinity.memory.host import MIB, Arena
-from moe_infinity.storage.reader import ALIGNMENT, FileReader
+from moe_infinity.memory.arena import Arena
+from moe_infinity.memory.units import MIB
+from moe_infinity.storage.reader import ALIGNMENT, LOADERS, FileReader
 
 _SECONDS = 1.0
 

@@ -11,6 +11,7 @@ from moe_infinity.errors import StorageError
 log = logging.getLogger(__name__)
 
 ALIGNMENT = 4096  # of a direct read's offset, size and buffer, on any device
+LOADERS = 4  # threads that read at once
 
 
 class FileReader:

@@ -12,7 +12,8 @@ from moe_infinity.checkpoint.tensors import Span
 from moe_infinity.errors import StorageError
 from moe_infinity.kernels.encode import encoded_size
 from moe_infinity.kernels.matrix import BufferMatrix, Encoding, MatrixFormat
-from moe_infinity.memory.host import Arena, round_up
+from moe_infinity.memory.arena import Arena
+from moe_infinity.memory.units import round_up
 from moe_infinity.storage.reader import ALIGNMENT, FileReader
 
 

@@ -20,7 +20,8 @@ from moe_infinity.checkpoint.locate import Checkpoint
 from moe_infinity.errors import ConfigError, StorageError
 from moe_infinity.kernels.encode import encode
 from moe_infinity.kernels.matrix import BufferMatrix
-from moe_infinity.memory.host import MIB, Arena, mib, round_up
+from moe_infinity.memory.arena import Arena
+from moe_infinity.memory.units import MIB, mib, round_up
 from moe_infinity.storage.reader import ALIGNMENT, FileReader, advise
 from moe_infinity.storage.source import CheckpointSource, Layout, LoadUnit, layout_in_place
 from moe_infinity.storage.store_format import Index, Record, checksum, read_index, write_index

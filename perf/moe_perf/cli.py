@@ -20,7 +20,7 @@ from moe_infinity.config import Config
 from moe_infinity.errors import ConfigError, MoEError
 from moe_infinity.loading.model import LoadedModel
 from moe_infinity.memory.cores import available_cores
-from moe_infinity.memory.host import mib
+from moe_infinity.memory.units import mib
 from moe_infinity.storage.bandwidth import disk_bandwidth, memory_bandwidth
 from moe_perf.analyzer import find_analyzer
 from moe_perf.compare import CONTENDERS, Bench, Result, check_names

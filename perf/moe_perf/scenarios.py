@@ -17,7 +17,7 @@ from moe_client import AsyncClient, Client, ClientError
 from moe_converter.repository import render, served_name
 from moe_infinity.checkpoint.locate import locate
 from moe_infinity.config import Config
-from moe_infinity.memory.host import mib
+from moe_infinity.memory.units import mib
 from moe_perf.analyzer import find_analyzer
 from moe_perf.cgroup import memory_cgroup
 from moe_perf.compare import drop_page_cache

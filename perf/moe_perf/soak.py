@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 from moe_client import AsyncClient, ClientError
 from moe_client.wire import INVALID
 from moe_infinity.config import Config
-from moe_infinity.memory.host import mib
+from moe_infinity.memory.units import mib
 from moe_perf.systems.served import engine_memory, serving
 from moe_perf.workloads import DEFAULT_MODEL, long_prompt
 from moe_server.launcher import Server

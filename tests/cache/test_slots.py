@@ -6,7 +6,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from moe_infinity.cache.policy import ActivationPolicy
 from moe_infinity.cache.slots import ExpertCache
-from moe_infinity.memory.host import Arena
+from moe_infinity.memory.arena import Arena
 from moe_infinity.storage.source import Layout
 
 KEYS = st.lists(st.integers(0, 11), unique=True, max_size=8)
