@@ -3,7 +3,7 @@ LIMIT ?= 1536MiB
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo serve test test-cpu test-stand-in gpu lint setup
+.PHONY: demo serve test test-cpu test-stand-in test-tools gpu lint setup
 
 demo: setup
 	$(BIN)/python -m moe_server.demo --model "$(MODEL)" --memory-limit "$(LIMIT)"
@@ -12,7 +12,7 @@ serve: setup
 	$(BIN)/moe-serve --model "$(MODEL)" --memory-limit "$(LIMIT)" $(FLAGS)
 
 # Two things run at a time, so threads must not spin.
-test: setup .venv/triton-language
+test: test-tools setup .venv/triton-language
 	OMP_WAIT_POLICY=passive $(MAKE) -j2 --output-sync test-cpu lint test-stand-in
 
 test-cpu:
@@ -20,6 +20,16 @@ test-cpu:
 
 test-stand-in:
 	$(BIN)/pytest -p no:cacheprovider tests/gpu
+
+# Debian's and Ubuntu's names. Elsewhere, install their likes and run `make test TEST_TOOLS=`.
+TEST_TOOLS ?= build-essential gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user libsimde-dev \
+	iproute2 $(shell docker compose version > /dev/null 2>&1 || echo docker-compose)
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+
+test-tools:
+	@missing=$$(for name in $(TEST_TOOLS); do \
+		dpkg -s $$name 2> /dev/null | grep -q 'ok installed' || echo $$name; done); \
+	[ -z "$$missing" ] || { $(SUDO) apt-get update -q && $(SUDO) apt-get install -y -q $$missing; }
 
 gpu: setup
 	$(BIN)/python -c "import torch; torch.cuda.init()"

@@ -1,14 +1,13 @@
 """The wheel, and the container files."""
 
-import json
-import os
-import shlex
+import re
 import shutil
 import subprocess
 import sys
 import sysconfig
 
 import pytest
+import yaml
 
 from harness import PROMPTS, ROOT, greedy, run
 from serving import serve
@@ -37,14 +36,17 @@ def test_the_wheel_serves_outside_the_checkout(checkpoint, stock, tmp_path):
 
 @pytest.mark.parametrize("profile", ["cpu", "gpu"])
 def test_compose_file(profile):
-    compose = shlex.split(os.environ.get("COMPOSE", "docker compose"))
-    output = subprocess.check_output(
-        [*compose, "--profile", profile, "config", "--format", "json"], cwd=ROOT
-    )
-    services = json.loads(output)["services"]
+    has_plugin = subprocess.run("docker compose version", shell=True).returncode == 0
+    compose = ["docker", "compose"] if has_plugin else ["docker-compose"]
+    output = subprocess.check_output([*compose, "--profile", profile, "config"], cwd=ROOT)
+    services = {
+        name: service
+        for name, service in yaml.safe_load(output)["services"].items()
+        if profile in service.get("profiles", [profile])
+    }
     assert set(services) == {f"triton-{profile}", "openai"}
     triton = services[f"triton-{profile}"]
-    assert int(triton["shm_size"]) >= 1 << 30
-    assert ("reservations" in json.dumps(triton)) == (profile == "gpu")
-    assert {volume["target"] for volume in triton["volumes"]} == {"/data/hub", "/data/store"}
+    assert str(triton["shm_size"]) in ("1gb", str(1 << 30))
+    assert ("reservations" in str(triton)) == (profile == "gpu")
+    assert set(re.findall(r"/data/\w+", str(triton["volumes"]))) == {"/data/hub", "/data/store"}
     assert all("healthcheck" in service for service in services.values())
