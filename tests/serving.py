@@ -3,6 +3,7 @@
 import contextlib
 import json
 import queue
+import re
 import subprocess
 import tempfile
 import time
@@ -41,6 +42,12 @@ class Served:
         time.sleep(0.3)  # until the metrics are next published
         wait_for(lambda: self.metric("moe_batch_size") + self.metric("moe_queue_depth") == 0, 5)
         assert self.metric("moe_kv_bytes") == 0
+
+    @property
+    def shared_memory_prefix(self):
+        """Of the names of this server's regions in /dev/shm."""
+        commands = " ".join(word for p in self.process.children() for word in p.cmdline())
+        return re.search(r"shm-region-prefix-name=(\S+)", commands)[1]
 
     def engine_process(self):
         stubs = [p for p in self.process.children(recursive=True) if "stub" in p.cmdline()[0]]

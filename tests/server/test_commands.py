@@ -147,15 +147,15 @@ def under_load(served):
             )
 
 
-def shared_memory():
-    return set(Path("/dev/shm").iterdir())
+def shared_memory(prefix):
+    return list(Path("/dev/shm").glob(f"{prefix}*"))
 
 
 @pytest.mark.parametrize("event", ["SIGTERM", "SIGINT", "backend killed", "killed while stopping"])
 def test_the_end_under_load_fails_every_request_and_leaves_nothing(checkpoint, event):
-    before = shared_memory()
     with serve("tiny", "--model", checkpoint, openai=True) as served:
-        family = served.process.children(recursive=True)
+        family, prefix = served.process.children(recursive=True), served.shared_memory_prefix
+        assert shared_memory(prefix)
         with under_load(served):
             if event == "backend killed":
                 served.engine_process().kill()
@@ -172,7 +172,7 @@ def test_the_end_under_load_fails_every_request_and_leaves_nothing(checkpoint, e
     wait_for(
         lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in family), 5
     )
-    assert shared_memory() == before
+    assert not shared_memory(prefix)
 
 
 def test_a_burst_of_refusals_does_not_delay_the_end(checkpoint):
@@ -194,7 +194,7 @@ def test_unload_and_reload_under_load(checkpoint, stock):
         serve("tiny", "--model", checkpoint, *explicit) as served,
         triton.InferenceServerClient(served.url) as client,
     ):
-        engine, regions = served.engine_process(), len(shared_memory())
+        engine, regions = served.engine_process(), len(shared_memory(served.shared_memory_prefix))
         with under_load(served):
             client.unload_model("tiny--stream")
         wait_for(lambda: not engine.is_running())
@@ -204,7 +204,7 @@ def test_unload_and_reload_under_load(checkpoint, stock):
         assert served.unary([PROMPTS[1]], 3).as_numpy("output_ids")[0, -3:].tolist() == greedy(
             stock, PROMPTS[1], 3
         )
-        assert len(shared_memory()) == regions
+        assert len(shared_memory(served.shared_memory_prefix)) == regions
 
 
 def test_both_clients(server, stock):
