@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
-from moe_infinity.kernels.paged import Decoding, Pages, Place
+from moe_infinity.kernels.paged import Decoding, Pages
 from moe_infinity.memory.arena import Arena
 
 
@@ -58,7 +58,9 @@ class NarrowLayer(DynamicLayer):
 
 
 class NarrowCache(DynamicCache):
-    def decode_into(self, index: int, hidden_states: Tensor, mask: Tensor | None) -> Place | None:
+    def decode_into(
+        self, index: int, hidden_states: Tensor, mask: Tensor | None
+    ) -> tuple[Pages, Pages, Tensor, Decoding] | None:
         """For `FusedLayer`."""
         rows, tokens, _ = hidden_states.shape
         layer = self.layers[index]
@@ -67,12 +69,15 @@ class NarrowCache(DynamicCache):
         if not layer.is_initialized or len(layer.keys) != rows:
             return None
         keys, values = layer.extend(1)
-        return keys, values, _one_page_each(rows, layer.keys.shape[2]), 0
+        length = layer.keys.shape[2]
+        places = torch.arange(rows) * keys.page_size + length - 1
+        return keys, values, places, _one_page_each(rows, length)
 
 
 @functools.lru_cache(maxsize=1)
 def _one_page_each(rows: int, length: int) -> Decoding:
-    return Decoding(torch.arange(rows)[:, None], torch.full((rows,), length))
+    ends = torch.full((rows,), length)
+    return Decoding(torch.arange(rows)[:, None], torch.zeros_like(ends), ends)
 
 
 def narrow(cache: object, dtype: torch.dtype) -> None:

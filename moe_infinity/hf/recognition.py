@@ -102,7 +102,7 @@ def _attention_block(layer: Any, residual_scale: float) -> AttentionBlock | None
     return AttentionBlock(
         WeightBuffer(q.buffer, q.placed + k.placed + v.placed), output, weights[0], weights[1],
         torch.cat(biases) if biases else None, output_bias, weights[2], weights[3],
-        heads=q.outputs // attention.head_dim, eps=norms[0].variance_epsilon,
+        heads=q.outputs // attention.head_dim, width=attention.head_dim, eps=norms[0].variance_epsilon,
         scale=attention.scaling, residual_scale=residual_scale, input_scale=float(keeps_input),
     )  # fmt: skip
 
@@ -146,7 +146,8 @@ class FusedLayer:
             cos, sin = kwargs["position_embeddings"]
             mask, whole_heads = kwargs.get("attention_mask"), cos.shape[-1] == self._head_size
             if whole_heads and (place := decode_into(self._index, hidden_states, mask)):
-                total, normed = self._block(hidden_states, cos, sin, *place)
+                cos, sin = (x.expand(*hidden_states.shape[:2], -1) for x in (cos, sin))
+                total, normed = self._block.decode(hidden_states, cos, sin, *place)
                 if self._ranks is not None:
                     normed = native.rms_norm(
                         self._ranks.add_up(total), self._block.output_norm, self._block.eps

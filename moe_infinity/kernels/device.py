@@ -9,30 +9,13 @@ import torch
 from torch import Tensor
 
 from moe_infinity.kernels import programs
-from moe_infinity.kernels.matrix import BufferMatrix, WeightBuffer, ceil_div
+from moe_infinity.kernels.matrix import PARTS, BufferMatrix, WeightBuffer, ceil_div
 from moe_infinity.kernels.native import floats, require
 from moe_infinity.kernels.paged import Decoding, Pages
+from moe_infinity.kernels.programs import Job
 from moe_infinity.kernels.reference import Kernels
 
 _TILE = 64
-
-
-class Job(NamedTuple):
-    """One matrix's share of a launch. programs.py reads the fields by their place."""
-
-    first_token: int
-    tokens: int
-    first_output: int
-    rows: int
-    cols: int
-    scale_rows: int
-    scale_cols: int
-    zero_offset: int
-    size: int
-    data: int  # this and the rest: bytes from the launch's base
-    scales: int = 0
-    zeros: int = 0
-    row_groups: int = 0
 
 
 class Variant(NamedTuple):
@@ -50,6 +33,10 @@ class Variant(NamedTuple):
         return cls(
             m.encoding.value, m.transposed, m.scale_type.value, len(placed.sizes) == 4, aligned
         )
+
+
+def _parts(placed: BufferMatrix, start: int) -> dict[str, int]:
+    return {name: start + at for name, at in zip(PARTS, placed.offsets, strict=False)}
 
 
 class DeviceKernels(Kernels):
@@ -70,11 +57,19 @@ class DeviceKernels(Kernels):
             start, column = int(each.buffer.storage_offset()), 0
             for placed in each.placed:
                 m = placed.matrix
-                shape = m.rows, m.cols, m.scale_rows, m.scale_cols, m.zero_offset, placed.sizes[0]
-                parts = (start + at - int(base.storage_offset()) for at in placed.offsets)
-                launches[Variant.of(placed, start)].append(
-                    Job(end - count, count, column, *shape, *parts)
+                job = Job(
+                    first_token=end - count,
+                    tokens=count,
+                    first_output=column,
+                    rows=m.rows,
+                    cols=m.cols,
+                    scale_rows=m.scale_rows,
+                    scale_cols=m.scale_cols,
+                    zero_offset=m.zero_offset,
+                    size=placed.sizes[0],
+                    **_parts(placed, start - int(base.storage_offset())),
                 )
+                launches[Variant.of(placed, start)].append(job)
                 column += m.outputs
         y, tokens = x.new_empty(len(x), width), 16 if max(counts) <= 32 else 64
         for variant, jobs in launches.items() if len(x) else ():
@@ -86,7 +81,7 @@ class DeviceKernels(Kernels):
 
     def attend(
         self, query: Tensor, keys: Pages, values: Pages, decoding: Decoding, scale: float,
-        window: int = 0, sinks: Tensor | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:  # fmt: skip
         """As `paged.attend`."""
         (sequences, most_pages), heads = decoding.tables.shape, query.shape[1]
@@ -95,10 +90,21 @@ class DeviceKernels(Kernels):
         require(keys.tensor.stride(0) == values.tensor.stride(0), "keys and values in one page")
         out = query.new_empty(1, sequences, heads, values.width)
         programs.attend[sequences, heads](
-            query, keys.tensor, values.tensor, decoding.tables, decoding.lengths,
-            query.new_full((heads,), -torch.inf) if sinks is None else floats(sinks), out,
-            most_pages, keys.tensor.stride(0), window, scale, heads // keys.heads, keys.width,
-            values.width, 1 << (max(keys.width, values.width) - 1).bit_length(),
-            keys.tensor.shape[2],
-        )  # fmt: skip
+            query=query,
+            keys=keys.tensor,
+            values=values.tensor,
+            tables=decoding.tables,
+            starts=decoding.starts,
+            ends=decoding.ends,
+            sinks=query.new_full((heads,), -torch.inf) if sinks is None else floats(sinks),
+            out=out,
+            most_pages=most_pages,
+            page_stride=keys.tensor.stride(0),
+            scale=scale,
+            GROUP=heads // keys.heads,
+            KEY=keys.width,
+            VALUE=values.width,
+            WIDTH=1 << (max(keys.width, values.width) - 1).bit_length(),
+            PAGE=keys.page_size,
+        )
         return out

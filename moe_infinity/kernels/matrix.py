@@ -1,15 +1,17 @@
 """A weight matrix as encoded bytes. The cache moves them; only the kernels know what they mean."""
 
-import struct
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
 
 import torch
 
+from moe_infinity.kernels import abi
+
 BLOCK = 64  # weights of a row that are decoded together
 GROUP = 4  # rows of a packed matrix that share a list of exceptions
 SCALE_GROUP = 32  # weights that share a scale in int8, int4 and MXFP4
+PARTS = "data", "scales", "zeros", "row_groups"  # of a matrix, in order
 
 
 class Encoding(IntEnum):
@@ -113,7 +115,6 @@ _SHAPE_STEPS = {
     Encoding.MXFP4: (1, SCALE_GROUP),
     Encoding.GPTQ: (8, 8),
 }
-_C_MATRIX = struct.Struct("13q")
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,11 +139,9 @@ class BufferMatrix:
 
     def describe(self, address: int) -> bytes:
         """The C core's `matrix` struct, for a buffer at `address`."""
-        m = self.matrix
-        pointers = [address + offset for offset in self.offsets] + [0] * (4 - len(self.offsets))
-        shape = m.encoding, m.rows, m.cols, m.transposed
-        scaling = m.scale_type, m.scale_rows, m.scale_cols, m.zero_offset
-        return _C_MATRIX.pack(*shape, *scaling, self.sizes[0], *pointers)
+        parts = {name: address + at for name, at in zip(PARTS, self.offsets, strict=False)}
+        shape = {name: getattr(self.matrix, name) for name in MatrixFormat.__slots__}
+        return bytes(abi.Matrix(**shape, **parts, size=self.sizes[0]))
 
 
 @dataclass(frozen=True, eq=False)

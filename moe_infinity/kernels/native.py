@@ -3,53 +3,30 @@
 This is where tensors become pointers, so shapes and types are checked here.
 """
 
-import ctypes
 import functools
 import importlib.util
 import logging
 from array import array
 from collections.abc import Mapping
-from ctypes import c_char_p, c_float, c_int, c_int64, c_void_p
 
 import torch
 from torch import Tensor
 
+from moe_infinity.kernels.abi import Core
 from moe_infinity.kernels.matrix import WeightBuffer
 from moe_infinity.kernels.reference import Kernels
 
 log = logging.getLogger(__name__)
 
 _OMP_PAUSE_SOFT = 1
-_ARGUMENT_TYPES = {"p": c_void_p, "i": c_int64, "f": c_float}
-_SIGNATURES = {
-    "moe_isa_name": (c_char_p, "i"),
-    "moe_use_isa": (None, "i"),
-    "moe_linear": (c_int, "pipiippii"),
-    "moe_experts": (c_int, "pipipppiippi"),
-    "moe_rms_norm": (None, "ppfpiii"),
-    "moe_rank": (c_int, "piipiiipp"),
-    "moe_store": (None, "ppiipi"),
-    "moe_attend": (c_int, "pppiiipipiifppi"),
-    "moe_attention_block": (c_int, "pppppppipiippi"),
-    "moe_pack": (c_int64, "piip"),
-}
-
-
-def bind(path: str) -> ctypes.CDLL:
-    library = ctypes.CDLL(path)
-    for name, (result, arguments) in _SIGNATURES.items():
-        function = getattr(library, name)
-        function.restype, function.argtypes = result, [_ARGUMENT_TYPES[a] for a in arguments]
-    library.moe_use_isa(0)
-    return library
 
 
 @functools.cache
-def core() -> ctypes.CDLL:
+def core() -> Core:
     spec = importlib.util.find_spec("moe_infinity.kernels._core")
     if spec is None or spec.origin is None:
         raise OSError("it was not built; install a C compiler and reinstall this package")
-    return bind(spec.origin)
+    return Core(spec.origin)
 
 
 @functools.cache
@@ -64,7 +41,7 @@ def available() -> bool:
 
 def instruction_sets() -> list[str]:
     """Those that this CPU runs. The first is in use."""
-    return [name.decode() for index in range(4) if (name := core().moe_isa_name(index))]
+    return [name.decode() for index in range(4) if (name := core().isa_name(index=index))]
 
 
 def release_threads() -> None:
@@ -73,12 +50,16 @@ def release_threads() -> None:
     With more workers than cores, even idle ones, libgomp sleeps at every barrier where it would
     have spun. That costs a fifth of a decode step.
     """
-    if available() and (pause := getattr(core(), "omp_pause_resource_all", None)):
+    if available() and (pause := getattr(core().library, "omp_pause_resource_all", None)):
         pause(_OMP_PAUSE_SOFT)
 
 
 def floats(x: Tensor) -> Tensor:
     return x if x.dtype is torch.float32 and x.is_contiguous() else x.float().contiguous()
+
+
+def address(x: Tensor | None) -> int | None:
+    return None if x is None else x.data_ptr()
 
 
 def require(condition: bool, what: str) -> None:
@@ -105,11 +86,17 @@ class NativeKernels(Kernels):
             bias = floats(bias)
             require(bias.numel() == outputs, "one bias per output")
         y = x.new_empty(*leading, outputs)
-        status = self._core.moe_linear(
-            weights.described, len(weights.placed), x.data_ptr(), x.numel() // inputs, inputs,
-            None if bias is None else bias.data_ptr(), y.data_ptr(), outputs,
-            torch.get_num_threads(),
-        )  # fmt: skip
+        status = self._core.linear(
+            matrices=weights.described,
+            count=len(weights.placed),
+            x=x.data_ptr(),
+            tokens=x.numel() // inputs,
+            inputs=inputs,
+            bias=address(bias),
+            y=y.data_ptr(),
+            outputs=outputs,
+            threads=torch.get_num_threads(),
+        )
         allocated(status)
         return y
 
@@ -131,12 +118,20 @@ class NativeKernels(Kernels):
         if shares is not None:
             require(shares.shape == routes.shape, "one share per route")
             shares, mixed = floats(shares), torch.empty_like(x)
-        status = self._core.moe_experts(
-            b"".join([weights.described for weights in ready.values()]), len(first.placed),
-            array("q", ready).tobytes(), len(ready), x.data_ptr(), routes.data_ptr(),
-            None if shares is None else shares.data_ptr(), tokens, top_k, outputs.data_ptr(),
-            None if mixed is None else mixed.data_ptr(), torch.get_num_threads(),
-        )  # fmt: skip
+        status = self._core.experts(
+            matrices=b"".join([weights.described for weights in ready.values()]),
+            each=len(first.placed),
+            ids=array("q", ready).tobytes(),
+            count=len(ready),
+            x=x.data_ptr(),
+            routes=routes.data_ptr(),
+            shares=address(shares),
+            tokens=tokens,
+            top_k=top_k,
+            outputs=outputs.data_ptr(),
+            mixed=address(mixed),
+            threads=torch.get_num_threads(),
+        )
         allocated(status)
         return mixed
 
@@ -145,10 +140,17 @@ class NativeKernels(Kernels):
         (experts, hidden), tokens = router.shape, -(-x.shape[0] // stride)
         require(x.shape[1] == hidden, "as many inputs as the router has")
         best = array("q", bytes(8 * tokens * top_k))
-        status = self._core.moe_rank(
-            router.data_ptr(), experts, hidden, x.data_ptr(), tokens, stride, top_k,
-            best.buffer_info()[0], None,
-        )  # fmt: skip
+        status = self._core.rank(
+            router=router.data_ptr(),
+            experts=experts,
+            hidden=hidden,
+            x=x.data_ptr(),
+            tokens=tokens,
+            stride=stride,
+            top_k=top_k,
+            best=best.buffer_info()[0],
+            shares=None,
+        )
         allocated(status)
         return [best[at : at + top_k].tolist() for at in range(0, len(best), top_k)]
 
@@ -162,10 +164,15 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     x, width = floats(x), weight.numel()
     require(x.shape[-1] == width, "one norm weight per feature")
     y = torch.empty_like(x)
-    core().moe_rms_norm(
-        x.data_ptr(), weight.data_ptr(), eps, y.data_ptr(), x.numel() // width, width,
-        torch.get_num_threads(),
-    )  # fmt: skip
+    core().rms_norm(
+        x=x.data_ptr(),
+        weight=weight.data_ptr(),
+        eps=eps,
+        y=y.data_ptr(),
+        rows=x.numel() // width,
+        width=width,
+        threads=torch.get_num_threads(),
+    )
     return y
 
 
@@ -175,10 +182,17 @@ def route(x: Tensor, router: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
     (tokens, hidden), (experts, inputs) = x.shape, router.shape
     require(hidden == inputs, "as many inputs as the router has")
     routes, shares = x.new_empty(tokens, top_k, dtype=torch.int64), x.new_empty(tokens, top_k)
-    status = core().moe_rank(
-        router.data_ptr(), experts, hidden, x.data_ptr(), tokens, 1, top_k, routes.data_ptr(),
-        shares.data_ptr(),
-    )  # fmt: skip
+    status = core().rank(
+        router=router.data_ptr(),
+        experts=experts,
+        hidden=hidden,
+        x=x.data_ptr(),
+        tokens=tokens,
+        stride=1,
+        top_k=top_k,
+        best=routes.data_ptr(),
+        shares=shares.data_ptr(),
+    )
     allocated(status)
     return routes, shares
 
@@ -187,5 +201,5 @@ def pack(weights: Tensor, rows: int, cols: int) -> Tensor | None:
     """The packed form of a bfloat16 matrix's bytes, or None if it would be no smaller."""
     require(weights.is_contiguous() and weights.nbytes == 2 * rows * cols, "a bfloat16 matrix")
     out = torch.empty(weights.nbytes, dtype=torch.uint8)
-    size = core().moe_pack(weights.data_ptr(), rows, cols, out.data_ptr())
+    size = core().pack(weights=weights.data_ptr(), rows=rows, cols=cols, out=out.data_ptr())
     return out[:size] if size else None

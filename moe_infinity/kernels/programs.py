@@ -3,6 +3,8 @@
 Like the C core, it widens weights to float32 in registers. decode.py defines the encodings.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -11,7 +13,35 @@ from moe_infinity.kernels.matrix import Encoding
 F32, BF16, F16, PACKED, INT8, INT4, FP8, MXFP4, GPTQ, E8M0 = (
     tl.constexpr(e.value) for e in Encoding
 )
-JOB_FIELDS = tl.constexpr(13)
+
+
+class Job(NamedTuple):
+    """One matrix's share of a launch: a row of the table that `multiply` is given."""
+
+    first_token: int
+    tokens: int
+    first_output: int
+    rows: int
+    cols: int
+    scale_rows: int
+    scale_cols: int
+    zero_offset: int
+    size: int
+    data: int  # this and the rest: bytes from the launch's base
+    scales: int = 0
+    zeros: int = 0
+    row_groups: int = 0
+
+
+def _field(name: str) -> tl.constexpr:
+    return tl.constexpr(Job._fields.index(name))
+
+
+JOB_FIELDS = tl.constexpr(len(Job._fields))
+FIRST_TOKEN, COUNT, FIRST_OUTPUT = map(_field, ("first_token", "tokens", "first_output"))
+ROWS, COLS, SCALE_ROWS, SCALE_COLS = map(_field, ("rows", "cols", "scale_rows", "scale_cols"))
+ZERO_OFFSET, DATA_SIZE, DATA = map(_field, ("zero_offset", "size", "data"))
+SCALES, ZEROS, ROW_GROUPS = map(_field, ("scales", "zeros", "row_groups"))
 
 
 @triton.jit
@@ -94,8 +124,8 @@ def _decode(
     ALIGNED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """A tile of any other matrix."""
-    scale_rows, scale_cols = tl.load(job + 5), tl.load(job + 6)
-    data, scales = base + tl.load(job + 9), base + tl.load(job + 10)
+    scale_rows, scale_cols = tl.load(job + SCALE_ROWS), tl.load(job + SCALE_COLS)
+    data, scales = base + tl.load(job + DATA), base + tl.load(job + SCALES)
     mask, i = (row < rows) & (col < cols), row * cols + col
     if ENCODING == INT8:
         w = (_byte(data, i, mask) << 24 >> 24) * _floats(scales, i // 32, mask, BF16, ALIGNED)
@@ -116,10 +146,14 @@ def _decode(
     elif ENCODING == GPTQ:
         group = row // scale_rows
         if REORDERED:
-            group = _bits(base + tl.load(job + 12), row, row < rows, 4, ALIGNED).to(tl.int64)
+            group = _bits(base + tl.load(job + ROW_GROUPS), row, row < rows, 4, ALIGNED).to(
+                tl.int64
+            )
         at = tl.minimum(tl.maximum(group, 0), tl.cdiv(rows, scale_rows) - 1) * cols + col
         level = _nibble(data, 4 * (row // 8 * cols + col) + row % 8 // 2, row % 2, mask)
-        zero = (_nibble(base + tl.load(job + 11), at // 2, at % 2, mask) + tl.load(job + 7)) & 15
+        zero = (
+            _nibble(base + tl.load(job + ZEROS), at // 2, at % 2, mask) + tl.load(job + ZERO_OFFSET)
+        ) & 15
         w = (level - zero).to(tl.float32) * _floats(scales, at, mask, SCALE_TYPE, ALIGNED)
     else:
         w = _floats(data, i, mask, ENCODING, ALIGNED)
@@ -133,19 +167,19 @@ def multiply(
     REORDERED: tl.constexpr, ALIGNED: tl.constexpr, TOKENS: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """A grouped GEMM, on a grid of [outputs / TILE, tokens / TOKENS, jobs]. A job multiplies some
-    rows of x[T, inputs] by one matrix, into y[T, width]: see `Job` in device.py."""
+    rows of x[T, inputs] by one matrix, into y[T, width]."""
     job = jobs + tl.program_id(2) * JOB_FIELDS
-    count, rows, cols = tl.load(job + 1), tl.load(job + 3), tl.load(job + 4)
+    count, rows, cols = tl.load(job + COUNT), tl.load(job + ROWS), tl.load(job + COLS)
     outputs = cols if TRANSPOSED else rows
     if (tl.program_id(0) * TILE < outputs) & (tl.program_id(1) * TOKENS < count):
         n = (tl.program_id(0) * TILE + tl.arange(0, TILE))[None, :]
         t = (tl.program_id(1) * TOKENS + tl.arange(0, TOKENS))[:, None]
-        token, total = tl.load(job) + t, tl.zeros((TOKENS, TILE), tl.float32)
+        token, total = tl.load(job + FIRST_TOKEN) + t, tl.zeros((TOKENS, TILE), tl.float32)
         passed = tl.zeros((1, TILE), tl.int32)
         for start in range(0, inputs, TILE):
             k = start + tl.arange(0, TILE)
             row, col = (k[:, None], n) if TRANSPOSED else (n, k[:, None])
-            data, size = base + tl.load(job + 9), tl.load(job + 8)
+            data, size = base + tl.load(job + DATA), tl.load(job + DATA_SIZE)
             if ENCODING != PACKED:
                 w = _decode(
                     base, job, rows, cols, row, col, ENCODING, SCALE_TYPE, REORDERED, ALIGNED
@@ -157,14 +191,16 @@ def multiply(
             inside = (t < count) & (k[None, :] < inputs)
             tile = tl.load(x + token * inputs + k[None, :], inside, 0.0)
             total = tl.dot(tile, w, total, input_precision="ieee")
-        tl.store(y + token * width + tl.load(job + 2) + n, total, (t < count) & (n < outputs))
+        tl.store(
+            y + token * width + tl.load(job + FIRST_OUTPUT) + n, total, (t < count) & (n < outputs)
+        )
 
 
 @triton.jit
 def attend(
-    query: tl.tensor, keys: tl.tensor, values: tl.tensor, tables: tl.tensor, lengths: tl.tensor,
+    query: tl.tensor, keys: tl.tensor, values: tl.tensor, tables: tl.tensor, starts: tl.tensor, ends: tl.tensor,
     sinks: tl.tensor, out: tl.tensor, most_pages: tl.tensor, page_stride: tl.tensor,
-    window: tl.tensor, scale: tl.tensor, GROUP: tl.constexpr, KEY: tl.constexpr,
+    scale: tl.tensor, GROUP: tl.constexpr, KEY: tl.constexpr,
     VALUE: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr,
 ) -> None:  # fmt: skip
     """One new token's attention over its sequence's pages, on a grid of [S, heads]. GROUP query
@@ -172,8 +208,8 @@ def attend(
     sequence, head = tl.program_id(0), tl.program_id(1)
     own, d, slot = sequence * tl.num_programs(1) + head, tl.arange(0, WIDTH), tl.arange(0, PAGE)
     q = tl.load(query + own * KEY + d, d < KEY, 0.0) * scale
-    length = tl.load(lengths + sequence).to(tl.int32)
-    begin = tl.where(window > 0, tl.maximum(length - window, 0), 0)
+    length = tl.load(ends + sequence).to(tl.int32)
+    begin = tl.load(starts + sequence).to(tl.int32)
     top = tl.load(sinks + head)
     weight, total = tl.where(top > -float("inf"), 1.0, 0.0), tl.zeros((WIDTH,), tl.float32)
     for page in range(begin // PAGE, tl.cdiv(length, PAGE)):

@@ -64,9 +64,12 @@ class FlatBatch:
         self._tables = tensor([s.pages + [0] * (width - len(s.pages)) for s in segments])
         self._native = native.available() and not memory.gpu
         self._singles = singles = sum(len(s.tokens) == 1 for s in segments)
-        lengths = tensor([s.end for s in segments[:singles]])
-        self._decoding = paged.Decoding(self._tables[:singles], lengths)
+        self._ends = tensor([s.end for s in segments[:singles]])
         self._written: tuple[int, Tensor, Tensor] | None = None
+
+    def _decoding(self, window: int) -> paged.Decoding:
+        starts = (self._ends - (window or self._ends)).clamp(min=0)
+        return paged.Decoding(self._tables[: self._singles], starts, self._ends)
 
     def get_query_offset(self, *_: object, **__: object) -> int:
         return 0
@@ -76,11 +79,13 @@ class FlatBatch:
     def get_mask_sizes(self, length: int, *_: object) -> tuple[int, int]:
         return length, 0
 
-    def decode_into(self, layer: int, _: Tensor, window: Window) -> paged.Place | None:
+    def decode_into(
+        self, layer: int, _: Tensor, window: Window
+    ) -> tuple[paged.Pages, paged.Pages, Tensor, paged.Decoding] | None:
         """For `FusedLayer`."""
         if self._singles < len(self._segments):
             return None
-        return *self._memory.layers[layer], self._decoding, window.size
+        return *self._memory.layers[layer], self._slots, self._decoding(window.size)
 
     def update(
         self, keys: Tensor, values: Tensor, layer: int, *_: object, **__: object
@@ -120,7 +125,7 @@ class FlatBatch:
         if self._singles and (gpu or self._native) and not self._latent and how.softcap is None:
             attend = gpu.kernels.attend if gpu else paged.attend
             pages, done = self._memory.layers[layer], self._singles
-            outputs.append(attend(query, *pages, self._decoding, how.scale, how.window, how.sinks))
+            outputs.append(attend(query, *pages, self._decoding(how.window), how.scale, how.sinks))
         at = 0
         for index in range(done, len(self._segments)):
             if self._latent:

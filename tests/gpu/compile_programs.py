@@ -38,5 +38,5 @@ build(
     64,
 )
 for kind in ("bf16", "fp32"):
-    types = f"*fp32 *{kind} *{kind} *i64 *i64 *fp32 *fp32 i32 i32 i32 fp32"
+    types = f"*fp32 *{kind} *{kind} *i64 *i64 *i64 *fp32 *fp32 i32 i32 fp32"
     build(programs.attend, types, 2, 22, 10, 32, 16)

@@ -5,7 +5,6 @@ notices a copy over weights that a queued kernel may still read.
 """
 
 import contextlib
-import dataclasses
 import itertools
 import random
 import time
@@ -123,17 +122,11 @@ class StandInKernels(Kernels):
         here = [WeightBuffer(w.buffer.inner, w.placed) for w in weights]
         return Remote(self._device.arithmetic.grouped(x.inner, here, counts))
 
-    def attend(self, query, keys, values, decoding, scale, window, sinks):
+    def attend(self, query, keys, values, decoding, scale, sinks):
         pages = (paged.Pages(each.tensor.inner) for each in (keys, values))
-        decoding = dataclasses.replace(
-            decoding, tables=decoding.tables.inner, lengths=decoding.lengths.inner
-        )
+        decoding = paged.Decoding(decoding.tables.inner, decoding.starts.inner, decoding.ends.inner)
         attend = getattr(self._device.arithmetic, "attend", paged.attend)
-        return Remote(
-            attend(
-                query.inner, *pages, decoding, scale, window, None if sinks is None else sinks.inner
-            )
-        )
+        return Remote(attend(query.inner, *pages, decoding, scale, local(sinks)))
 
 
 class StandIn:

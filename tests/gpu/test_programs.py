@@ -60,13 +60,14 @@ def test_paged_attention(dtype, window, has_sinks):
     torch.manual_seed(0)
     memory, query = torch.randn(6, 2 * 16 * (22 + 10)).to(dtype), torch.randn(1, 4, 5, 22)
     tables, lengths = torch.tensor([[4, 1, 5], [2, 0, 0], [3, 0, 0]]), torch.tensor([37, 1, 16])
+    starts = (lengths - (window or lengths)).clamp(min=0)
 
     def attend(function, where):
         parts = memory.to(where).split([2 * 16 * 22, 2 * 16 * 10], dim=1)
         keys, values = (paged.Pages(part.view(6, 2, 16, -1)) for part in parts)
-        decoding = paged.Decoding(tables.to(where), lengths.to(where))
+        decoding = paged.Decoding(tables.to(where), starts.to(where), lengths.to(where))
         sinks = torch.arange(4.0, device=where) if has_sinks else None
-        return function(query.to(where), keys, values, decoding, 0.3, window, sinks).cpu()
+        return function(query.to(where), keys, values, decoding, 0.3, sinks).cpu()
 
     assert_close(attend(DeviceKernels().attend, WHERE), attend(paged.attend, "cpu"), 1e-5)
 

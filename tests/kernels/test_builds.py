@@ -101,7 +101,7 @@ def test_the_core_under_address_and_undefined_behaviour_sanitizers(tmp_path):
     ]
     script = (
         "import sys, pytest; from moe_infinity.kernels import native; "
-        "core = native.bind(sys.argv[1]); native.core = lambda: core; "
+        "core = native.Core(sys.argv[1]); native.core = lambda: core; "
         "sys.exit(pytest.main(sys.argv[2:]))"
     )
     tests = (

@@ -25,9 +25,9 @@ ENCODINGS = [encoding for encoding in Encoding if encoding is not Encoding.E8M0]
 
 @pytest.fixture(scope="module", params=native.instruction_sets())
 def kernels(request):
-    native.core().moe_use_isa(native.instruction_sets().index(request.param))
+    native.core().use_isa(native.instruction_sets().index(request.param))
     yield native.NativeKernels()
-    native.core().moe_use_isa(0)
+    native.core().use_isa(0)
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS, ids=lambda encoding: encoding.name)
@@ -144,9 +144,9 @@ def test_paged_attention(kernels, dtype, width, window, sunk):
             paged.store(pool, x, tables[row, positions // 16] * 16 + positions % 16)
         how = Scoring(0.3, window, sinks, None)
         expected.append(how.attend(query[:, :, row : row + 1], *both.to(dtype).float()))
-    ours = paged.attend(
-        query, *pools, paged.Decoding(tables, torch.tensor(lengths)), 0.3, window, sinks
-    )
+    ends = torch.tensor(lengths)
+    decoding = paged.Decoding(tables, (ends - (window or ends)).clamp(min=0), ends)
+    ours = paged.attend(query, *pools, decoding, 0.3, sinks)
     assert_close(ours, torch.cat(expected, dim=2).transpose(1, 2), 1e-5)
 
 

@@ -9,6 +9,13 @@ typedef struct {
     int64_t type, heads, page_size, width, page_stride, head_stride;
 } pages;
 
+/* Sequences that each add one token: s sees positions [starts[s], ends[s]) of the pages in its row
+ * of `tables`. */
+typedef struct {
+    const int64_t *tables, *starts, *ends;
+    int64_t table_stride, sequences;
+} decoding;
+
 /* Both round to nearest, ties to even. */
 INLINE uint16_t to_bf16(float v) {
     uint32_t bits = to_bits(v);
@@ -28,14 +35,14 @@ static uint8_t *position_in(const pages *p, int64_t page, int64_t head, int64_t 
     return p->data + page * p->page_stride + head * p->head_stride + position * row_bytes;
 }
 
-/* Write x[head][t] to slots[t], which is page * page_size + position. Strides count floats. */
+/* Write x[head][t] to places[t], which is page * page_size + position. Strides count floats. */
 void moe_store(const pages *p, const float *x, int64_t head_stride, int64_t token_stride,
-               const int64_t *slots, int64_t tokens) {
+               const int64_t *places, int64_t tokens) {
     int64_t width = p->width;
     for (int64_t t = 0; t < tokens; t++) {
         for (int64_t h = 0; h < p->heads; h++) {
             const float *from = x + h * head_stride + t * token_stride;
-            uint16_t *to = (void *)position_in(p, slots[t] / p->page_size, h, slots[t] % p->page_size);
+            uint16_t *to = (void *)position_in(p, places[t] / p->page_size, h, places[t] % p->page_size);
             if (p->type == F32) memcpy(to, from, 4 * width);
             else if (p->type == BF16) for (int64_t i = 0; i < width; i++) to[i] = to_bf16(from[i]);
             else for (int64_t i = 0; i < width; i++) to[i] = to_f16(from[i]);
@@ -79,34 +86,31 @@ static int attend_head(const pages *keys, const pages *values, const int64_t *ta
     return 0;
 }
 
-/* out[s][head] = attention of q[head][s] over the last `window` (0: all) of lengths[s] positions,
- * whose pages are tables[s]. Returns 1 when memory ran out. */
-int moe_attend(const pages *keys, const pages *values, const float *q, int64_t heads,
-               int64_t head_stride, int64_t token_stride, const int64_t *tables,
-               int64_t table_stride, const int64_t *lengths, int64_t sequences, int64_t window,
-               float scale, const float *sinks, float *out, int64_t threads) {
+/* out[s][head] = the attention of q[head][s]. Returns 1 when memory ran out. */
+int moe_attend(const pages *keys, const pages *values, const decoding *d, const float *q,
+               int64_t heads, int64_t head_stride, int64_t token_stride, float scale,
+               const float *sinks, float *out, int64_t threads) {
     int64_t group = heads / keys->heads;
     int failed = 0;
 #pragma omp parallel for schedule(dynamic) num_threads(threads) reduction(| : failed)
-    for (int64_t task = 0; task < sequences * keys->heads; task++) {
+    for (int64_t task = 0; task < d->sequences * keys->heads; task++) {
         int64_t s = task / keys->heads, head = task % keys->heads;
         const float *queries[group];
         for (int64_t g = 0; g < group; g++)
             queries[g] = q + (head * group + g) * head_stride + s * token_stride;
-        failed |= attend_head(keys, values, tables + s * table_stride, head,
-                              window ? MAX(0, lengths[s] - window) : 0, lengths[s], group, queries,
-                              scale, sinks ? sinks + head * group : 0,
+        failed |= attend_head(keys, values, d->tables + s * d->table_stride, head, d->starts[s],
+                              d->ends[s], group, queries, scale, sinks ? sinks + head * group : 0,
                               out + task * group * values->width);
     }
     return failed;
 }
 
-/* The first half of a Llama-style layer. `AttentionBlock` in paged.py writes these fields. */
+/* The first half of a Llama-style layer. */
 typedef struct {
     const matrix *qkv, *output;
     const float *input_norm, *output_norm;
     const float *qkv_bias, *output_bias, *q_norm, *k_norm; /* each may be null */
-    int64_t qkv_count, output_count, hidden, heads;
+    int64_t qkv_count, output_count, hidden, heads, width;
     float eps, scale, residual_scale, input_scale;
 } block;
 
@@ -119,43 +123,62 @@ static void rotate(float *head, int64_t width, const float *cos, const float *si
     }
 }
 
-/* For sequences that each add one token, x[S, H], at the end of their `lengths`: norm, Q, K and V,
- * rotary embedding, attention, projection and residual into `sum`, and its norm into `normed`. */
-int moe_attention_block(const block *b, const float *x, const float *cos, const float *sin,
-                        const pages *keys, const pages *values, const int64_t *tables,
-                        int64_t table_stride, const int64_t *lengths, int64_t sequences,
-                        int64_t window, float *sum, float *normed, int64_t threads) {
-    int64_t hidden = b->hidden, width = keys->width, rotated = b->heads + keys->heads;
-    int64_t q_size = b->heads * width, stride = (rotated + values->heads) * width;
-    float *qkv = malloc(sequences * (stride + q_size) * sizeof(float));
-    if (!qkv) return 1;
-    float *attended = qkv + sequences * stride;
-    for (int64_t at = 0; at < sequences * hidden; at += hidden)
-        active_isa->rms_norm(x + at, b->input_norm, b->eps, normed + at, hidden);
-    int failed = moe_linear(b->qkv, b->qkv_count, normed, sequences, hidden, b->qkv_bias, qkv,
-                            stride, threads);
-    for (int64_t s = 0; s < sequences && !failed; s++) {
-        float *head = qkv + s * stride;
+/* qkv[t] = the rotated queries and keys of x[t]'s norm, and its values, side by side. The keys and
+ * values also go to their `places` in the pages. */
+int moe_block_project(const block *b, const float *x, const float *cos, const float *sin,
+                      const pages *keys, const pages *values, const int64_t *places,
+                      int64_t tokens, float *qkv, int64_t threads) {
+    int64_t hidden = b->hidden, width = b->width, rotated = b->heads + keys->heads;
+    int64_t stride = (rotated + values->heads) * width;
+    float *normed = malloc(tokens * hidden * sizeof(float));
+    if (!normed) return 1;
+    moe_rms_norm(x, b->input_norm, b->eps, normed, tokens, hidden, threads);
+    int failed =
+        moe_linear(b->qkv, b->qkv_count, normed, tokens, hidden, b->qkv_bias, qkv, stride, threads);
+    free(normed);
+    if (failed) return 1;
+#pragma omp parallel for num_threads(threads) if (tokens > 32)
+    for (int64_t t = 0; t < tokens; t++) {
+        float *head = qkv + t * stride;
         for (int64_t h = 0; h < rotated; h++, head += width) {
             const float *norm = h < b->heads ? b->q_norm : b->k_norm;
             if (norm) active_isa->rms_norm(head, norm, b->eps, head, width);
-            rotate(head, width, cos + s * width, sin + s * width);
+            rotate(head, width, cos + t * width, sin + t * width);
         }
-        int64_t last = lengths[s] - 1, size = keys->page_size;
-        int64_t slot = tables[s * table_stride + last / size] * size + last % size;
-        moe_store(keys, qkv + s * stride + q_size, width, 0, &slot, 1);
-        moe_store(values, head, width, 0, &slot, 1);
+        moe_store(keys, head - keys->heads * width, width, 0, places + t, 1);
+        moe_store(values, head, width, 0, places + t, 1);
     }
-    failed = failed ||
-             moe_attend(keys, values, qkv, b->heads, width, stride, tables, table_stride, lengths,
-                        sequences, window, b->scale, 0, attended, threads) ||
-             moe_linear(b->output, b->output_count, attended, sequences, q_size, b->output_bias,
-                        sum, hidden, threads);
-    for (int64_t at = 0; at < sequences * hidden && !failed; at += hidden) {
+    return 0;
+}
+
+/* total[t] = x[t] plus the projection of attended[t], and normed[t] = its norm. */
+int moe_block_finish(const block *b, const float *x, const float *attended, int64_t tokens,
+                     float *total, float *normed, int64_t threads) {
+    int64_t hidden = b->hidden;
+    if (moe_linear(b->output, b->output_count, attended, tokens, b->heads * b->width,
+                   b->output_bias, total, hidden, threads))
+        return 1;
+#pragma omp parallel for num_threads(threads) if (tokens > 32)
+    for (int64_t at = 0; at < tokens * hidden; at += hidden) {
         for (int64_t i = at; i < at + hidden; i++)
-            sum[i] = x[i] * b->input_scale + sum[i] * b->residual_scale;
-        active_isa->rms_norm(sum + at, b->output_norm, b->eps, normed + at, hidden);
+            total[i] = x[i] * b->input_scale + total[i] * b->residual_scale;
+        active_isa->rms_norm(total + at, b->output_norm, b->eps, normed + at, hidden);
     }
+    return 0;
+}
+
+/* Project, attend and finish, for sequences that each add one token. */
+int moe_block_decode(const block *b, const float *x, const float *cos, const float *sin,
+                     const pages *keys, const pages *values, const int64_t *places,
+                     const decoding *d, float *total, float *normed, int64_t threads) {
+    int64_t tokens = d->sequences, stride = (b->heads + keys->heads + values->heads) * b->width;
+    float *qkv = malloc(tokens * (stride + b->heads * b->width) * sizeof(float));
+    if (!qkv) return 1;
+    float *attended = qkv + tokens * stride;
+    int failed =
+        moe_block_project(b, x, cos, sin, keys, values, places, tokens, qkv, threads) ||
+        moe_attend(keys, values, d, qkv, b->heads, b->width, stride, b->scale, 0, attended, threads) ||
+        moe_block_finish(b, x, attended, tokens, total, normed, threads);
     free(qkv);
     return failed;
 }

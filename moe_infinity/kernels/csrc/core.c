@@ -78,10 +78,10 @@ int moe_linear(const matrix *matrices, int64_t count, const float *x, int64_t to
 /* Run `count` SwiGLU experts on the tokens routed to them: outputs[t][k] = expert(x[t]) wherever
  * routes[t][k] is among `ids`. An expert is `each` matrices: gate and up (as one or two), and down.
  *
- * With `mixed`, then also mixed[t] = the sum over k of weights[t][k] * outputs[t][k]. It is taken
+ * With `mixed`, then also mixed[t] = the sum over k of shares[t][k] * outputs[t][k]. It is taken
  * in the order of k, so the order in which experts arrived from disk leaves no trace. */
 int moe_experts(const matrix *matrices, int64_t each, const int64_t *ids, int64_t count,
-                const float *x, const int64_t *routes, const float *weights, int64_t tokens,
+                const float *x, const int64_t *routes, const float *shares, int64_t tokens,
                 int64_t top_k, float *outputs, float *mixed, int64_t threads) {
     int64_t hidden = outputs_of(&matrices[each - 1]), pairs = tokens * top_k, used = 0;
     int64_t width = outputs_of(&matrices[0]) / (each == 2 ? 2 : 1);
@@ -121,7 +121,7 @@ int moe_experts(const matrix *matrices, int64_t each, const int64_t *ids, int64_
         for (int64_t t = 0; t < (mixed ? tokens : 0); t++) {
             float *restrict y = memset(mixed + t * hidden, 0, hidden * sizeof(float));
             for (int64_t i = t * top_k; i < (t + 1) * top_k; i++)
-                for (int64_t h = 0; h < hidden; h++) y[h] += weights[i] * outputs[i * hidden + h];
+                for (int64_t h = 0; h < hidden; h++) y[h] += shares[i] * outputs[i * hidden + h];
         }
     }
     free(scratch);

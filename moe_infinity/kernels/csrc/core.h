@@ -26,7 +26,7 @@ enum {
     PACKED_BYTES = 96, /* a packed block: 64 low bytes, then 64 four-bit table indices */
 };
 
-/* A row-major matrix as it is stored. `BufferMatrix.describe` in matrix.py writes these fields. */
+/* A row-major matrix as it is stored. abi.py mirrors every struct that Python fills. */
 typedef struct {
     int64_t encoding, rows, cols;
     int64_t transposed;                         /* rows are inputs, not outputs */
@@ -63,6 +63,8 @@ extern const isa *active_isa;
 
 int moe_linear(const matrix *matrices, int64_t count, const float *x, int64_t tokens,
                int64_t inputs, const float *bias, float *y, int64_t outputs, int64_t threads);
+void moe_rms_norm(const float *x, const float *weight, float eps, float *y, int64_t rows,
+                  int64_t width, int64_t threads);
 
 INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 INLINE int64_t outputs_of(const matrix *m) { return m->transposed ? m->cols : m->rows; }
