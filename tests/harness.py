@@ -103,9 +103,12 @@ def wait_for(condition, seconds=30):
 def run(command, *arguments, check=True, timeout=300, **options):
     """One of the installed commands, or `python`."""
     done = subprocess.run(
-        [BIN / command, *map(str, arguments)], capture_output=True, text=True, timeout=timeout,
+        [BIN / command, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=timeout,
         **options,
-    )  # fmt: skip
+    )
     assert done.returncode == 0 or not check, done.stdout + done.stderr
     return done
 

@@ -74,9 +74,11 @@ class Served:
         with triton.InferenceServerClient(self.url) as client:
             client.start_stream(lambda result, error: responses.put(error or result), 240)
             client.async_stream_infer(
-                self.name + "--stream", inputs(arrays), enable_empty_final_response=True,
+                self.name + "--stream",
+                inputs(arrays),
+                enable_empty_final_response=True,
                 **request or {},
-            )  # fmt: skip
+            )
             while True:
                 if isinstance(result := responses.get(timeout=240), Exception):
                     raise result
@@ -105,8 +107,10 @@ def serve(name, *flags, openai=False, command=BIN / "moe-serve", **options):
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
         process = psutil.Popen(
             [command, *map(str, flags), *ports, *[f"--openai-port={openai_port}"] * openai],
-            stdout=log, stderr=subprocess.STDOUT, **options,
-        )  # fmt: skip
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            **options,
+        )
         served = Served(process, endpoints, openai_port, Path(log.name), name)
         try:
             wait_for(lambda: "is ready" in served.log or process.poll() is not None, 240)

@@ -69,17 +69,24 @@ SPECIAL = {
     "deepseek_v4": {"o_groups": 2, "o_lora_rank": 10},
     "dots1": {"n_shared_experts": 1},
     "gemma4_text": {
-        "enable_moe_block": True, "vocab_size_per_layer_input": VOCABULARY,
-        "hidden_size_per_layer_input": 6, "global_head_dim": 24,
+        "enable_moe_block": True,
+        "vocab_size_per_layer_input": VOCABULARY,
+        "hidden_size_per_layer_input": 6,
+        "global_head_dim": 24,
     },
     "inkling2_text": {"unpadded_vocab_size": VOCABULARY},
     "inkling2_loop_text": {"unpadded_vocab_size": VOCABULARY},
     "kolibri1_1": {
-        "head_dim": 16, "index_head_dim": 16, "index_num_heads": 1,
+        "head_dim": 16,
+        "index_head_dim": 16,
+        "index_num_heads": 1,
         "layer_types": ["sliding_attention", "indexed_attention"] * 2,
     },
     "qwen4_exp_text": {
-        "indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 22, "indexer_budget": 8,
+        "indexer_n_heads": 2,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 22,
+        "indexer_budget": 8,
         "indexer_compress_ratio": 2,
     },
     "dots3_note": _each({"adapter_out_dim": 44}, "vision_config audio_config"),
@@ -90,16 +97,23 @@ SPECIAL = {
     "dbrx": {
         "attn_config": {"kv_n_heads": 1, "clip_qkv": 8.0, "rope_theta": 1e4},
         "ffn_config": {
-            "hidden_size": 44, "ffn_hidden_size": 37, "moe_num_experts": 8, "moe_top_k": 2,
+            "hidden_size": 44,
+            "ffn_hidden_size": 37,
+            "moe_num_experts": 8,
+            "moe_top_k": 2,
         },
     },
     "switch_transformers": {
-        "expert_capacity": 3, "num_sparse_encoder_layers": 2, "num_sparse_decoder_layers": 2,
+        "expert_capacity": 3,
+        "num_sparse_encoder_layers": 2,
+        "num_sparse_decoder_layers": 2,
     },
     "nllb-moe": {
-        "encoder_sparse_step": 2, "decoder_sparse_step": 2, "moe_eval_capacity_token_fraction": 0.3,
+        "encoder_sparse_step": 2,
+        "decoder_sparse_step": 2,
+        "moe_eval_capacity_token_fraction": 0.3,
     },
-}  # fmt: skip
+}
 
 
 def tiny_config(family, **overrides):
@@ -159,7 +173,10 @@ def save_byte_tokenizer(folder):
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, pad_token="<pad>", bos_token="<s>", eos_token="</s>",
+        tokenizer_object=tokenizer,
+        pad_token="<pad>",
+        bos_token="<s>",
+        eos_token="</s>",
         chat_template=CHAT_TEMPLATE,
-    ).save_pretrained(folder)  # fmt: skip
+    ).save_pretrained(folder)
     return folder

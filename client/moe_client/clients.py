@@ -119,9 +119,12 @@ class AsyncClient:
         return self._submit([prompt], parameters, stream=True)
 
     async def _submit(
-        self, prompts: Sequence[Prompt], parameters: Mapping[str, Any], stream: bool,
+        self,
+        prompts: Sequence[Prompt],
+        parameters: Mapping[str, Any],
+        stream: bool,
         model: str | None = None,
-    ) -> AsyncGenerator[Completion, None]:  # fmt: skip
+    ) -> AsyncGenerator[Completion, None]:
         """Several prompts' choices are numbered one after another."""
         found = wire.pick_model(await self.models(), self._model if model is None else model)
         request, reader = wire.build_request(found, prompts, parameters, stream), wire.Reader()

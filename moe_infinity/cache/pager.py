@@ -32,9 +32,14 @@ class Pager:
     """A layer is an index into `groups`, and its units have consecutive keys."""
 
     def __init__(
-        self, groups: Sequence[PagedLayer], source: Source, most_bytes: int, traces: TraceBook,
-        prefetch: bool, top_k: int,
-    ) -> None:  # fmt: skip
+        self,
+        groups: Sequence[PagedLayer],
+        source: Source,
+        most_bytes: int,
+        traces: TraceBook,
+        prefetch: bool,
+        top_k: int,
+    ) -> None:
         self.traces, self._prefetch = traces, prefetch
         self.skips_experts = False  # for trials of the rest of the model: they all give zeros
         units = [unit for group in groups for unit in group.units]

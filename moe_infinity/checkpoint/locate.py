@@ -23,10 +23,18 @@ WEIGHT_FILES = (
     "pytorch_model.bin.index.json",
 )
 _SMALL_FILES = (
-    "config.json", "generation_config.json", "*.index.json", "tokenizer*", "vocab.*",
-    "special_tokens_map.json", "added_tokens.json", "merges.txt", "*.model", "*.tiktoken",
+    "config.json",
+    "generation_config.json",
+    "*.index.json",
+    "tokenizer*",
+    "vocab.*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "merges.txt",
+    "*.model",
+    "*.tiktoken",
     "chat_template.*",
-)  # fmt: skip
+)
 _GGUF = "is a GGUF checkpoint, which is not supported; use the model's safetensors release"
 
 

@@ -193,8 +193,12 @@ def _gptq(stem: str, rest: dict[str, StoredTensor], options: Mapping[str, Any]) 
         raise ValueError(f"its scales are {parts[1].dtype}")
     inputs, group_size = 8 * words, options.get("group_size", -1)
     matrix = MatrixFormat(
-        Encoding.GPTQ, inputs, outputs, transposed=True, scale_type=scale_type,
+        Encoding.GPTQ,
+        inputs,
+        outputs,
+        transposed=True,
+        scale_type=scale_type,
         scale_rows=group_size if group_size > 0 else inputs,
         zero_offset=int(options.get("checkpoint_format", "gptq") == "gptq"),
-    )  # fmt: skip
+    )
     return _quantised((outputs, inputs), matrix, parts)

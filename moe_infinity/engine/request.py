@@ -43,9 +43,14 @@ class Sequence:
     """One answer being written."""
 
     def __init__(
-        self, request: Request, prompt: Prompt, choice: int, max_tokens: int,
-        eos_tokens: Collection[int], continues_prompt: bool = True,
-    ) -> None:  # fmt: skip
+        self,
+        request: Request,
+        prompt: Prompt,
+        choice: int,
+        max_tokens: int,
+        eos_tokens: Collection[int],
+        continues_prompt: bool = True,
+    ) -> None:
         self.request, self.params, self.max_tokens = request, prompt.params, max_tokens
         self.tokens = array("i", prompt.tokens)
         self.prompt_length = len(prompt.tokens)

@@ -36,9 +36,13 @@ class FlatForm:
         last = batch.input_ids.new_tensor([batch.bounds[index + 1] - 1 for index in sampled])
         with _flat_attention(module):
             output = module(
-                input_ids=batch.input_ids, position_ids=batch.position_ids, cache=batch,
-                use_cache=True, logits_to_keep=last, flat_batch=batch,
-            )  # fmt: skip
+                input_ids=batch.input_ids,
+                position_ids=batch.position_ids,
+                cache=batch,
+                use_cache=True,
+                logits_to_keep=last,
+                flat_batch=batch,
+            )
         logits: Tensor = output.logits[0].float().cpu()
         return logits
 

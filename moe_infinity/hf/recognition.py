@@ -100,11 +100,21 @@ def _attention_block(layer: Any, residual_scale: float) -> AttentionBlock | None
     q, k, v, output = (backing.weights for backing in backings)
     weights = [norm.weight for norm in norms] + [None, None]
     return AttentionBlock(
-        WeightBuffer(q.buffer, q.placed + k.placed + v.placed), output, weights[0], weights[1],
-        torch.cat(biases) if biases else None, output_bias, weights[2], weights[3],
-        heads=q.outputs // attention.head_dim, width=attention.head_dim, eps=norms[0].variance_epsilon,
-        scale=attention.scaling, residual_scale=residual_scale, input_scale=float(keeps_input),
-    )  # fmt: skip
+        WeightBuffer(q.buffer, q.placed + k.placed + v.placed),
+        output,
+        weights[0],
+        weights[1],
+        torch.cat(biases) if biases else None,
+        output_bias,
+        weights[2],
+        weights[3],
+        heads=q.outputs // attention.head_dim,
+        width=attention.head_dim,
+        eps=norms[0].variance_epsilon,
+        scale=attention.scaling,
+        residual_scale=residual_scale,
+        input_scale=float(keeps_input),
+    )
 
 
 def _routed(block: Any) -> Callable[[Tensor], Tensor]:

@@ -80,9 +80,14 @@ class DeviceKernels(Kernels):
         return y
 
     def attend(
-        self, query: Tensor, keys: Pages, values: Pages, decoding: Decoding, scale: float,
+        self,
+        query: Tensor,
+        keys: Pages,
+        values: Pages,
+        decoding: Decoding,
+        scale: float,
         sinks: Tensor | None = None,
-    ) -> Tensor:  # fmt: skip
+    ) -> Tensor:
         """As `paged.attend`."""
         (sequences, most_pages), heads = decoding.tables.shape, query.shape[1]
         query = floats(query[0, :, :sequences].transpose(0, 1))

@@ -92,9 +92,15 @@ def _floats(
 
 @triton.jit
 def _unpack(
-    data: tl.tensor, size: tl.tensor, rows: tl.tensor, cols: tl.tensor, row: tl.tensor,
-    col: tl.tensor, passed: tl.tensor, ALIGNED: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    data: tl.tensor,
+    size: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    row: tl.tensor,
+    col: tl.tensor,
+    passed: tl.tensor,
+    ALIGNED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
     """A tile of a packed matrix. `passed` counts each row's exceptions that lie before it."""
     mask, i = (row < rows) & (col < cols), col % 64
     block = row * (cols // 64 * 96) + col // 64 * 96
@@ -119,10 +125,17 @@ def _unpack(
 
 @triton.jit
 def _decode(
-    base: tl.tensor, job: tl.tensor, rows: tl.tensor, cols: tl.tensor, row: tl.tensor,
-    col: tl.tensor, ENCODING: tl.constexpr, SCALE_TYPE: tl.constexpr, REORDERED: tl.constexpr,
+    base: tl.tensor,
+    job: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    row: tl.tensor,
+    col: tl.tensor,
+    ENCODING: tl.constexpr,
+    SCALE_TYPE: tl.constexpr,
+    REORDERED: tl.constexpr,
     ALIGNED: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+) -> tl.tensor:
     """A tile of any other matrix."""
     scale_rows, scale_cols = tl.load(job + SCALE_ROWS), tl.load(job + SCALE_COLS)
     data, scales = base + tl.load(job + DATA), base + tl.load(job + SCALES)
@@ -162,10 +175,20 @@ def _decode(
 
 @triton.jit
 def multiply(
-    x: tl.tensor, y: tl.tensor, base: tl.tensor, jobs: tl.tensor, inputs: tl.tensor,
-    width: tl.tensor, ENCODING: tl.constexpr, TRANSPOSED: tl.constexpr, SCALE_TYPE: tl.constexpr,
-    REORDERED: tl.constexpr, ALIGNED: tl.constexpr, TOKENS: tl.constexpr, TILE: tl.constexpr,
-) -> None:  # fmt: skip
+    x: tl.tensor,
+    y: tl.tensor,
+    base: tl.tensor,
+    jobs: tl.tensor,
+    inputs: tl.tensor,
+    width: tl.tensor,
+    ENCODING: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    SCALE_TYPE: tl.constexpr,
+    REORDERED: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    TOKENS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
     """A grouped GEMM, on a grid of [outputs / TILE, tokens / TOKENS, jobs]. A job multiplies some
     rows of x[T, inputs] by one matrix, into y[T, width]."""
     job = jobs + tl.program_id(2) * JOB_FIELDS
@@ -198,11 +221,23 @@ def multiply(
 
 @triton.jit
 def attend(
-    query: tl.tensor, keys: tl.tensor, values: tl.tensor, tables: tl.tensor, starts: tl.tensor, ends: tl.tensor,
-    sinks: tl.tensor, out: tl.tensor, most_pages: tl.tensor, page_stride: tl.tensor,
-    scale: tl.tensor, GROUP: tl.constexpr, KEY: tl.constexpr,
-    VALUE: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr,
-) -> None:  # fmt: skip
+    query: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    tables: tl.tensor,
+    starts: tl.tensor,
+    ends: tl.tensor,
+    sinks: tl.tensor,
+    out: tl.tensor,
+    most_pages: tl.tensor,
+    page_stride: tl.tensor,
+    scale: tl.tensor,
+    GROUP: tl.constexpr,
+    KEY: tl.constexpr,
+    VALUE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PAGE: tl.constexpr,
+) -> None:
     """One new token's attention over its sequence's pages, on a grid of [S, heads]. GROUP query
     heads share a head of keys, KEY wide, and of values. WIDTH is a power of two that holds both."""
     sequence, head = tl.program_id(0), tl.program_id(1)

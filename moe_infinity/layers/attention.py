@@ -178,10 +178,18 @@ class Scoring:
 
 
 def _flat_attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Window, *,
-    flat_batch: FlatBatch, scaling: float | None = None, s_aux: Tensor | None = None,
-    softcap: float | None = None, **_: object,
-) -> tuple[Tensor, None]:  # fmt: skip
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Window,
+    *,
+    flat_batch: FlatBatch,
+    scaling: float | None = None,
+    s_aux: Tensor | None = None,
+    softcap: float | None = None,
+    **_: object,
+) -> tuple[Tensor, None]:
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     how = Scoring(scale, attention_mask.size, s_aux, softcap)
     return flat_batch.attend(query, key, value, how), None

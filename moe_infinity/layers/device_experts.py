@@ -17,16 +17,25 @@ class DeviceExperts(Experts):
     """The host waits for the device when it reads the routes, and never for an expert's result."""
 
     def __init__(
-        self, pager: TieredPager, layer: int, kernels: Kernels, spec: ExpertSpec,
-        next_router: tuple[int, Tensor] | None, on_host: tuple[Kernels, ExpertSpec],
-    ) -> None:  # fmt: skip
+        self,
+        pager: TieredPager,
+        layer: int,
+        kernels: Kernels,
+        spec: ExpertSpec,
+        next_router: tuple[int, Tensor] | None,
+        on_host: tuple[Kernels, ExpertSpec],
+    ) -> None:
         super().__init__(pager, layer, kernels, spec, next_router)
         self._tiers, (self._host_kernels, self._host_spec) = pager, on_host
 
     def _compute(
-        self, x: Tensor, routes: Tensor, chosen: list[list[int]], counts: Mapping[int, int],
+        self,
+        x: Tensor,
+        routes: Tensor,
+        chosen: list[list[int]],
+        counts: Mapping[int, int],
         shares: Tensor,
-    ) -> Tensor:  # fmt: skip
+    ) -> Tensor:
         pager, first, (tokens, top_k) = self._tiers, self._offset, routes.shape
         pairs = defaultdict(list)  # key -> its places in [T * K]
         for at, expert in enumerate(itertools.chain.from_iterable(chosen)):
@@ -37,9 +46,12 @@ class DeviceExperts(Experts):
             index = torch.tensor([at for key in batch for at in pairs[key]])
             index = index.to(x.device, non_blocking=True)
             outputs[index] = self._spec.apply(
-                self._kernels, x[index // top_k], routes.flatten()[index], list(batch.values()),
+                self._kernels,
+                x[index // top_k],
+                routes.flatten()[index],
+                list(batch.values()),
                 [counts[key] for key in batch],
-            )  # fmt: skip
+            )
 
         on_host = pager.for_host(counts)
         on_device = counts.keys() - on_host

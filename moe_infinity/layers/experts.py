@@ -43,9 +43,13 @@ class ExpertSpec:
         return None if shares is None else mix(outputs, shares)
 
     def apply(
-        self, kernels: Kernels, x: Tensor, experts: Tensor, weights: Sequence[WeightBuffer],
+        self,
+        kernels: Kernels,
+        x: Tensor,
+        experts: Tensor,
+        weights: Sequence[WeightBuffer],
         counts: Sequence[int],
-    ) -> Tensor:  # fmt: skip
+    ) -> Tensor:
         """[T, H] -> [T, H], grouped as in `Kernels.grouped`. `experts` has each row's expert."""
         ups, downs = zip(*(each.split_expert() for each in weights), strict=True)
         inner = _biased(kernels.grouped(x, ups, counts), self.up_bias, experts)
@@ -65,9 +69,13 @@ class Experts:
     """Stands in for the `forward` of transformers' experts modules."""
 
     def __init__(
-        self, pager: Pager, layer: int, kernels: Kernels, spec: ExpertSpec,
+        self,
+        pager: Pager,
+        layer: int,
+        kernels: Kernels,
+        spec: ExpertSpec,
         next_router: tuple[int, Tensor] | None = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         """`next_router` is the next layer of experts, and its [E, H] router."""
         self._pager, self._layer, self._kernels, self._spec = pager, layer, kernels, spec
         self._keys, self._offset = pager.keys[layer], pager.offsets[layer]
@@ -88,9 +96,13 @@ class Experts:
         return self._compute(hidden_states, top_k_index, chosen, counts, top_k_weights)
 
     def _compute(
-        self, x: Tensor, routes: Tensor, chosen: list[list[int]], counts: Mapping[int, int],
+        self,
+        x: Tensor,
+        routes: Tensor,
+        chosen: list[list[int]],
+        counts: Mapping[int, int],
         shares: Tensor,
-    ) -> Tensor:  # fmt: skip
+    ) -> Tensor:
         """`chosen` is `routes` as lists, and `counts` has each key's number of rows."""
         tokens, top_k, left, mixed = len(chosen), len(chosen[0]), len(counts), None
         all_ours = sum(counts.values()) == tokens * top_k

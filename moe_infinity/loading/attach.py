@@ -33,9 +33,15 @@ from moe_infinity.storage.source import CheckpointSource, Source
 
 
 def attach(
-    model: nn.Module, plan: Plan, origin: CheckpointSource, source: Source, pager: Pager,
-    kernels: Kernels, ranks: Ranks, device: torch.device,
-) -> None:  # fmt: skip
+    model: nn.Module,
+    plan: Plan,
+    origin: CheckpointSource,
+    source: Source,
+    pager: Pager,
+    kernels: Kernels,
+    ranks: Ranks,
+    device: torch.device,
+) -> None:
     """`model` has its small parameters, on the CPU. Afterwards it runs on `device`."""
     expert_layers = {
         at: layer for at, layer in enumerate(plan.paged) if isinstance(layer, ExpertLayer)

@@ -90,9 +90,13 @@ class LoadedModel:
             self.pager.warm()
             self._finalizer = weakref.finalize(self, resources.pop_all().close)
         log.info(
-            "Loaded %s on %s, with %d threads and the %s:\n%s", checkpoint.name, self.device,
-            self.threads, self.kernels.name, plan.describe(self.host_budget.fixed),
-        )  # fmt: skip
+            "Loaded %s on %s, with %d threads and the %s:\n%s",
+            checkpoint.name,
+            self.device,
+            self.threads,
+            self.kernels.name,
+            plan.describe(self.host_budget.fixed),
+        )
 
     @classmethod
     def load(cls, model: str | os.PathLike[str], config: Config) -> Self:

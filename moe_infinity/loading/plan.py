@@ -44,9 +44,13 @@ class Plan:
 
     @classmethod
     def of(
-        cls, skeleton: Skeleton, config: Config, ranks: Ranks, default_store: Path | None = None,
+        cls,
+        skeleton: Skeleton,
+        config: Config,
+        ranks: Ranks,
+        default_store: Path | None = None,
         gpu: Gpu | None = None,
-    ) -> Self:  # fmt: skip
+    ) -> Self:
         """`default_store` is used if the config does not mention `offload_path`, and if it pays."""
         inventory = take_inventory(skeleton, config.quantize, ranks)
         footprint = Footprint.of(skeleton.model, inventory, _dtype(skeleton, config))

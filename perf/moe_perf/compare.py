@@ -137,9 +137,14 @@ class Bench:
         context = max(context, -(-(longest + 2) // workload.streams))
         with tempfile.TemporaryDirectory(dir=cache_folder()) as scratch:
             setup = Setup(
-                str(weights), self.threads, limit, workload.streams, context, scratch,
+                str(weights),
+                self.threads,
+                limit,
+                workload.streams,
+                context,
+                scratch,
                 self.options(name),
-            )  # fmt: skip
+            )
             job = {
                 "system": contender.system,
                 "setup": dataclasses.asdict(setup),
@@ -157,9 +162,15 @@ class Bench:
             found = json.loads((Path(scratch) / "result.json").read_bytes())
         timings = found["timings"]
         return Result(
-            name, workload_name, limit, workload.rate(timings), workload.rates(timings),
-            found["peak_bytes"], sum(times[-1] for times in timings), stats=found["stats"],
-        )  # fmt: skip
+            name,
+            workload_name,
+            limit,
+            workload.rate(timings),
+            workload.rates(timings),
+            found["peak_bytes"],
+            sum(times[-1] for times in timings),
+            stats=found["stats"],
+        )
 
 
 def _run(job: Path, limit: int | None) -> str | None:
@@ -171,8 +182,11 @@ def _run(job: Path, limit: int | None) -> str | None:
         try:
             done = subprocess.run(
                 group.command(command) if group else command,
-                env=environment, capture_output=True, text=True, timeout=_MOST_SECONDS,
-            )  # fmt: skip
+                env=environment,
+                capture_output=True,
+                text=True,
+                timeout=_MOST_SECONDS,
+            )
         except subprocess.TimeoutExpired:
             return "timed out"
         if group and group.kills():

@@ -53,9 +53,17 @@ def build() -> Path:
                 archive.extractall(scratch, filter="data")
             source = Path(scratch) / f"llama_cpp_python-{RELEASE}"
             run_python(
-                "-m", "pip", "install", "--no-deps", "--target", work / "site", source,
-                "diskcache", "sentencepiece", CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF",
-            )  # fmt: skip
+                "-m",
+                "pip",
+                "install",
+                "--no-deps",
+                "--target",
+                work / "site",
+                source,
+                "diskcache",
+                "sentencepiece",
+                CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF",
+            )
             (source / "vendor" / "llama.cpp").rename(work / "tree")
             work.rename(home())
     return home() / "site"

@@ -28,9 +28,11 @@ def input_data(
         return {"content": list(content), "shape": [len(content)]}
 
     options = json.dumps({"max_tokens": new_tokens, "temperature": 0, "ignore_eos": True})
-    common = {"stream": [True]} if streaming else {
-        "tensor_of_seq_len": tensor([0] * new_tokens), "temperature": tensor([0.0])
-    }  # fmt: skip
+    common = (
+        {"stream": [True]}
+        if streaming
+        else {"tensor_of_seq_len": tensor([0] * new_tokens), "temperature": tensor([0.0])}
+    )
     return {
         "data": [
             {"input_ids": tensor(long_prompt(tokenizer, prompt_tokens, seed)), **common}
@@ -67,13 +69,24 @@ class LoadTest:
         with tempfile.TemporaryDirectory() as scratch:
             export = Path(scratch) / "profile.json"
             command: list[str | Path] = [
-                self.analyzer.path, "-i", "grpc", "-u", self.url, "--async",
-                "-m", self.model + STREAM_SUFFIX * self.streaming,
+                self.analyzer.path,
+                "-i",
+                "grpc",
+                "-u",
+                self.url,
+                "--async",
+                "-m",
+                self.model + STREAM_SUFFIX * self.streaming,
                 *["--streaming"] * self.streaming,
-                "--input-data", self.data, "-b", str(self.batch_size), f"--{kind}-range={level:g}",
+                "--input-data",
+                self.data,
+                "-b",
+                str(self.batch_size),
+                f"--{kind}-range={level:g}",
                 f"--request-count={max(requests, math.ceil(level))}",  # it refuses fewer
-                "--profile-export-file", export,
-            ]  # fmt: skip
+                "--profile-export-file",
+                export,
+            ]
             done = subprocess.run(
                 command, env=self.analyzer.environment, capture_output=True, text=True
             )
@@ -86,10 +99,12 @@ class LoadTest:
         seconds = (max(ends[-1] for _, ends in calls) - min(start for start, _ in calls)) / 1e9
         latencies = sorted((ends[-1] - start) / 1e9 for start, ends in calls)
         return Point(
-            "streaming" if self.streaming else "unary", kind, level,
+            "streaming" if self.streaming else "unary",
+            kind,
+            level,
             requests_per_second=len(calls) / seconds,
             tokens_per_second=len(calls) * self.batch_size * self.new_tokens / seconds,
             first_token_seconds=statistics.median((ends[0] - start) / 1e9 for start, ends in calls),
             median_seconds=statistics.median(latencies),
             p95_seconds=latencies[int(0.95 * len(latencies))],
-        )  # fmt: skip
+        )

@@ -52,9 +52,12 @@ class Recording:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("wb") as file:
             np.savez_compressed(
-                file, version=VERSION, experts=self.experts, routes=np.concatenate(parts),
+                file,
+                version=VERSION,
+                experts=self.experts,
+                routes=np.concatenate(parts),
                 lengths=[len(part) for part in parts],
-            )  # fmt: skip
+            )
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -86,9 +89,12 @@ class Recording:
 
 
 def hit_rate(
-    recording: Recording, policy: ActivationPolicy, capacity: int, streams: int = 1,
+    recording: Recording,
+    policy: ActivationPolicy,
+    capacity: int,
+    streams: int = 1,
     book: trace.TraceBook | None = None,
-) -> float:  # fmt: skip
+) -> float:
     """From an empty cache, with no prefetch. `book` has the traces of earlier requests."""
     cached, hits, wanted = set[int](), 0, 0
     for routes, prompts in recording.steps(streams):

@@ -168,9 +168,12 @@ def triton_server(
         ]
         libc = ctypes.CDLL(None)
         process = psutil.Popen(
-            command, env=triton.environment, stdin=subprocess.DEVNULL, start_new_session=True,
+            command,
+            env=triton.environment,
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,
             preexec_fn=lambda: libc.prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
-        )  # fmt: skip
+        )
         server = Server(process, endpoints)
         try:
             yield server

@@ -114,9 +114,12 @@ class UnaryModel:
     ) -> Iterator[Any]:
         """Returns with the first response, which the streaming model sends at once."""
         request = triton.InferenceRequest(
-            request_id=name, model_name=self._stream_model, inputs=backend.tensors(inputs),
-            requested_output_names=outputs, timeout=timeout,
-        )  # fmt: skip
+            request_id=name,
+            model_name=self._stream_model,
+            inputs=backend.tensors(inputs),
+            requested_output_names=outputs,
+            timeout=timeout,
+        )
         try:
             responses: Iterator[Any] = request.exec(decoupled=True)
         except triton.TritonModelException as error:

@@ -63,9 +63,11 @@ def gptq(shuffled, form):
         )
         scales = ((1 + torch.rand(zeros.shape)) / 60).half()
         tensors = {
-            "qweight": words(levels).T, "qzeros": words(zeros - int(form == "gptq")),
-            "scales": scales, "g_idx": groups.int(),
-        }  # fmt: skip
+            "qweight": words(levels).T,
+            "qzeros": words(zeros - int(form == "gptq")),
+            "scales": scales,
+            "g_idx": groups.int(),
+        }
         plain = scales.float()[groups].T * (levels - zeros[groups].T)
         return {name.removesuffix("weight") + key: value for key, value in tensors.items()}, plain
 

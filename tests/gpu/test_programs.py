@@ -75,8 +75,9 @@ def test_paged_attention(dtype, window, has_sinks):
 def test_the_programs_compile_for_a_gpu(tmp_path):
     """The interpreter accepts much that the compiler does not."""
     environment = os.environ | {
-        "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path),
+        "TRITON_INTERPRET": "0",
+        "TRITON_CACHE_DIR": str(tmp_path),
         "PYTHONPATH": os.pathsep.join(sys.path),
-    }  # fmt: skip
+    }
     done = run("python", Path(__file__).with_name("compile_programs.py"), env=environment)
     assert done.stdout.count("bytes of machine code") == len(Encoding) + 2

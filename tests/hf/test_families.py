@@ -104,10 +104,14 @@ def test_experts_may_be_saved_stacked(family, tmp_path):
 
 def test_longrope_rows_do_not_disturb_each_other(tmp_path):
     rope = {
-        "rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 16,
-        "short_factor": [1.0] * 11, "long_factor": [4.0] * 11,
-        "short_mscale": 1.0, "long_mscale": 1.3,
-    }  # fmt: skip
+        "rope_type": "longrope",
+        "rope_theta": 1e4,
+        "original_max_position_embeddings": 16,
+        "short_factor": [1.0] * 11,
+        "long_factor": [4.0] * 11,
+        "short_mscale": 1.0,
+        "long_mscale": 1.3,
+    }
     stock = load_stock(save_tiny(tmp_path, "phimoe", rope_parameters=rope))
     with engine_for(tmp_path) as engine:
         assert Job(engine, *PROMPTS[:2]).answers() == [greedy(stock, p) for p in PROMPTS[:2]]

@@ -138,10 +138,11 @@ def test_optional_outputs(server, stock):
         "num_output_tokens",
     ]
     (result,) = server.stream(
-        input_ids=np.array([PROMPTS[1]], dtype=np.int32), exclude_input_in_output=True,
+        input_ids=np.array([PROMPTS[1]], dtype=np.int32),
+        exclude_input_in_output=True,
         sampling_parameters=GREEDY | {"max_tokens": 3, "logprobs": 2},
         **{f"return_{name}": True for name in names},
-    )  # fmt: skip
+    )
     reason, logprobs, total, *counts = (result.as_numpy(name).item() for name in names)
     tokens = greedy(stock, PROMPTS[1], 3)
     expected = stock(torch.tensor([PROMPTS[1] + tokens])).logits[0, -4:-1].log_softmax(-1).topk(2)

@@ -43,9 +43,13 @@ class Transformers:
         mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
         clock, start = _Clock(), time.perf_counter()
         self._model.generate(
-            ids.to(self._place), attention_mask=mask.to(self._place), max_new_tokens=new_tokens,
-            min_new_tokens=new_tokens, do_sample=False, streamer=clock,
-        )  # fmt: skip
+            ids.to(self._place),
+            attention_mask=mask.to(self._place),
+            max_new_tokens=new_tokens,
+            min_new_tokens=new_tokens,
+            do_sample=False,
+            streamer=clock,
+        )
         return [at - start for at in clock.times[1:]]
 
     def close(self) -> dict[str, Any]:

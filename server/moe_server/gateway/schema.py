@@ -11,9 +11,14 @@ from moe_client.wire import Prompt, TokenLogprob
 
 # What these mean is not implemented, so only the value that asks for nothing is let through.
 _NEUTRAL: dict[str, Any] = {
-    "best_of": 1, "echo": False, "suffix": "", "store": False, "tools": [], "tool_choice": "none",
+    "best_of": 1,
+    "echo": False,
+    "suffix": "",
+    "store": False,
+    "tools": [],
+    "tool_choice": "none",
     "response_format": {"type": "text"},
-}  # fmt: skip
+}
 
 
 class StreamOptions(BaseModel):
