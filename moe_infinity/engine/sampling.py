@@ -12,6 +12,7 @@ from moe_infinity.engine.params import SamplingParams
 from moe_infinity.errors import MoEError
 
 _GREEDY_BELOW = 1e-5
+_BANDS, _BANDS_PER_NAT = 1024, 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +36,7 @@ class Sampler:
         if params.top_k > 0:
             self._filters.append(transformers.TopKLogitsWarper(params.top_k))
         if params.top_p < 1:
-            self._filters.append(transformers.TopPLogitsWarper(params.top_p))
+            self._filters.append(lambda _, scores: nucleus(scores, params.top_p))
         if params.min_p > 0:
             self._filters.append(transformers.MinPLogitsWarper(params.min_p))
 
@@ -68,6 +69,22 @@ class Sampler:
         if answered < params.min_tokens and self._end_tokens:
             scores = scores.index_fill(0, torch.tensor(self._end_tokens), -torch.inf)
         return scores
+
+
+def nucleus(scores: Tensor, top_p: float) -> Tensor:
+    """Keep the likeliest of [1, V] scores, whose largest is 0, until they hold `top_p` of the mass.
+
+    The mass is summed in narrow bands of score, so only the band at the edge has to be sorted.
+    """
+    row = scores[0]
+    mass, band = row.exp().double(), (row * -_BANDS_PER_NAT).clamp_(max=_BANDS).long()
+    through = band.bincount(mass).cumsum(0)
+    wanted = top_p * through[-1]
+    edge = torch.searchsorted(through, wanted)
+    at_edge = row[band == edge].sort(descending=True).values
+    before = through[edge - 1] if edge else 0
+    last = torch.searchsorted(before + at_edge.exp().double().cumsum(0), wanted)
+    return scores.masked_fill(scores < at_edge[min(int(last), len(at_edge) - 1)], -torch.inf)
 
 
 def log_probabilities(logits: Tensor, token: int, top: int) -> list[Logprob]:

@@ -4,9 +4,10 @@ from collections import Counter
 
 import pytest
 import torch
+from transformers import TopPLogitsWarper
 
 from moe_infinity.engine.params import SamplingParams
-from moe_infinity.engine.sampling import Sampler
+from moe_infinity.engine.sampling import Sampler, nucleus
 from moe_infinity.errors import MoEError
 
 
@@ -28,6 +29,16 @@ def test_sampling_distribution(options, expected):
     logits = torch.tensor([0.5, 0.3, 0.15, 0.05]).log()
     draws = Counter(sampler.sample(logits, [1, 0, 0], prompt_length=1) for _ in range(3000))
     assert [draws[token] / 3000 for token in range(4)] == pytest.approx(expected, abs=0.025)
+
+
+@pytest.mark.parametrize("top_p", [1e-9, 0.1, 0.5, 0.95, 0.999])
+@pytest.mark.parametrize("spread", [0.01, 1, 30])
+def test_top_p_keeps_the_tokens_that_a_whole_sort_keeps(top_p, spread):
+    torch.manual_seed(0)
+    scores = torch.randn(1, 5000).mul(spread).index_fill(1, torch.arange(9), -torch.inf)
+    scores -= scores.max()
+    expected = TopPLogitsWarper(top_p)(None, scores.double()).float()
+    assert torch.equal(nucleus(scores, top_p), expected)
 
 
 def test_logits_that_are_not_numbers_are_an_error():
