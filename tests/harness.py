@@ -86,7 +86,7 @@ class Job:
         assert self._done.wait(240), "the engine never answered"
         if self.request.error is not None:
             raise self.request.error
-        return self.request.sequences
+        return self.request.completions
 
     def answers(self):
         return [sequence.answer for sequence in self.wait()]

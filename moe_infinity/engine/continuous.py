@@ -5,8 +5,9 @@ from collections.abc import Callable
 from torch import Tensor
 
 from moe_infinity.cache import trace
-from moe_infinity.engine.request import Sequence
+from moe_infinity.engine.request import Token
 from moe_infinity.engine.scheduler import Scheduler, Work
+from moe_infinity.engine.sequence import Sequence
 from moe_infinity.hf.probe import FlatForm
 from moe_infinity.layers.attention import Segment
 from moe_infinity.loading.model import LoadedModel
@@ -39,10 +40,11 @@ class ContinuousRunner:
         self._emptied: set[int] = set()  # pages that the other ranks have yet to give back
         self.waiting, self.running = self._scheduler.waiting, self._scheduler.running
 
-    def step(self, report: Callable[[list[Sequence]], None]) -> None:
+    def step(self, report: Callable[[list[Token]], None]) -> None:
         work = self._scheduler.schedule()
+        self._tokens: list[Token] = []
         self._run(work)
-        report([item.sequence for item in work])
+        report(self._tokens)
 
     def _run(self, work: list[Work[Sequence]]) -> None:
         if len(work) > 1 and self._needs(work) > self._room():
@@ -55,7 +57,7 @@ class ContinuousRunner:
             if self._model.ranks.size > 1:
                 raise  # the ranks are no longer in step
             if len(work) == 1:
-                work[0].sequence.request.error = error
+                work[0].sequence.request.failure = error
                 return
         else:
             self._commit(work, logits)
@@ -105,7 +107,7 @@ class ContinuousRunner:
             if item.end == sequence.prompt_length:
                 pager.predict(sequence.trace, len(self.running))
             if item.end == len(sequence.tokens):
-                sequence.advance(next(rows))
+                self._tokens += sequence.advance(next(rows))
 
     def _needs(self, work: list[Work[Sequence]]) -> int:
         """Bytes for the step's activations."""

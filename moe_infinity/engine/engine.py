@@ -10,8 +10,10 @@ from typing import Any, Protocol
 
 from moe_infinity.engine.continuous import ContinuousRunner
 from moe_infinity.engine.limits import Limits
+from moe_infinity.engine.output import Failure, Output
 from moe_infinity.engine.padded import PaddedRunner
-from moe_infinity.engine.request import Request, Sequence, requests_of
+from moe_infinity.engine.request import Completion, Request, Token
+from moe_infinity.engine.sequence import Sequence
 from moe_infinity.errors import CancelledError, OverloadedError, RequestError, StoppedError
 from moe_infinity.hf.probe import NotFlatError, flat_form
 from moe_infinity.kernels import native
@@ -27,8 +29,8 @@ class Runner(Protocol):
     running: list[Sequence]
     context: int  # the most tokens that one sequence can have
 
-    def step(self, report: Callable[[list[Sequence]], None]) -> None:
-        """Make progress, and `report` the sequences that moved after each forward pass.
+    def step(self, report: Callable[[list[Token]], None]) -> None:
+        """Make progress, and `report` the new tokens after each forward pass.
 
         A failure is put on the requests that it belongs to, and is not raised.
         """
@@ -64,11 +66,11 @@ class Engine:
         )
         log.info("Serving with %s; up to %d tokens a sequence", self.batching, context)
         self._changed = threading.Condition()
-        self._arrivals: list[Request] = []
-        self._open: list[Request] = []
+        self._arrivals: dict[Request, list[Sequence]] = {}
+        self._open: dict[Request, list[Sequence]] = {}
         self._stopped: Exception | None = None
-        self._counts = dict.fromkeys(("steps", "prompt_tokens", "new_tokens"), 0)
-        self._reported_at = 0.0
+        self._counts = dict.fromkeys(("steps", "prompt_tokens"), 0)
+        self._output = Output()
         self._thread = threading.Thread(target=self._serve, name="moe-engine", daemon=True)
         native.release_threads()
         self._thread.start()
@@ -78,17 +80,20 @@ class Engine:
         self.limits.check_size(request.prompts)
         self.check_room()
         continues = not self.model.module.config.is_encoder_decoder
+        sequences = []
         for prompt in request.prompts:
             if prompt.params.stop and request.decode is None:
                 raise RequestError("`stop` needs a tokenizer, and this checkpoint has none")
             new = self.limits.new_tokens(prompt)
-            request.sequences += [
-                Sequence(request, prompt, choice, new, self.eos_tokens, continues)
-                for choice in range(prompt.params.n)
-            ]
+            for choice in range(prompt.params.n):
+                completion = Completion(prompt, request.decode, continues)
+                request.completions.append(completion)
+                sequences.append(
+                    Sequence(request, completion, prompt, choice, new, self.eos_tokens)
+                )
         with self._changed:
             self.check_room()
-            self._arrivals.append(request)
+            self._arrivals[request] = sequences
             self._counts["prompt_tokens"] += sum(len(prompt.tokens) for prompt in request.prompts)
             self._changed.notify()
 
@@ -102,7 +107,7 @@ class Engine:
 
     def _queued(self) -> int:
         """Sequences that will find no place in the next step."""
-        arriving = sum(len(request.sequences) for request in self._arrivals)
+        arriving = sum(map(len, list(self._arrivals.values())))
         places = (
             0 if self._runner.waiting else self.limits.max_batch_size - len(self._runner.running)
         )
@@ -112,7 +117,7 @@ class Engine:
         try:
             while self._wait_for_work():
                 with self.model.running():
-                    self._report([])
+                    self._turn_over([])
                     while self._open:
                         self._runner.step(self._report)
                     self._runner.rest()
@@ -123,9 +128,8 @@ class Engine:
             with self._changed:
                 self._stopped = StoppedError(f"the engine has crashed: {error}")
             self.model.ranks.close()
-            for request in (*self._open, *self._arrivals):
-                request.error = self._stopped
-                self._tell(request)
+            self._output.post(Failure(r, self._stopped) for r in (*self._open, *self._arrivals))
+            self._output.close()
             self._on_crash()
 
     def _wait_for_work(self) -> bool:
@@ -133,25 +137,26 @@ class Engine:
             self._changed.wait_for(lambda: self._arrivals or self._stopped)
             return bool(self._arrivals)
 
-    def _report(self, moved: list[Sequence]) -> None:
-        """Between forward passes: take new requests in, and tell each open one what has changed."""
+    def _report(self, tokens: list[Token]) -> None:
+        self._counts["steps"] += 1
+        self._turn_over(tokens)
+
+    def _turn_over(self, tokens: list[Token]) -> None:
+        """Between forward passes: take new requests in, let those go that are over, and pass on
+        what the step made."""
         with self._changed:
-            self._runner.waiting.extend(s for request in self._arrivals for s in request.sequences)
-            self._open += self._arrivals
-            self._arrivals = []
-        changed = set(requests_of(moved))
-        self._counts["steps"] += bool(moved)
-        self._counts["new_tokens"] += sum(s.last_token_at > self._reported_at for s in moved)
-        self._reported_at = time.monotonic()
-        for request in self._open:
-            if not request.done:
-                request.error = self._reason_to_drop(request)
+            self._runner.waiting.extend(s for each in self._arrivals.values() for s in each)
+            self._open |= self._arrivals
+            self._arrivals = {}
+        for request, sequences in self._open.items():
+            if not all(sequence.over for sequence in sequences):
+                request.failure = request.failure or self._reason_to_drop(request)
         for sequence in [s for s in (*self._runner.running, *self._runner.waiting) if s.over]:
             self._runner.remove(sequence)
-        for request in [r for r in self._open if r.done or r in changed]:
-            if request.done:
-                self._open.remove(request)
-            self._tell(request)
+        over = [r for r, sequences in self._open.items() if all(s.over for s in sequences)]
+        for request in over:
+            del self._open[request]
+        self._output.post([*tokens, *(Failure(r, r.failure) for r in over if r.failure)])
 
     def _reason_to_drop(self, request: Request) -> Exception | None:
         if request.deadline is not None and time.monotonic() > request.deadline:
@@ -160,17 +165,11 @@ class Engine:
             return CancelledError("the request was cancelled")
         return self._stopped
 
-    def _tell(self, request: Request) -> None:
-        try:
-            request.on_progress(request)
-        except Exception:
-            log.exception("Could not answer a request")
-            request.is_cancelled = lambda: True
-
     def stats(self) -> dict[str, Any]:
         """The model's, and the queue's."""
+        counts = self._counts | {"new_tokens": self._output.tokens}
         load = {"waiting": self._queued(), "running": len(self._runner.running)}
-        return self.model.stats() | self._runner.stats() | load | self._counts
+        return self.model.stats() | self._runner.stats() | load | counts
 
     def stop(self) -> None:
         """Take no more requests, and fail the open ones after the running step."""
@@ -181,6 +180,7 @@ class Engine:
     def close(self) -> None:
         self.stop()
         self._thread.join()
+        self._output.close()
         self.model.close()
 
 

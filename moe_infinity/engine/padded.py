@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from moe_infinity.engine.request import Sequence
+from moe_infinity.engine.request import Token
+from moe_infinity.engine.sequence import Sequence
 from moe_infinity.hf.generate import TransformersCall
 from moe_infinity.hf.probe import pad, padding_is_harmless
 from moe_infinity.loading.model import LoadedModel
@@ -37,7 +38,7 @@ class PaddedRunner:
             needs += footprint.step_bytes(rows * length, 0, length, rows)
         return needs <= self._model.budget.available and length <= (footprint.context or length)
 
-    def step(self, report: Callable[[list[Sequence]], None]) -> None:
+    def step(self, report: Callable[[list[Token]], None]) -> None:
         batch = [self.waiting.popleft()]
         while self.waiting and len(batch) < self.most_rows:
             grown = [*batch, self.waiting[0]]
@@ -48,7 +49,7 @@ class PaddedRunner:
         self.running += batch
         self._run(batch, report)
 
-    def _run(self, batch: list[Sequence], report: Callable[[list[Sequence]], None]) -> None:
+    def _run(self, batch: list[Sequence], report: Callable[[list[Token]], None]) -> None:
         try:
             self._lead(batch, report)
             return
@@ -56,22 +57,20 @@ class PaddedRunner:
             if self._model.ranks.size > 1:
                 raise  # the ranks are no longer in step
             if len(batch) == 1 and not batch[0].over:
-                batch[0].request.error = error
-                report(batch)
+                batch[0].request.failure = error
+                report([])
         for sequence in batch:  # find out whose step it is that fails
             if not sequence.over:
                 self._run([sequence], report)
 
-    def _lead(self, batch: list[Sequence], report: Callable[[list[Sequence]], None]) -> None:
+    def _lead(self, batch: list[Sequence], report: Callable[[list[Token]], None]) -> None:
         steps = itertools.count()
 
         def choose(logits: Tensor) -> list[int]:
             """Tokens that a sequence has from an earlier try are given again."""
             step = next(steps)
             moving = {row: s for row, s in enumerate(batch) if not s.over and s.answered == step}
-            for row, sequence in moving.items():
-                sequence.advance(logits[row])
-            report(list(moving.values()))
+            report([token for row, s in moving.items() for token in s.advance(logits[row])])
             if all(s.over for s in batch):
                 return []
             return [s.tokens[min(s.prompt_length + step, len(s.tokens) - 1)] for s in batch]

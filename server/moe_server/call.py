@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from moe_converter.repository import OPTIONAL_OUTPUTS
 from moe_infinity.engine.limits import Limits
 from moe_infinity.engine.params import SamplingParams
-from moe_infinity.engine.request import Prompt, Request, Sequence
+from moe_infinity.engine.request import Completion, Prompt, Request
 from moe_infinity.engine.sampling import Logprob
 from moe_infinity.errors import RequestError
 from moe_server import backend
@@ -41,7 +41,7 @@ class Call:
         ]
         if len({prompt.params.n for prompt in self.prompts}) > 1:
             raise RequestError("all rows of a request must have the same n")
-        self._sent: dict[Sequence, tuple[int, int]] = {}  # tokens and characters
+        self._sent: dict[Completion, tuple[int, int]] = {}  # tokens and characters
 
     @property
     def wants_logits(self) -> bool:
@@ -67,12 +67,12 @@ class Call:
         return [encode(text, limits.max_input_len, special=not is_chat) for text in texts], texts
 
     def has_news(self, request: Request) -> bool:
-        return any(s.answered > self._sent.get(s, (0, 0))[0] for s in request.sequences)
+        return any(s.answered > self._sent.get(s, (0, 0))[0] for s in request.completions)
 
     def outputs(self, request: Request) -> dict[str, NDArray[Any]]:
         """What is still unsent. Most outputs are [rows, n]; ids and logits, [rows * n, any]."""
         choices = self.prompts[0].params.n
-        news = [self._news(s, index // choices) for index, s in enumerate(request.sequences)]
+        news = [self._news(s, index // choices) for index, s in enumerate(request.completions)]
         ids = np.full((len(news), max(len(each["ids"]) for each in news)), PADDING, dtype=np.int32)
         for row, each in zip(ids, news, strict=True):
             row[: len(each["ids"])] = each["ids"]
@@ -83,23 +83,23 @@ class Call:
             dtype = types[OPTIONAL_OUTPUTS.get(name, "STRING")]
             outputs[name] = np.array(column, dtype=dtype).reshape(-1, choices)
         if self.wants_logits and request.done:
-            outputs["logits"] = np.stack([np.asarray(s.last_logits) for s in request.sequences])
+            outputs["logits"] = np.stack([np.asarray(s.last_logits) for s in request.completions])
         return outputs
 
-    def _news(self, sequence: Sequence, row: int) -> dict[str, Any]:
-        tokens, characters = self._sent.get(sequence, (0, 0))
-        self._sent[sequence] = sequence.answered, len(sequence.text)
+    def _news(self, completion: Completion, row: int) -> dict[str, Any]:
+        tokens, characters = self._sent.get(completion, (0, 0))
+        self._sent[completion] = completion.answered, len(completion.text)
         news = {
-            "ids": sequence.tokens[0 if self._echoes else sequence.prompt_length + tokens :],
+            "ids": completion.tokens[0 if self._echoes else completion.prompt_length + tokens :],
             "text_output": (self._prompt_text(row) if self._echoes else "")
-            + sequence.text[characters:],
-            "finish_reason": str(sequence.finish_reason),  # "None" until the end, as vLLM's is
-            "num_input_tokens": sequence.prompt_length,
-            "num_output_tokens": sequence.answered - tokens,
-            "cumulative_logprob": sequence.cumulative_logprob,
+            + completion.text[characters:],
+            "finish_reason": str(completion.finish_reason),  # "None" until the end, as vLLM's is
+            "num_input_tokens": completion.prompt_length,
+            "num_output_tokens": completion.answered - tokens,
+            "cumulative_logprob": completion.cumulative_logprob,
         }
         if "logprobs" in self._wanted:
-            news["logprobs"] = json.dumps([self._describe(s) for s in sequence.logprobs[tokens:]])
+            news["logprobs"] = json.dumps([self._describe(s) for s in completion.logprobs[tokens:]])
         return news
 
     def _prompt_text(self, row: int) -> str:

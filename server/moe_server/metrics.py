@@ -78,7 +78,7 @@ class Metrics:
             return
         with self._lock:
             self._events.append(("answered", 1))
-            for s in request.sequences:
+            for s in request.completions:
                 self._events.append(("first", s.first_token_at - request.arrived_at))
                 self._events.append(("whole", s.last_token_at - request.arrived_at))
                 if s.answered > 1:

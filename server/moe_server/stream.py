@@ -31,7 +31,7 @@ _WATCH_SECONDS = 0.25
 
 
 class StreamModel:
-    """`execute` only queues requests. The engine's thread answers them, each through its sender."""
+    """`execute` only queues requests. The output thread answers them, each through its sender."""
 
     def initialize(self, args: dict[str, str]) -> None:
         log_to_stderr()

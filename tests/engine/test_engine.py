@@ -56,16 +56,33 @@ def test_a_seed_gives_the_same_draws_whatever_is_in_the_batch(either):
 
 def test_cancelling_frees_a_request_within_a_step(either):
     engine, stock = either
-    left = threading.Event()
+    left, before = threading.Event(), engine.stats()["steps"]
     job = Job(engine, PROMPTS[0], max_tokens=9000, request={"is_cancelled": left.is_set})
     neighbour = Job(engine, PROMPTS[1], max_tokens=30)
     wait_for(lambda: job.reports)
     left.set()
-    steps = job.reports
+    steps = engine.stats()["steps"]
     with pytest.raises(CancelledError):
         job.wait()
-    assert job.reports <= steps + 2
+    assert job.request.completions[0].answered <= steps - before + 2
     assert neighbour.answers() == [greedy(stock, PROMPTS[1], 30)]
+
+
+def test_a_slow_tokenizer_holds_up_no_step(engine):
+    threads, go_on = set(), threading.Event()
+
+    def decode(ids):
+        threads.add(threading.current_thread().name)
+        go_on.wait(60)
+        return "a" * len(ids)
+
+    before = engine.stats()["steps"]
+    job = Job(engine, PROMPTS[1], max_tokens=30, stop="aaa", request={"decode": decode})
+    wait_for(lambda: engine.stats()["steps"] == before + 30)
+    go_on.set()
+    (completion,) = job.wait()
+    assert (completion.answered, completion.text, completion.finish_reason) == (3, "", "stop")
+    assert threads == {"moe-output"}
 
 
 def test_repetition_penalty_and_bias_equal_transformers(engine, stock):

@@ -23,7 +23,7 @@ def run_greedy(
     done, times, start = threading.Event(), list[float](), time.perf_counter()
 
     def on_progress(request: Request) -> None:
-        if min(sequence.answered for sequence in request.sequences) > len(times):
+        if min(completion.answered for completion in request.completions) > len(times):
             times.append(time.perf_counter() - start)
         if request.done:
             done.set()

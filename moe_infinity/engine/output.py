@@ -1,0 +1,63 @@
+"""The thread that turns tokens into text and calls requests back, so that no step waits for it."""
+
+import logging
+import queue
+import threading
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from moe_infinity.engine.request import Request, Token
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    request: Request
+    error: Exception
+
+
+class Output:
+    """Only this thread changes a request's completions and its `error`."""
+
+    def __init__(self) -> None:
+        self.tokens = 0  # delivered; those computed past a stop string do not count
+        self._queue = queue.SimpleQueue[list[Token | Failure] | None]()
+        self._thread = threading.Thread(target=self._serve, name="moe-output", daemon=True)
+        self._thread.start()
+
+    def post(self, news: Iterable[Token | Failure]) -> None:
+        """One step's."""
+        if batch := list(news):
+            self._queue.put(batch)
+
+    def _serve(self) -> None:
+        while (batch := self._queue.get()) is not None:
+            open_before = dict.fromkeys(news.request for news in batch if not news.request.done)
+            for news in batch:
+                if not news.request.done:
+                    self._apply(news)
+            for request in open_before:
+                self._tell(request)
+
+    def _apply(self, news: Token | Failure) -> None:
+        if isinstance(news, Failure):
+            news.request.error = news.error
+        elif news.completion.finish_reason is None:
+            self.tokens += 1
+            try:
+                news.completion.add(news)
+            except Exception as error:
+                news.request.error = news.request.failure = error
+
+    def _tell(self, request: Request) -> None:
+        try:
+            request.on_progress(request)
+        except Exception:
+            log.exception("Could not answer a request")
+            request.is_cancelled = lambda: True
+
+    def close(self) -> None:
+        """Deliver what has been posted, and end."""
+        self._queue.put(None)
+        self._thread.join()

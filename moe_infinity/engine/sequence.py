@@ -1,0 +1,72 @@
+"""One answer being computed. Only the engine's thread uses it."""
+
+import time
+from array import array
+from collections.abc import Collection
+
+from torch import Tensor
+
+from moe_infinity.cache.trace import Trace
+from moe_infinity.engine.request import Completion, Prompt, Request, Token
+from moe_infinity.engine.sampling import Sampler, log_probabilities
+
+
+class Sequence:
+    """It runs ahead of its completion, so it may compute a few tokens past a stop string."""
+
+    def __init__(
+        self,
+        request: Request,
+        completion: Completion,
+        prompt: Prompt,
+        choice: int,
+        max_tokens: int,
+        eos_tokens: Collection[int],
+    ) -> None:
+        self.request, self.max_tokens = request, max_tokens
+        self.tokens = array("i", prompt.tokens)
+        self.prompt_length = len(prompt.tokens)
+        self.trace: Trace | None = None
+        self.pages: list[int] = []  # of KV memory
+        self.computed = 0  # tokens whose keys and values are in those pages
+        self._completion, self._params = completion, prompt.params
+        self._end_tokens = self._params.stop_token_ids.union(
+            () if self._params.ignore_eos else eos_tokens
+        )
+        self._sampler = Sampler(self._params, choice, self._end_tokens)
+        self._finished = False
+
+    @property
+    def answered(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def over(self) -> bool:
+        stopped = self._completion.finish_reason is not None
+        return self._finished or stopped or self.request.failure is not None
+
+    def advance(self, logits: Tensor) -> list[Token]:
+        """Add the next token, chosen from [V] logits. A failure ends this request and no other."""
+        try:
+            return [self._advance(logits)]
+        except Exception as error:
+            self.request.failure = error
+            return []
+
+    def _advance(self, logits: Tensor) -> Token:
+        params = self._params
+        token = self._sampler.sample(logits, self.tokens, self.prompt_length)
+        self.tokens.append(token)
+        at_limit = "length" if self.answered == self.max_tokens else None
+        reason = "stop" if token in self._end_tokens else at_limit
+        self._finished = reason is not None
+        top, may_be_last = params.logprobs, self._finished or params.stop
+        return Token(
+            self.request,
+            self._completion,
+            token,
+            at=time.monotonic(),
+            finish_reason=reason,
+            logprobs=None if top is None else log_probabilities(logits, token, top),
+            logits=logits.clone() if self.request.keep_logits and may_be_last else None,
+        )
