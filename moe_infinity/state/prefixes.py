@@ -1,0 +1,141 @@
+"""States that are kept in case a later prompt starts with their tokens. Plain numbers."""
+
+from array import array
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import xxhash
+
+from moe_infinity.state.paging import PAGE_SIZE
+from moe_infinity.state.table import PageTable, SequenceState
+
+_MOST_ENTRIES = 1024
+_FIRST_INTERVAL = 256  # tokens; each later one is twice as far in
+_LEAST_BRANCH = 64  # tokens that were shared but could not be reused, for a snapshot to pay
+_INTERVAL_WEIGHT = 0.25  # the middle of a prompt is less often where the next one branches off
+_LEAST_CHANCE, _CHANCE_MEMORY, _PROMPTS_REMEMBERED = 0.02, 0.1, 128
+
+
+@dataclass(eq=False)
+class _Entry:
+    tokens: "array[int]"  # may go on past the state's
+    state: SequenceState
+    expires: float  # on the clock of `charge`
+
+
+@dataclass(frozen=True)
+class Match:
+    state: SequenceState  # the caller's own fork
+    common: int  # tokens that some entry has in common with the prompt; the state may have fewer
+
+
+class PrefixCache:
+    """Prefixes compete with experts for memory, as rent against worth.
+
+    An entry's worth is the tokens that it would save computing, times the chance of its use, for
+    each of its bytes. Rent is what a byte would have saved if experts had had it. An entry goes
+    once the rent since its last use has passed its worth: never, while no expert has to be read.
+    """
+
+    def __init__(self, table: PageTable) -> None:
+        self._table = table
+        self._entries: list[_Entry] = []
+        self._clock = 0.0
+        self._chance = 0.5  # that a prompt goes on from an earlier one, lately
+        self._prompts: deque[tuple[int, int]] = deque(maxlen=_PROMPTS_REMEMBERED)  # length, digest
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def find(self, tokens: "array[int]") -> Match:
+        """The longest kept start of `tokens`, short of the last token, which gives the logits."""
+        best, usable, longest = None, 0, 0
+        start = tokens[:PAGE_SIZE]
+        for entry in self._entries:
+            if entry.tokens[:PAGE_SIZE] == start:
+                length = entry.state.length
+                common = _common(entry.tokens, tokens, min(length, len(tokens) - 1))
+                cut = length if common == length else common - common % PAGE_SIZE
+                longest = max(longest, common)
+                if cut > usable and self._table.can_truncate(entry.state, cut):
+                    best, usable = entry, cut
+        return Match(self._table.fork(best.state, usable) if best else self._table.new(), longest)
+
+    def note_start(self, tokens: "array[int]", state: SequenceState) -> None:
+        """A new prompt starts from `state`: what it reused has proved its use."""
+        self.add(tokens, self._table.fork(state, state.length, cached=True), chance=1)
+        # Digests outlive entries, or a cache that has dropped everything would never learn better.
+        goes_on = any(_digest(tokens, length) == digest for length, digest in self._prompts)
+        self._chance += _CHANCE_MEMORY * (goes_on - self._chance)
+        if length := _near_end(len(tokens)):
+            self._prompts.append((length, _digest(tokens, length)))
+
+    def wanted(self, length: int, match: Match) -> dict[int, float]:
+        """Where in a prompt snapshots are worth taking, each with the chance of its use."""
+        chance = max(self._chance, _LEAST_CHANCE)
+        intervals = (_FIRST_INTERVAL << doublings for doublings in range(length.bit_length()))
+        wanted = {
+            at: chance * _INTERVAL_WEIGHT for at in intervals if at + _FIRST_INTERVAL < length
+        }
+        wanted[_near_end(length)] = chance
+        if match.common > match.state.length + _LEAST_BRANCH:  # such as a system prompt's end
+            wanted[match.common - match.common % PAGE_SIZE] = 1
+        return wanted
+
+    def add(self, tokens: "array[int]", state: SequenceState, chance: float | None = None) -> None:
+        """Take over a cached fork. `tokens` may grow later, but not change."""
+        length = state.length
+        if length < PAGE_SIZE:
+            self._table.release(state)
+            return
+        pools = zip(self._table.pools, state.spans, strict=True)
+        size = sum(pool.page_bytes * len(span.pages) for pool, span in pools)
+        expires = self._clock + (chance or max(self._chance, _LEAST_CHANCE)) * length / max(1, size)
+        for entry in self._entries:
+            if entry.state.length == length and entry.tokens[:length] == tokens[:length]:
+                entry.expires = max(entry.expires, expires)
+                self._table.release(state)
+                return
+        self._entries.append(_Entry(tokens, state, expires))
+        if len(self._entries) > _MOST_ENTRIES:
+            self.shrink()
+
+    def charge(self, rent: float, spared: Iterable["array[int]"] = ()) -> None:
+        """`rent` is in tokens of prefill for each byte. The snapshots of `spared` sequences do not
+        pay: their next turn cannot come before they end."""
+        self._clock += rent
+        running = set(map(id, spared))
+        for entry in self._entries:
+            entry.expires += rent * (id(entry.tokens) in running)
+        for entry in [entry for entry in self._entries if entry.expires < self._clock]:
+            self._drop(entry)
+
+    def shrink(self) -> None:
+        """Give up what has the least worth left. The last entry goes a quarter at a time."""
+        entry = min(self._entries, key=lambda entry: entry.expires)
+        self._clock = max(self._clock, entry.expires)
+        shorter = entry.state.length * 3 // 4 // PAGE_SIZE * PAGE_SIZE
+        if len(self) == 1 and self._table.can_truncate(entry.state, shorter):
+            self.add(entry.tokens, self._table.fork(entry.state, shorter, cached=True))
+        self._drop(entry)
+
+    def _drop(self, entry: _Entry) -> None:
+        self._entries.remove(entry)
+        self._table.release(entry.state)
+
+
+def _near_end(length: int) -> int:
+    """A chat's next turn repeats its prompt, but often not the last few tokens: those that open the
+    answer's reasoning, which the template then drops."""
+    return max(0, length // PAGE_SIZE - 1) * PAGE_SIZE
+
+
+def _common(first: "array[int]", second: "array[int]", most: int) -> int:
+    differ = np.flatnonzero(np.asarray(first[:most]) != np.asarray(second[:most]))
+    return int(differ[0]) if len(differ) else most
+
+
+def _digest(tokens: "array[int]", length: int) -> int:
+    return xxhash.xxh3_64_intdigest(tokens[:length].tobytes())
