@@ -8,9 +8,9 @@ from torch import Tensor
 
 from moe_infinity.config import Config, ConfigSource
 from moe_infinity.errors import RequestError
-from moe_infinity.hf.generate import TransformersCall, moved
+from moe_infinity.hf.generate import moved
 from moe_infinity.layers.sparse_layer import SparseMoELayer
-from moe_infinity.loading.model import LoadedModel
+from moe_infinity.loading.load import load
 
 __all__ = ["LLM", "MoE", "SparseMoELayer"]
 
@@ -26,7 +26,7 @@ class MoE:
     def __init__(
         self, model_name_or_path: str | os.PathLike[str], config: ConfigSource = None
     ) -> None:
-        self._model = LoadedModel.load(model_name_or_path, Config.parse(config))
+        self._model = load(model_name_or_path, Config.parse(config))
 
     def generate(self, input_ids: Tensor | None = None, **kwargs: Any) -> Any:
         """transformers' `generate`, with all of its arguments."""
@@ -34,8 +34,7 @@ class MoE:
         with self._model.running():
             if input_ids is not None:
                 self._check(input_ids, kwargs.get("max_new_tokens"))
-            self._model.ranks.share_random_state(self._model.device)
-            output = self._call(input_ids).generate(input_ids, **kwargs)
+            output = self._model.generator.generate(input_ids, **kwargs)
         return output if input_ids is None else moved(output, input_ids.device)
 
     def __call__(self, input_ids: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
@@ -43,15 +42,12 @@ class MoE:
         with self._model.running():
             if input_ids is not None:
                 self._check(input_ids, None)
-            output = self._call(input_ids).forward(input_ids, *args, **kwargs)
+            output = self._model.generator.forward(input_ids, *args, **kwargs)
         if getattr(output, "logits", None) is not None:
-            output.logits = output.logits.to(self._model.footprint.kv_dtype)
+            output.logits = output.logits.to(self._model.plan.shapes.dtype)
         return output if input_ids is None else moved(output, input_ids.device)
 
     forward = __call__
-
-    def _call(self, input_ids: Tensor | None) -> TransformersCall:
-        return TransformersCall(self._model, requests=1 if input_ids is None else len(input_ids))
 
     def _check(self, input_ids: Tensor, new_tokens: int | None) -> None:
         config = self._model.config
@@ -70,7 +66,7 @@ class MoE:
 
     def stats(self) -> dict[str, Any]:
         """Counts since loading, and the memory budget. docs/configuration.md lists the keys."""
-        return self._model.stats()
+        return self._model.statistics.read()
 
     def close(self) -> None:
         """Save the traces and free the memory, threads and files. Safe to call twice."""

@@ -15,7 +15,7 @@ from moe_infinity.config import Config
 from moe_infinity.engine.engine import Engine
 from moe_infinity.engine.params import SamplingParams
 from moe_infinity.engine.request import Prompt, Request
-from moe_infinity.loading.model import LoadedModel
+from moe_infinity.loading.load import load
 from tiny import VOCABULARY
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -62,7 +62,7 @@ def assert_idle(model):
 
 @contextlib.contextmanager
 def engine_for(checkpoint, slots=None, **config):
-    model = LoadedModel.load(checkpoint, Config.parse(config))
+    model = load(checkpoint, Config.parse(config))
     with contextlib.closing(Engine(shrink_cache(model, slots) if slots else model)) as engine:
         yield engine
 

@@ -24,8 +24,7 @@ from harness import (
     shrink_cache,
 )
 from moe_infinity import MoE, MoEError
-from moe_infinity.hf.probe import pad
-from moe_infinity.hf.recognition import FusedLayer
+from moe_infinity.hf.padding import pad
 from moe_infinity.kernels import native
 from tiny import VOCABULARY, load_stock
 
@@ -95,10 +94,6 @@ def test_forward_gives_loss_and_hidden_states(model, stock):
     ours, expected = (each(IDS, labels=IDS, output_hidden_states=True) for each in (model, stock))
     assert_close(ours.loss, expected.loss)
     assert_close(torch.stack(ours.hidden_states), torch.stack(expected.hidden_states))
-
-
-def test_decode_layers_are_fused(model):
-    assert all(isinstance(layer.forward, FusedLayer) for layer in model._model.module.model.layers)
 
 
 @pytest.mark.parametrize("dtype", [None, "float16", "float32"])

@@ -25,7 +25,11 @@ SMALL = {
     "vocab_size": VOCABULARY,
     **_each(44, "hidden_size d_model n_embd word_embed_proj_dim"),
     **_each(53, "intermediate_size d_ff ffn_dim encoder_ffn_dim decoder_ffn_dim ffn_hidden_size"),
-    **_each(53, "intermediate_size_mlp dense_intermediate_size"),
+    **_each(53, "intermediate_size_mlp dense_intermediate_size first_dense_intermediate_size"),
+    "shared_experts_intermediate_size": 37,
+    **_each(2, "swa_num_attention_heads swa_num_key_value_heads"),
+    **_each(22, "swa_head_dim hc_lowrank indexer_head_dim"),
+    "indexer_budget": 24,
     **_each(37, "moe_intermediate_size expert_ffn_hidden_size shared_expert_intermediate_size"),
     **_each(37, "shared_intermediate_size moe_shared_expert_intermediate_size"),
     **_each(LAYERS, "num_hidden_layers num_layers n_layer n_layers num_decoder_layers"),
@@ -43,8 +47,9 @@ SMALL = {
     **_each(10, "qk_nope_head_dim v_head_dim"),
     **_each(12, "linear_key_head_dim linear_value_head_dim linear_head_dim"),
     **_each(2, "linear_num_key_heads linear_num_value_heads linear_num_heads"),
-    **_each(2, "index_n_heads"),
+    "index_n_heads": 24,  # with few, many scores are zero, and ties fall as they may
     "index_head_dim": 12,
+    "index_topk": 24,  # fewer than the longest prompts have
     **_each(512, "max_position_embeddings n_positions max_seq_len"),
     **_each(0, "pad_token_id decoder_start_token_id"),
     "bos_token_id": 1,
@@ -73,6 +78,8 @@ SPECIAL = {
         "vocab_size_per_layer_input": VOCABULARY,
         "hidden_size_per_layer_input": 6,
         "global_head_dim": 24,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
     },
     "inkling2_text": {"unpadded_vocab_size": VOCABULARY},
     "inkling2_loop_text": {"unpadded_vocab_size": VOCABULARY},
@@ -83,13 +90,23 @@ SPECIAL = {
         "layer_types": ["sliding_attention", "indexed_attention"] * 2,
     },
     "qwen4_exp_text": {
-        "indexer_n_heads": 2,
+        "ple_layer_ids": [2],
+        "ple_embed_dim": 32,
+        "ngram_vocab_size_base": 100,
+        "split_ngram_parts": 2,
+        "indexer_n_heads": 24,
         "indexer_kv_heads": 1,
         "indexer_head_dim": 22,
         "indexer_budget": 8,
         "indexer_compress_ratio": 2,
     },
     "dots3_note": _each({"adapter_out_dim": 44}, "vision_config audio_config"),
+    "dots3_note_text": {
+        **_each(2, "swa_num_attention_heads swa_num_key_value_heads"),
+        **_each(14, "swa_kv_lora_rank swa_q_lora_rank"),
+        **_each(10, "swa_qk_nope_head_dim swa_v_head_dim"),
+        "swa_head_dim": 16,
+    },
     "zaya": {"num_experts_per_tok": 1},
     "t5": {"decoder_start_token_id": 0},
     "gptj": {"rotary_dim": 10},
@@ -116,18 +133,27 @@ SPECIAL = {
 }
 
 
-def tiny_config(family, **overrides):
-    kind = transformers.CONFIG_MAPPING[family]
+_WIDER = {44: 128, 53: 192, 37: 64, 22: 64, 14: 64}  # whole blocks, which a store packs
+
+
+def _widened(value):
+    if isinstance(value, dict):
+        return {key: _widened(each) for key, each in value.items()}
+    return _WIDER.get(value, value) if isinstance(value, int) else value
+
+
+def tiny_config(family, wide=False, **overrides):
+    kind, sized = transformers.CONFIG_MAPPING[family], _widened if wide else dict
     if "text_config" in kind.sub_configs:
-        text = tiny_config(kind().text_config.model_type, **overrides)
-        return kind(text_config=text.to_dict(), **SPECIAL.get(family, {}))
+        text = tiny_config(kind().text_config.model_type, wide, **overrides)
+        return kind(text_config=text.to_dict(), **sized(SPECIAL.get(family, {})))
     usual = kind().to_dict()
     small = {key: value for key, value in SMALL.items() if key in usual}
     if usual.get("sliding_window"):
         small["sliding_window"] = WINDOW
     if "kv_lora_rank" in usual:
         small |= {key: value for key, value in _MLA.items() if key in usual}
-    return kind(**small | SPECIAL.get(family, {}) | overrides)
+    return kind(**sized(small | SPECIAL.get(family, {})) | overrides)
 
 
 def auto_class(config):
@@ -157,13 +183,11 @@ def save_tiny(folder, family, dtype=torch.float32, save=None, seed=0, **override
     return folder
 
 
-def load_stock(folder, **options):
+def load_stock(folder, dtype=torch.float32, **options):
     """transformers' plainest code, in float32: the oracle."""
     config = transformers.AutoConfig.from_pretrained(folder)
     options = {"attn_implementation": "eager", "experts_implementation": "eager"} | options
-    return auto_class(config).from_pretrained(
-        folder, dtype=torch.float32, use_kernels=False, **options
-    )
+    return auto_class(config).from_pretrained(folder, dtype=dtype, use_kernels=False, **options)
 
 
 def save_byte_tokenizer(folder):

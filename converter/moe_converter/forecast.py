@@ -55,7 +55,7 @@ def decode_rates(plan: Plan, disk: float, memory: float) -> tuple[float, float]:
     """At worst, routing is uniform and nothing overlaps. At best, it is as skewed as in trained
     models and reads hide behind the arithmetic."""
     active = sum(
-        plan.footprint.top_k if isinstance(layer, ExpertLayer) else len(layer.units)
+        plan.shapes.top_k if isinstance(layer, ExpertLayer) else len(layer.units)
         for layer in plan.paged
     )
     cached = plan.slots(plan.fixed) / max(1, plan.pieces)

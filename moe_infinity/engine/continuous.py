@@ -1,153 +1,133 @@
 """Continuous batching: sequences join and leave a flat, unpadded batch at every step."""
 
+import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from torch import Tensor
 
 from moe_infinity.cache import trace
+from moe_infinity.cache.history import History
+from moe_infinity.cache.routes import Routes
+from moe_infinity.distributed.ranks import Ranks
+from moe_infinity.engine.rent import Rent
 from moe_infinity.engine.request import Token
+from moe_infinity.engine.room import Room
 from moe_infinity.engine.scheduler import Scheduler, Work
 from moe_infinity.engine.sequence import Sequence
-from moe_infinity.hf.probe import FlatForm
-from moe_infinity.layers.attention import Segment
-from moe_infinity.loading.model import LoadedModel
-from moe_infinity.memory.footprint import LEAST_STEP_TOKENS
-from moe_infinity.state.memory import KVMemory, page_bytes
-from moe_infinity.state.pages import PAGE_SIZE, PageTable
-
-_KEPT_SHARE = 0.25  # of the shared memory, for prefixes that no running sequence holds
+from moe_infinity.hf.runner import FlatRunner, Step
+from moe_infinity.memory.budget import WorkingMemory
+from moe_infinity.state.batch import Segment
+from moe_infinity.state.memory import StateMemory
+from moe_infinity.state.table import Changes
 
 
-class ContinuousRunner:
-    def __init__(self, model: LoadedModel, form: FlatForm) -> None:
-        self._model, self._form = model, form
-        footprint, room = model.footprint, model.budget.available
-        size = page_bytes(form.shapes, footprint.kv_dtype)
-        longest = footprint.context or 1 << 20
-        # However many pages are held, there must be room for the smallest step over all of them.
-        least = footprint.step_bytes(LEAST_STEP_TOKENS, 1, 0)
-        scratch = footprint.step_bytes(LEAST_STEP_TOKENS, 1, PAGE_SIZE) - least
-        capacity = max(1, (room - least) // (size + scratch))
-        if model.gpu:  # there, pages that are not held are of no use to a larger step
-            capacity = min(capacity, max(capacity * 3 // 4, -(-model.plan.context // PAGE_SIZE)))
-        capacity = min(capacity, model.config.max_batch_size * -(-longest // PAGE_SIZE))
-        self.context = min(longest, capacity * PAGE_SIZE)
-        self._memory = KVMemory(form.shapes, footprint.kv_dtype, capacity, model.gpu)
-        self._pages = PageTable(
-            capacity, capacity if model.gpu else int(_KEPT_SHARE * room) // size
-        )
-        self._scheduler = Scheduler[Sequence](self._pages, model.config.max_batch_size, self._chunk)
-        self._emptied: set[int] = set()  # pages that the other ranks have yet to give back
-        self.waiting, self.running = self._scheduler.waiting, self._scheduler.running
+@dataclass(frozen=True)
+class Order:
+    """What rank 0 tells the others, before it does the same."""
+
+    reserved: int
+    changes: Changes
+    step: Step | None
+
+
+class ContinuousBatching:
+    def __init__(
+        self,
+        scheduler: Scheduler[Sequence],
+        runner: FlatRunner,
+        room: Room,
+        memory: StateMemory,
+        budget: WorkingMemory,
+        rent: Rent,
+        history: History,
+        ranks: Ranks,
+    ) -> None:
+        self._scheduler, self._runner, self._room, self._memory = scheduler, runner, room, memory
+        self._budget, self._rent, self._history, self._ranks = budget, rent, history, ranks
+        self.waiting, self.running = scheduler.waiting, scheduler.running
 
     def step(self, report: Callable[[list[Token]], None]) -> None:
         work = self._scheduler.schedule()
-        self._tokens: list[Token] = []
-        self._run(work)
-        report(self._tokens)
-
-    def _run(self, work: list[Work[Sequence]]) -> None:
-        if len(work) > 1 and self._needs(work) > self._room():
-            for half in (work[: len(work) // 2], work[len(work) // 2 :]):
-                self._run(half)
-            return
         try:
-            logits = self._forward(work)
+            logits, routes = self._run(work)
         except Exception as error:
-            if self._model.ranks.size > 1:
+            if self._ranks.size > 1:
                 raise  # the ranks are no longer in step
+            self._scheduler.abort(work)
             if len(work) == 1:
                 work[0].sequence.request.failure = error
-                return
+            report([])
         else:
-            self._commit(work, logits)
-            return
-        for item in work:  # find out whose step it is that fails
-            self._run([item])
+            report(self._commit(work, logits, routes))
 
-    def _forward(self, work: list[Work[Sequence]]) -> Tensor:
-        self._borrow(self._needs(work))
-        segments = [
-            Segment(
-                item.sequence.tokens[item.begin : item.end].tolist(),
-                item.begin,
-                item.sequence.pages,
-            )
-            for item in work
-        ]
-        sampled = [at for at, item in enumerate(work) if item.end == len(item.sequence.tokens)]
-        order = segments, sampled, self._model.budget.reserved, self._emptied
-        self._model.ranks.from_first(order)
-        self._emptied = set()
-        return self._compute(segments, sampled)
+    def _run(self, work: list[Work[Sequence]]) -> tuple[Tensor, Routes]:
+        step, start = self._step_for(work), time.perf_counter()
+        self._prepare(self._scheduler.activations(work), step)
+        logits, routes = self._runner.run(step, self._memory)
+        if (tokens := sum(item.end - item.begin for item in work)) > len(work):
+            self._rent.note_prefill(tokens, time.perf_counter() - start)
+        return logits.cpu(), routes
 
-    def follow(self, order: tuple[list[Segment], list[int], int, set[int]]) -> None:
-        segments, sampled, loan, emptied = order
-        for page in emptied:
-            self._memory.release(page)
-        self._model.budget.reserve(loan)
-        self._compute(segments, sampled)
-        self._model.pager.take_routes(1)
-
-    def _compute(self, segments: list[Segment], sampled: list[int]) -> Tensor:
-        with self._model.step(sum(len(s.tokens) for s in segments), len(segments)):
-            return self._form.run(self._model.module, segments, self._memory, sampled)
-
-    def _commit(self, work: list[Work[Sequence]], logits: Tensor) -> None:
-        pager, rows = self._model.pager, iter(logits)
-        routes = pager.take_routes(sum(item.end - item.begin for item in work))
+    def _step_for(self, work: list[Work[Sequence]]) -> Step:
+        segments, wanted, at = [], [], 0
+        in_place = [at for at, pool in enumerate(self._room.layout.pools) if pool.paging.in_place]
         for item in work:
-            sequence, count = item.sequence, item.end - item.begin
-            self._scheduler.commit(item)
-            if sequence.trace is None:
-                sequence.trace = pager.traces.blank()
-            phase = trace.ANSWER if item.begin >= sequence.prompt_length else trace.PROMPT
-            trace.count(sequence.trace, phase, routes[:count])
-            routes = routes[count:]
-            if item.end == sequence.prompt_length:
-                pager.predict(sequence.trace, len(self.running))
-            if item.end == len(sequence.tokens):
-                self._tokens += sequence.advance(next(rows))
+            tokens = item.sequence.tokens[item.begin : item.end].tolist()
+            slots = {s.length: s.spans[pool].pages[0] for s in item.snapshots for pool in in_place}
+            segments.append(Segment(tokens, item.begin, item.state.spans, slots))
+            at += len(tokens)
+            wanted += [at - 1] * item.gives_logits
+        return Step(segments, wanted)
 
-    def _needs(self, work: list[Work[Sequence]]) -> int:
-        """Bytes for the step's activations."""
-        ends = [item.end for item in work]
-        tokens = sum(item.end - item.begin for item in work)
-        return self._model.footprint.step_bytes(
-            tokens, len(work), sum(ends) if self._form.latent else max(ends)
+    def _prepare(self, activations: int, step: Step | None) -> None:
+        table = self._scheduler.table
+        reserved = self._room.bytes_for(table.in_memory) + activations
+        self._budget.reserve(reserved)
+        self._memory.apply(
+            self._ranks.from_first(Order(reserved, table.take_changes(), step)).changes
         )
 
-    def _room(self) -> int:
-        """Bytes that activations could have."""
-        pages = self._pages.capacity if self._model.gpu else self._pages.held
-        return self._model.budget.available - pages * self._memory.page_bytes
+    def follow(self, order: Order) -> None:
+        self._budget.reserve(order.reserved)
+        self._memory.apply(order.changes)
+        if order.step is not None:
+            self._runner.run(order.step, self._memory)
 
-    def _chunk(self) -> int:
-        longest = max(len(sequence.tokens) for sequence in self.running)
-        return self._model.footprint.chunk_within(self._room() * 3 // 4, longest)
-
-    def _borrow(self, activations: int) -> None:
-        if not self._model.gpu:
-            self._pages.keep_at_most(max(0, self._room() - activations) // self._memory.page_bytes)
-        for page in self._pages.take_emptied():
-            self._memory.release(page)
-            self._emptied.add(page)
-        self._model.budget.reserve(self._pages.in_memory * self._memory.page_bytes + activations)
+    def _commit(self, work: list[Work[Sequence]], logits: Tensor, routes: Routes) -> list[Token]:
+        places, rows = routes.places(sum(item.end - item.begin for item in work)), iter(logits)
+        tokens = []
+        for item in work:
+            sequence, count = item.sequence, item.end - item.begin
+            if sequence.trace is None:
+                sequence.trace = self._history.traces.blank()
+            phase = trace.ANSWER if item.begin >= sequence.prompt_length else trace.PROMPT
+            trace.count(sequence.trace, phase, places[:count])
+            places = places[count:]
+            if item.end == sequence.prompt_length:
+                self._history.predict(sequence.trace, len(self.running))
+            if answering := self._scheduler.commit(item):
+                row = next(rows)
+                tokens += [token for each in answering for token in each.advance(row)]
+        if rent := self._rent.due(self._scheduler.cached_bytes):
+            self._scheduler.prefixes.charge(rent, spared=[s.tokens for s in self.running])
+        return tokens
 
     def remove(self, sequence: Sequence) -> None:
         self._scheduler.remove(sequence)
         if sequence.trace is not None:
-            self._model.pager.traces.add(sequence.trace)
+            self._history.traces.add(sequence.trace)
 
     def rest(self) -> None:
-        self._borrow(0)
-        self._model.budget.remeasure(in_use=self._model.budget.reserved)
+        self._scheduler.make_room([0] * len(self._room.capacities), 0)
+        self._prepare(0, None)
+        self._budget.remeasure(in_use=self._budget.reserved)
 
     def stats(self) -> dict[str, int]:
-        size = self._memory.page_bytes
+        room = self._room
         return {
-            "kv_bytes": self._pages.held * size,
-            "kv_capacity_bytes": self._pages.capacity * size,
-            "prefix_cache_bytes": (self._pages.in_memory - self._pages.held) * size,
+            "kv_bytes": room.layout.bytes_of(self._scheduler.table.held),
+            "kv_capacity_bytes": min(room.available(), room.layout.bytes_of(room.capacities)),
+            "prefix_cache_bytes": self._scheduler.cached_bytes,
             "prefix_cache_tokens": self._scheduler.reused_tokens,
         }

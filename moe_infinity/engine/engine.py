@@ -4,46 +4,19 @@ import contextlib
 import logging
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
-from moe_infinity.engine.continuous import ContinuousRunner
+from moe_infinity.engine.batching import choose_batching
 from moe_infinity.engine.limits import Limits
 from moe_infinity.engine.output import Failure, Output
-from moe_infinity.engine.padded import PaddedRunner
 from moe_infinity.engine.request import Completion, Request, Token
 from moe_infinity.engine.sequence import Sequence
 from moe_infinity.errors import CancelledError, OverloadedError, RequestError, StoppedError
-from moe_infinity.hf.probe import NotFlatError, flat_form
 from moe_infinity.kernels import native
 from moe_infinity.loading.model import LoadedModel
 
 log = logging.getLogger(__name__)
-
-
-class Runner(Protocol):
-    """A way to batch sequences. Only the engine's thread calls it."""
-
-    waiting: deque[Sequence]
-    running: list[Sequence]
-    context: int  # the most tokens that one sequence can have
-
-    def step(self, report: Callable[[list[Token]], None]) -> None:
-        """Make progress, and `report` the new tokens after each forward pass.
-
-        A failure is put on the requests that it belongs to, and is not raised.
-        """
-
-    def follow(self, order: Any) -> None:
-        """On a rank after the first: do what rank 0's `step` has announced."""
-
-    def remove(self, sequence: Sequence) -> None: ...
-
-    def rest(self) -> None:
-        """There is nothing to do: give back what memory can be spared."""
-
-    def stats(self) -> dict[str, int]: ...
 
 
 class Engine:
@@ -51,12 +24,14 @@ class Engine:
 
     def __init__(self, model: LoadedModel, on_crash: Callable[[], None] = lambda: None) -> None:
         self.model, self._on_crash = model, on_crash
-        config, eos = model.config, model.module.generation_config.eos_token_id
-        vocabulary = model.footprint.vocabulary
+        config, shapes = model.config, model.plan.shapes
+        eos, vocabulary = model.generator.module.generation_config.eos_token_id, shapes.vocabulary
         listed = [] if eos is None else [eos] if isinstance(eos, int) else eos
         self.eos_tokens: list[int] = [token for token in listed if 0 <= token < vocabulary]
-        self._runner, self.batching = _choose_runner(model)
-        context = self._runner.context
+        self._continues_prompt = not shapes.encoder_decoder
+        self._ranks, self._traces = model.generator.ranks, model.generator.history.traces
+        choice = choose_batching(model)
+        self._batching, self.batching, context = choice.batching, choice.description, choice.context
         self.limits = Limits(
             vocabulary,
             context,
@@ -79,14 +54,13 @@ class Engine:
         """From any thread. Raises, and never calls back, if the request is refused."""
         self.limits.check_size(request.prompts)
         self.check_room()
-        continues = not self.model.module.config.is_encoder_decoder
         sequences = []
         for prompt in request.prompts:
             if prompt.params.stop and request.decode is None:
                 raise RequestError("`stop` needs a tokenizer, and this checkpoint has none")
             new = self.limits.new_tokens(prompt)
             for choice in range(prompt.params.n):
-                completion = Completion(prompt, request.decode, continues)
+                completion = Completion(prompt, request.decode, self._continues_prompt)
                 request.completions.append(completion)
                 sequences.append(
                     Sequence(request, completion, prompt, choice, new, self.eos_tokens)
@@ -109,9 +83,11 @@ class Engine:
         """Sequences that will find no place in the next step."""
         arriving = sum(map(len, list(self._arrivals.values())))
         places = (
-            0 if self._runner.waiting else self.limits.max_batch_size - len(self._runner.running)
+            0
+            if self._batching.waiting
+            else self.limits.max_batch_size - len(self._batching.running)
         )
-        return len(self._runner.waiting) + max(0, arriving - places)
+        return len(self._batching.waiting) + max(0, arriving - places)
 
     def _serve(self) -> None:
         try:
@@ -119,15 +95,15 @@ class Engine:
                 with self.model.running():
                     self._turn_over([])
                     while self._open:
-                        self._runner.step(self._report)
-                    self._runner.rest()
-                self.model.pager.traces.save_if_due()
-            self.model.ranks.from_first(None)
+                        self._batching.step(self._report)
+                    self._batching.rest()
+                self._traces.save_if_due()
+            self._ranks.from_first(None)
         except BaseException as error:
             log.exception("The engine has crashed")
             with self._changed:
                 self._stopped = StoppedError(f"the engine has crashed: {error}")
-            self.model.ranks.close()
+            self._ranks.close()
             self._output.post(Failure(r, self._stopped) for r in (*self._open, *self._arrivals))
             self._output.close()
             self._on_crash()
@@ -145,14 +121,14 @@ class Engine:
         """Between forward passes: take new requests in, let those go that are over, and pass on
         what the step made."""
         with self._changed:
-            self._runner.waiting.extend(s for each in self._arrivals.values() for s in each)
+            self._batching.waiting.extend(s for each in self._arrivals.values() for s in each)
             self._open |= self._arrivals
             self._arrivals = {}
         for request, sequences in self._open.items():
             if not all(sequence.over for sequence in sequences):
                 request.failure = request.failure or self._reason_to_drop(request)
-        for sequence in [s for s in (*self._runner.running, *self._runner.waiting) if s.over]:
-            self._runner.remove(sequence)
+        for sequence in [s for s in (*self._batching.running, *self._batching.waiting) if s.over]:
+            self._batching.remove(sequence)
         over = [r for r, sequences in self._open.items() if all(s.over for s in sequences)]
         for request in over:
             del self._open[request]
@@ -168,8 +144,8 @@ class Engine:
     def stats(self) -> dict[str, Any]:
         """The model's, and the queue's."""
         counts = self._counts | {"new_tokens": self._output.tokens}
-        load = {"waiting": self._queued(), "running": len(self._runner.running)}
-        return self.model.stats() | self._runner.stats() | load | counts
+        load = {"waiting": self._queued(), "running": len(self._batching.running)}
+        return self.model.statistics.read() | self._batching.stats() | load | counts
 
     def stop(self) -> None:
         """Take no more requests, and fail the open ones after the running step."""
@@ -187,16 +163,7 @@ class Engine:
 def follow(model: LoadedModel) -> None:
     """What the ranks after the first run in place of an `Engine`, until rank 0 closes its own."""
     with contextlib.closing(model):
-        runner, _ = _choose_runner(model)
+        batching = choose_batching(model).batching
         with model.running():
-            while (order := model.ranks.from_first(None)) is not None:
-                runner.follow(order)
-
-
-def _choose_runner(model: LoadedModel) -> tuple[Runner, str]:
-    with model.running():
-        try:
-            return ContinuousRunner(model, flat_form(model)), "continuous batching"
-        except NotFlatError as reason:
-            padded = PaddedRunner(model)
-            return padded, f"padded batches of up to {padded.most_rows}, because {reason}"
+            while (order := model.generator.ranks.from_first(None)) is not None:
+                batching.follow(order)

@@ -11,36 +11,34 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 
 from moe_infinity.engine.request import Token
 from moe_infinity.engine.sequence import Sequence
-from moe_infinity.hf.generate import TransformersCall
-from moe_infinity.hf.probe import pad, padding_is_harmless
-from moe_infinity.loading.model import LoadedModel
+from moe_infinity.hf.generate import Generator
+from moe_infinity.hf.padding import pad
 
 
-class PaddedRunner:
+class PaddedBatching:
     """`generate` only runs the model: each token is chosen by its sequence, as in a flat batch."""
 
-    def __init__(self, model: LoadedModel) -> None:
-        self._model = model
+    def __init__(self, generator: Generator, most_rows: int, longest: int) -> None:
+        self._generator, self._most_rows, self._longest = generator, most_rows, longest
+        self._budget, self._ranks = generator.budget, generator.ranks
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         # The checkpoint's own penalties and forced tokens would be applied on top of a request's.
-        stock = model.module.generation_config
-        kept = "bos_token_id", "decoder_start_token_id", "pad_token_id"
-        model.module.generation_config = GenerationConfig(**{k: getattr(stock, k) for k in kept})
-        self.most_rows = model.config.max_batch_size if padding_is_harmless(model) else 1
-        lengths = range(1, (model.footprint.context or 1 << 20) + 1)
+        stock = generator.module.generation_config
+        kept = {
+            k: getattr(stock, k) for k in ("bos_token_id", "decoder_start_token_id", "pad_token_id")
+        }
+        generator.module.generation_config = GenerationConfig(**kept)
+        lengths = range(1, longest + 1)
         self.context = bisect.bisect(lengths, False, key=lambda length: not self._fits(1, length))
 
     def _fits(self, rows: int, length: int) -> bool:
-        footprint = self._model.footprint
-        needs = rows * (footprint.least_bytes(length) + length * footprint.kv_bytes)
-        if self._model.module.config.is_encoder_decoder:  # an encoder takes its prompt whole
-            needs += footprint.step_bytes(rows * length, 0, length, rows)
-        return needs <= self._model.budget.available and length <= (footprint.context or length)
+        needs = self._generator.least_bytes(rows, length)
+        return needs <= self._budget.available and length <= self._longest
 
     def step(self, report: Callable[[list[Token]], None]) -> None:
         batch = [self.waiting.popleft()]
-        while self.waiting and len(batch) < self.most_rows:
+        while self.waiting and len(batch) < self._most_rows:
             grown = [*batch, self.waiting[0]]
             length = max(s.prompt_length for s in grown) + max(s.max_tokens for s in grown)
             if not self._fits(len(grown), length):
@@ -54,7 +52,7 @@ class PaddedRunner:
             self._lead(batch, report)
             return
         except Exception as error:
-            if self._model.ranks.size > 1:
+            if self._ranks.size > 1:
                 raise  # the ranks are no longer in step
             if len(batch) == 1 and not batch[0].over:
                 batch[0].request.failure = error
@@ -77,7 +75,7 @@ class PaddedRunner:
 
         prompts = [s.tokens[: s.prompt_length].tolist() for s in batch]
         order = prompts, max(sequence.max_tokens for sequence in batch)
-        self._generate(*self._model.ranks.from_first(order), choose)
+        self._generate(*self._ranks.from_first(order), choose)
 
     def follow(self, order: tuple[list[list[int]], int]) -> None:
         self._generate(*order, lambda _: [])
@@ -89,15 +87,15 @@ class PaddedRunner:
         chosen: list[int] = []
 
         def force(ids: Tensor, logits: Tensor) -> Tensor:
-            chosen[:] = self._model.ranks.from_first(choose(logits.cpu()))
+            chosen[:] = self._ranks.from_first(choose(logits.cpu()))
             column = ids.new_tensor(chosen or [0] * len(prompts))[:, None]
             return torch.full_like(logits, -torch.inf).scatter_(1, column, 0)
 
         def stop(ids: Tensor, *_: object, **__: object) -> Tensor:
             return ids.new_full((len(ids),), not chosen, dtype=torch.bool)
 
-        inputs = pad(prompts, self._model.module)
-        TransformersCall(self._model, len(prompts)).generate(
+        inputs = pad(prompts, self._generator.module)
+        self._generator.generate(
             inputs.pop("input_ids"),
             **inputs,
             max_new_tokens=most,
@@ -112,5 +110,5 @@ class PaddedRunner:
         """Each batch has returned its memory already."""
 
     def stats(self) -> dict[str, int]:
-        budget = self._model.budget
+        budget = self._budget
         return {"kv_bytes": budget.reserved, "kv_capacity_bytes": budget.available}

@@ -2,17 +2,21 @@
 
 from array import array
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
-from moe_infinity.state.pages import PAGE_SIZE, PageTable
+from moe_infinity.engine.room import Room
+from moe_infinity.memory.footprint import LEAST_STEP_TOKENS, Extent
+from moe_infinity.state.prefixes import PrefixCache
+from moe_infinity.state.table import PageTable, SequenceState
+
+_MOST_CACHED_SHARE = 0.5  # of the room, for prefixes that no running sequence holds
 
 
 class Schedulable(Protocol):
     tokens: "array[int]"
-    pages: list[int]
-    computed: int
+    prompt_length: int
 
 
 S = TypeVar("S", bound=Schedulable)
@@ -20,88 +24,210 @@ S = TypeVar("S", bound=Schedulable)
 
 @dataclass(frozen=True, slots=True)
 class Work(Generic[S]):
-    """Compute tokens[begin:end] of a sequence."""
+    """Compute tokens[begin:end] of a sequence, and fill the snapshots on the way."""
 
     sequence: S
+    state: SequenceState
     begin: int
     end: int
+    snapshots: list[SequenceState] = field(default_factory=list)
+
+    @property
+    def gives_logits(self) -> bool:
+        return self.end == len(self.sequence.tokens)
+
+
+@dataclass
+class _Progress:
+    state: SequenceState
+    wanted: dict[int, float]  # snapshots, as `PrefixCache.wanted` has them
+    alone_until: int = 0  # it was in a step that failed, which went as far as this
+
+
+def _total(pages: Iterable[Sequence[int]]) -> list[int]:
+    return [sum(counts) for counts in zip(*pages, strict=True)]
 
 
 class Scheduler(Generic[S]):
     """Every running stream gets its token at each step, and prompts share a chunk beside them.
 
-    Sequences start in order of arrival, once their prompt's pages are there. If answers then
-    outgrow the memory, the youngest sequence gives up its pages and is computed again later.
+    Sequences start in order of arrival, once there is room for their prompt. If answers then
+    outgrow the memory, the youngest sequence gives up its state and is computed again later. A
+    prompt that equals one being computed waits for it, and then forks its state.
     """
 
-    def __init__(self, pages: PageTable, max_batch_size: int, chunk: Callable[[], int]) -> None:
-        """`chunk` says how many prompt tokens a step has memory for."""
-        self.pages, self._max_batch_size, self._chunk = pages, max_batch_size, chunk
+    def __init__(self, room: Room, max_batch_size: int) -> None:
+        self._room, self._max_batch_size = room, max_batch_size
+        self.table = PageTable(room.layout.pools)
+        self.prefixes = PrefixCache(self.table)
         self.waiting: deque[S] = deque()
         self.running: list[S] = []  # oldest first
         self.reused_tokens = 0
+        self._progress: dict[S, _Progress] = {}  # of the running ones that have a state
+        self._leaders: dict[S, S] = {}  # and whom the others wait for
+        self._blocked: S | None = None  # had no room, and nothing has been freed since
+
+    @property
+    def cached_bytes(self) -> int:
+        bytes_of = self._room.layout.bytes_of
+        return bytes_of(self.table.in_memory) - bytes_of(self.table.held)
+
+    def activations(self, work: Sequence[Work[S]]) -> int:
+        extents = [Extent(item.end - item.begin, item.end) for item in work]
+        return self._room.footprint.step_bytes(extents, sum(item.gives_logits for item in work))
 
     def schedule(self) -> list[Work[S]]:
-        """The step's work: first the sequences that add one token, then the others."""
-        if not self._grow_running():
-            self._admit()
-        left = {id(s): len(s.tokens) - s.computed for s in self.running}
-        work = [Work(s, s.computed, s.computed + 1) for s in self.running if left[id(s)] == 1]
-        prompts = [s for s in self.running if left[id(s)] > 1]
-        if prompts:
-            room = max(1, self._chunk() // (2 if work else 1))  # streams should not stutter long
-            # The oldest prompt is sure of half the chunk; after that the shortest go first.
-            first = min(left[id(prompts[0])], -(-room // 2))
-            room -= first
-            for s in sorted(prompts, key=lambda s: left[id(s)]):
-                sure = first if s is prompts[0] else 0
-                more = min(left[id(s)] - sure, room)
-                room -= more
-                if sure + more:
-                    work.append(Work(s, s.computed, s.computed + sure + more))
-        return sorted(work, key=lambda item: item.end - item.begin > 1)
+        """The step's work, with its pages: first the sequences that add one token."""
+        self._admit()
+        while (work := self._largest_step()) is None and len(self.running) > 1:
+            self._preempt(self.running[-1])
+        work = work or self._share(LEAST_STEP_TOKENS)  # its reservation will say what it lacks
+        pages, activations = self._lacking(work), self.activations(work)
+        slot = [int(pool.paging.in_place) for pool in self.table.pools]
+        due = []
+        for item in work:
+            for at in self._progress[item.sequence].wanted if item.end > item.begin + 1 else ():
+                more = _total([pages, slot])
+                if item.begin < at <= item.end and self._fits(more, activations):
+                    due.append((item, at))
+                    pages = more
+        self.make_room(pages, activations)
+        for item in work:
+            self.table.extend(item.state, item.end)
+        for item, at in due:
+            item.snapshots.append(self.table.fork(item.state, at, cached=True))
+        return work
 
-    def commit(self, work: Work[S]) -> None:
-        sequence = work.sequence
-        sequence.computed = work.end
-        self.pages.publish(sequence.pages, sequence.tokens, work.begin, work.end)
+    def commit(self, work: Work[S]) -> list[S]:
+        """The work is done. Returns the sequences that its logits are for."""
+        leader = work.sequence
+        self.table.advance(work.state, work.end)
+        for snapshot in work.snapshots:
+            chance = self._progress[leader].wanted[snapshot.length]
+            self.prefixes.add(leader.tokens, snapshot, chance)
+        if not work.gives_logits:
+            return []
+        followers = self._take_followers(leader)
+        for follower in followers:
+            self._progress[follower] = _Progress(self.table.fork(work.state, work.end), {})
+            self.reused_tokens += work.end
+        return [leader, *followers]
+
+    def abort(self, work: Sequence[Work[S]]) -> None:
+        """The step failed midway, so its states are not to be trusted. Each of its sequences starts
+        again, and goes alone as far as it had come: that shows whose step it is that fails."""
+        for item in work:
+            for state in (item.state, *item.snapshots):
+                self.table.release(state)
+        for item in work:
+            state = self.prefixes.find(item.sequence.tokens).state
+            self._progress[item.sequence] = _Progress(state, {}, alone_until=item.end)
 
     def remove(self, sequence: S) -> None:
-        if sequence in self.running:
-            self.running.remove(sequence)
-        else:
+        if sequence not in self.running:
             self.waiting.remove(sequence)
-        self._release(sequence)
+            return
+        for follower in reversed(self._take_followers(sequence)):
+            self.running.remove(follower)
+            self.waiting.appendleft(follower)
+        self.running.remove(sequence)
+        self._leaders.pop(sequence, None)
+        self._blocked = None
+        if progress := self._progress.pop(sequence, None):
+            state = progress.state
+            self.prefixes.add(sequence.tokens, self.table.fork(state, state.length, cached=True))
+            self.table.release(state)
 
-    def _release(self, sequence: S) -> None:
-        self.pages.release(sequence.pages)
-        sequence.pages, sequence.computed = [], 0
+    def make_room(self, pages: Sequence[int], activations: int) -> None:
+        """Drop cached prefixes until so much more would fit."""
+        room = self._room
+        most = room.available() * (1 if room.preallocated else _MOST_CACHED_SHARE)
+        while self.prefixes and (
+            self.cached_bytes > most
+            or not room.fits(_total([self.table.in_memory, pages]), activations)
+        ):
+            self.prefixes.shrink()
 
-    def _grow_running(self) -> bool:
-        """Returns whether any sequence had to step back."""
-        before = len(self.running)
-        for sequence in list(self.running):
-            while sequence.pages and not self._cover(sequence):
-                youngest = self.running.pop()
-                self._release(youngest)
-                self.waiting.appendleft(youngest)
-        return len(self.running) < before
+    def _fits(self, pages: Sequence[int], activations: int) -> bool:
+        """Beside what running sequences hold."""
+        return self._room.fits(_total([self.table.held, pages]), activations)
+
+    def _lacking(self, work: Sequence[Work[S]]) -> list[int]:
+        return _total(self.table.lacking(item.state, item.end) for item in work)
+
+    def _preempt(self, sequence: S) -> None:
+        self.remove(sequence)
+        self.waiting.appendleft(sequence)
+
+    def _take_followers(self, leader: S) -> list[S]:
+        followers = [s for s, its_leader in self._leaders.items() if its_leader is leader]
+        for follower in followers:
+            del self._leaders[follower]
+        return followers
 
     def _admit(self) -> None:
         while self.waiting and len(self.running) < self._max_batch_size:
-            sequence = self.waiting[0]
-            sequence.pages = self.pages.share_prefix(sequence.tokens)
-            sequence.computed = len(sequence.pages) * PAGE_SIZE
-            if not self._cover(sequence, spare=len(self.running)):
-                self._release(sequence)
+            if self.waiting[0] is self._blocked or not self._start(self.waiting[0]):
+                self._blocked = self.waiting[0]
                 return
-            self.reused_tokens += sequence.computed
             self.running.append(self.waiting.popleft())
 
-    def _cover(self, sequence: S, spare: int = 0) -> bool:
-        """Give the sequence a page for each of its tokens, if `spare` pages would be left."""
-        needed = -(-len(sequence.tokens) // PAGE_SIZE) - len(sequence.pages)
-        if needed + spare > self.pages.available:
+    def _start(self, sequence: S) -> bool:
+        tokens = sequence.tokens
+        if leader := next((s for s in self._progress if s.tokens == tokens), None):
+            if has_room := self._has_room_for(sequence):
+                self._leaders[sequence] = leader
+            return has_room
+        match = self.prefixes.find(tokens)
+        wanted = self.prefixes.wanted(sequence.prompt_length, match)
+        self._progress[sequence] = _Progress(match.state, wanted)
+        if self.running and not self._has_room_for(sequence):
+            self.table.release(self._progress.pop(sequence).state)
             return False
-        sequence.pages += [self.pages.allocate() for _ in range(needed)]
+        self.reused_tokens += match.state.length
+        if len(tokens) == sequence.prompt_length:
+            self.prefixes.note_start(tokens, match.state)
         return True
+
+    def _has_room_for(self, newcomer: S) -> bool:
+        """For all that it and the running ones have to compute, and a page each beyond that."""
+        sequences = [*self.running, newcomer]
+        pages = [[1] * len(self.table.pools) for _ in sequences]
+        for sequence, counts in zip(sequences, pages, strict=True):
+            if progress := self._progress.get(sequence):
+                most = self._room.layout.most_pages(len(sequence.tokens), LEAST_STEP_TOKENS)
+                for at, (pool, span) in enumerate(
+                    zip(self.table.pools, progress.state.spans, strict=True)
+                ):
+                    counts[at] = max(0, most[at] - len(span.pages)) + (not pool.paging.in_place)
+        extents = [Extent(1, len(s.tokens)) for s in sequences]
+        extents.append(Extent(LEAST_STEP_TOKENS, max(extent.end for extent in extents)))
+        return self._fits(_total(pages), self._room.footprint.step_bytes(extents, len(sequences)))
+
+    def _largest_step(self) -> list[Work[S]] | None:
+        """None if not even the smallest fits. A larger one leaves a quarter of its room unused."""
+        reads = any(len(s.tokens) > p.state.length + 1 for s, p in self._progress.items())
+        for chunk in self._room.footprint.chunks() if reads else [LEAST_STEP_TOKENS]:
+            work = self._share(chunk)
+            thirds = 4 if chunk > LEAST_STEP_TOKENS else 3
+            if self._fits(self._lacking(work), self.activations(work) * thirds // 3):
+                return work
+        return None
+
+    def _share(self, chunk: int) -> list[Work[S]]:
+        """A token for each stream, and `chunk` tokens among the prompts."""
+        progress = {s: self._progress[s] for s in self.running if s in self._progress}
+        suspects = [s for s, p in progress.items() if p.state.length < p.alone_until]
+        left = {s: len(s.tokens) - progress[s].state.length for s in suspects[:1] or progress}
+        counts = {s: 1 for s in left if left[s] == 1}
+        if prompts := [s for s in left if left[s] > 1]:
+            room = max(1, chunk // (2 if counts else 1))  # streams should not stutter for long
+            # The oldest prompt is sure of half the chunk; after that the shortest go first.
+            counts[prompts[0]] = min(left[prompts[0]], -(-room // 2))
+            room -= counts[prompts[0]]
+            for s in sorted(prompts, key=left.__getitem__):
+                if more := min(left[s] - counts.get(s, 0), room):
+                    counts[s], room = counts.get(s, 0) + more, room - more
+        states = ((s, progress[s].state, count) for s, count in counts.items())
+        work = [Work(s, state, state.length, state.length + count) for s, state, count in states]
+        return sorted(work, key=lambda item: item.end - item.begin > 1)

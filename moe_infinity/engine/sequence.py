@@ -27,8 +27,6 @@ class Sequence:
         self.tokens = array("i", prompt.tokens)
         self.prompt_length = len(prompt.tokens)
         self.trace: Trace | None = None
-        self.pages: list[int] = []  # of KV memory
-        self.computed = 0  # tokens whose keys and values are in those pages
         self._completion, self._params = completion, prompt.params
         self._end_tokens = self._params.stop_token_ids.union(
             () if self._params.ignore_eos else eos_tokens

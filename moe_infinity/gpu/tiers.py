@@ -4,17 +4,19 @@ import contextlib
 import dataclasses
 import statistics
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from moe_infinity.cache.directory import Directory
 from moe_infinity.cache.pager import Pager
 from moe_infinity.cache.policy import ActivationPolicy
 from moe_infinity.cache.slots import Batches, CacheStats, ExpertCache
 from moe_infinity.gpu.device import Fence, Gpu
 from moe_infinity.gpu.split import Speeds, keep_on_host
+from moe_infinity.kernels.native import best_kernels
 from moe_infinity.kernels.reference import Kernels
 
 _TIMED_EXPERTS, _TIMED_ROWS = 8, 17
@@ -30,30 +32,34 @@ class _DeviceSlots:
 
 
 class TieredPager(Pager):
-    """`cache` is the device's, and `host` the one below. Neither changes size after `start`."""
+    """`cache` is the device's, and `host` the one below. Neither changes size."""
 
-    def __init__(self, gpu: Gpu, device_bytes: Callable[[int], int], *arguments: Any) -> None:
-        """`device_bytes` gives the size of the device's cache from that of a slot."""
-        super().__init__(*arguments)
-        self.host, self._gpu = self.cache, gpu
-        self._pinned: Tensor | None = None
-        slots = _DeviceSlots(device_bytes(self.host.slot_size), gpu)
-        self.cache = ExpertCache(slots, self.layouts, self._copy, ActivationPolicy(self.layer_of))
-        self.levels = [self.cache, self.host]
-        self.speeds = Speeds(0, 0, 0)
+    def __init__(
+        self, directory: Directory, host: ExpertCache, prefetch: bool, gpu: Gpu, device_bytes: int
+    ) -> None:
+        """`host` has its final size, and is pinned here."""
+        self.host, self._gpu = host, gpu
+        slots, policy = _DeviceSlots(device_bytes, gpu), ActivationPolicy(directory.layer_of)
+        super().__init__(
+            directory, ExpertCache(slots, directory.layouts, self._copy, policy), prefetch
+        )
+        self.cache.resize(len(directory))
         # By a slot's offset: after the last kernel that read it. At first, after any earlier user.
         self._unused, self._fences = gpu.fence(), dict[int, Fence]()
         self._expected: Sequence[int] = ()
         self._hits = self._misses = self._computed_on_host = 0
+        with contextlib.ExitStack() as undo:
+            if len(pinned := host.memory()):
+                gpu.pin(pinned)
+                undo.callback(gpu.unpin, pinned)
+            undo.callback(self.cache.close)
+            timed = [directory.keys[layer][:_TIMED_EXPERTS] for layer in directory.trace_rows]
+            self.speeds = self._measure(timed[0], best_kernels()) if timed else Speeds(0, 0, 0)
+            self._undo = undo.pop_all()
 
-    def start(self, host_kernels: Kernels) -> None:
-        """Once the host's cache has its size."""
-        self.cache.resize(len(self.layouts))
-        if len(pinned := self.host.memory()):
-            self._gpu.pin(pinned)
-            self._pinned = pinned
-        for layer in list(self._trace_row)[:1]:
-            self.speeds = self._measure(self.keys[layer][:_TIMED_EXPERTS], host_kernels)
+    @property
+    def levels(self) -> list[ExpertCache]:
+        return [self.cache, self.host]
 
     def _measure(self, keys: range, kernels: Kernels) -> Speeds:
         scratch, timings = _DeviceSlots(self.host.slot_size, self._gpu).bytes, []
@@ -137,7 +143,5 @@ class TieredPager(Pager):
         }
 
     def close(self) -> None:
-        self.cache.close()
-        if self._pinned is not None:
-            self._gpu.unpin(self._pinned)
-        self.host.close()
+        """The device's tier. The host's cache is its owner's to close, afterwards."""
+        self._undo.close()

@@ -4,16 +4,34 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._pytree import tree_all_only, tree_map_only
 
 from moe_infinity.cache import trace
+from moe_infinity.cache.history import History
+from moe_infinity.distributed.ranks import Ranks
 from moe_infinity.errors import RequestError
-from moe_infinity.hf.generate_cache import NarrowLayer, narrow
-from moe_infinity.loading.model import LoadedModel
+from moe_infinity.hf.flat_forward import FlatForward, cache_of, is_left_padded
+from moe_infinity.hf.paged_cache import PagedCache, unpaged
+from moe_infinity.hf.runner import Runner
+from moe_infinity.hf.shapes import Shapes
+from moe_infinity.memory.budget import WorkingMemory
+from moe_infinity.memory.footprint import LEAST_STEP_TOKENS, Extent, Footprint
+
+# Chunks would change what these return, or are not used by the decoding that they select.
+_NEEDS_WHOLE_PROMPT = (
+    "output_attentions",
+    "output_hidden_states",
+    "assistant_model",
+    "inputs_embeds",
+    "prefill_chunk_size",
+)
 
 
 def moved(values: Any, device: torch.device) -> Any:
@@ -23,58 +41,88 @@ def moved(values: Any, device: torch.device) -> Any:
     return tree_map_only(Tensor, lambda x: x.to(device), values)
 
 
-class TransformersCall:
-    """One call. It sees each forward pass coming, and borrows the memory for it."""
+@dataclass(frozen=True)
+class Generator:
+    """Forward passes that ask for logits alone go to `flat`. The rest are transformers' own."""
 
-    def __init__(self, model: LoadedModel, requests: int) -> None:
-        self._model = model
-        self._traces = [model.pager.traces.blank() for _ in range(requests)]
-        self._phase = trace.PROMPT
-        self._source_length = 0  # of an encoder's input
-        self._prompt_length = 0  # of a prompt that comes in chunks
+    module: Any
+    device: torch.device
+    shapes: Shapes
+    flat: FlatForward | None
+    runner: Runner
+    footprint: Footprint  # of transformers' own passes
+    budget: WorkingMemory
+    history: History
+    ranks: Ranks
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = moved((args, kwargs), self._model.device)
-        with self._watching():
-            return self._model.module(*args, **kwargs)
+    def forward(self, ids: Tensor | None, *args: Any, **kwargs: Any) -> Any:
+        ids, args, kwargs = moved((ids, args, kwargs), self.device)
+        with _Call(self, ids, prompt_length=0).watching(cache_of(kwargs)):
+            return self.module(ids, *args, **kwargs)
 
     def generate(self, prompt: Tensor | None, **kwargs: Any) -> Any:
-        prompt, kwargs = moved((prompt, kwargs), self._model.device)
-        if prompt is not None and not self._model.module.config.is_encoder_decoder:
-            self._plan_prefill(prompt, kwargs)
-        with self._watching():
-            return self._model.module.generate(prompt, **kwargs)  # type: ignore[operator]
+        prompt, kwargs = moved((prompt, kwargs), self.device)
+        self.ranks.share_random_state(self.device)
+        continues = prompt is not None and not self.shapes.encoder_decoder
+        length = prompt.shape[-1] if prompt is not None and continues else 0
+        with _Call(self, prompt, length).watching(cache_of(kwargs)):
+            if prompt is not None and continues and (chunk := self._stock_chunk(prompt, kwargs)):
+                kwargs["prefill_chunk_size"] = chunk
+            return self.module.generate(prompt, **kwargs)
 
-    def _plan_prefill(self, prompt: Tensor, kwargs: dict[str, Any]) -> None:
-        """Refuse a prompt that cannot fit, and cut into chunks one that should not go in whole."""
-        footprint, budget = self._model.footprint, self._model.budget
-        rows, length = prompt.shape
-        self._prompt_length = length
-        budget.require(rows * footprint.least_bytes(length), f"{rows} x {length} prompt tokens")
-        room = budget.available - rows * (length * footprint.kv_bytes + footprint.state_bytes)
-        options = kwargs.get("generation_config") or self._model.module.generation_config
+    def least_bytes(self, rows: int, length: int) -> int:
+        """For a padded batch of this size, whose prompts may have to go in whole."""
+        footprint = self.flat.footprint if self.flat else self.footprint
+        in_chunks = self.flat is not None and length <= self.shapes.steady_length
+        step = min(length, LEAST_STEP_TOKENS) if in_chunks else length
+        stacks = 1 + self.shapes.encoder_decoder
+        states = rows * stacks * footprint.state.sequence_bytes(length, step)
+        return states + footprint.step_bytes([Extent(step, length)] * rows, rows)
+
+    def _stock_chunk(self, prompt: Tensor, kwargs: dict[str, Any]) -> int | None:
+        """For a prompt that will not go flat, and should not go in whole."""
+        options = kwargs.get("generation_config") or self.module.generation_config
 
         def option(name: str) -> Any:
             return kwargs.get(name, getattr(options, name, None))
 
-        # Chunks would change what these return, or are not used by the decoding that they select.
-        whole = "output_attentions", "output_hidden_states", "assistant_model", "inputs_embeds"
-        if footprint.step_bytes(rows * length, rows, length, rows) > room / 4 and not (
-            any(option(name) not in (None, False) for name in (*whole, "prefill_chunk_size"))
-            or option("use_cache") is False
-        ):
-            kwargs["prefill_chunk_size"] = max(
-                1, footprint.chunk_within(room, length, rows) // rows
-            )
+        (rows, length), flat = prompt.shape, self.flat
+        if flat is None or not flat.stock_chunks_carry or length > self.shapes.steady_length:
+            return None
+        if any(option(name) not in (None, False) for name in _NEEDS_WHOLE_PROMPT):
+            return None
+        goes_flat = flat.takes(cache_of(kwargs)) and is_left_padded(kwargs.get("attention_mask"))
+        stock_cache = option("cache_implementation") or option("prompt_lookup_num_tokens")
+        if option("use_cache") is False or (goes_flat and not stock_cache):
+            return None
+
+        def needs(tokens: int) -> int:
+            return self.footprint.step_bytes([Extent(tokens, length)] * rows, rows)
+
+        room = self.budget.available - rows * self.footprint.state.sequence_bytes(length, length)
+        chunks = [max(1, chunk // rows) for chunk in self.footprint.chunks()]
+        fitting = next((chunk for chunk in chunks if needs(chunk) <= room), chunks[-1])
+        return fitting if needs(length) > room / 4 else None
+
+
+class _Call:
+    """One call. It sees each forward pass coming, and reserves the memory for it."""
+
+    def __init__(self, generator: Generator, ids: Tensor | None, prompt_length: int) -> None:
+        self._generator, self._prompt_length = generator, prompt_length
+        self._budget, self._history = generator.budget, generator.history
+        self._traces = [self._history.traces.blank() for _ in range(1 if ids is None else len(ids))]
+        self._phase = trace.PROMPT
+        self._source_length = 0  # of an encoder's input
 
     @contextlib.contextmanager
-    def _watching(self) -> Iterator[None]:
-        model = self._model
-        module: Any = model.module
+    def watching(self, cache: Any) -> Iterator[None]:
+        module = self._generator.module
         watched = {module: self._decode}
-        if module.config.is_encoder_decoder:
+        if self._generator.shapes.encoder_decoder:
             watched[module.get_encoder()] = self._encode
-        model.budget.remeasure()
+        self._budget.remeasure(cache.rows.bytes if isinstance(cache, PagedCache) else 0)
+        self._budget.available = self._generator.ranks.least(self._budget.available)
         for each, watcher in watched.items():
             each.forward = functools.wraps(each.forward)(functools.partial(watcher, each.forward))
         try:
@@ -82,54 +130,55 @@ class TransformersCall:
         finally:
             for each in watched:
                 del each.forward
-            model.pager.take_routes(1)
             for finished in self._traces:
-                model.pager.traces.add(finished)
-            model.pager.traces.save_if_due()
-            model.budget.reserve(0)
+                self._history.traces.add(finished)
+            self._history.traces.save_if_due()
+            self._budget.reserve(0)
 
     def _encode(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        rows, self._source_length = _shape(_named(forward, args, kwargs))
-        tokens, length = rows * self._source_length, self._source_length
-        work = self._model.footprint.step_bytes(tokens, 0, length, rows)
-        self._model.budget.reserve(work, f"encoding {rows} x {length} tokens")
-        with self._model.step(tokens, rows):
-            return forward(*args, **kwargs)
+        rows, length = _shape(_named(forward, args, kwargs))
+        self._source_length = length
+        work = self._generator.footprint.step_bytes([Extent(length, length)] * rows, 0)
+        self._budget.reserve(work, f"encoding {rows} x {length} tokens")
+        return self._run_stock(functools.partial(forward, *args, **kwargs), rows, length)
 
     def _decode(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        model, footprint = self._model, self._model.footprint
-        named = _named(forward, args, kwargs)
-        rows, new = _shape(named, "decoder_" * model.module.config.is_encoder_decoder)
-        cache = named.get("cache", named.get("past_key_values"))
+        named, flat = _named(forward, args, kwargs), self._generator.flat
+        rows, new = _shape(named, "decoder_" * self._generator.shapes.encoder_decoder)
+        cache = cache_of(named)
         length = new + (int(cache.get_seq_length()) if cache is not None else 0)
-        if length == new and model.gpu is None:
-            narrow(cache, footprint.kv_dtype)
-        model.budget.reserve(*self._needs(rows, new, length, cache, named.get("logits_to_keep", 0)))
-        with model.step(rows * new, rows):
-            output = forward(*args, **kwargs)
-        self._record(prompt_done=length >= self._prompt_length)
+        if flat and (call := flat.plain(named)):
+            output = flat(call, functools.partial(self._count, rows))
+        else:
+            unpaged(cache)
+            self._reserve_stock(rows, new, length, named.get("logits_to_keep") or 0)
+            output = self._run_stock(functools.partial(forward, *args, **kwargs), rows, new)
+        if self._phase == trace.PROMPT and length >= self._prompt_length:
+            self._phase = trace.ANSWER
+            if self._prompt_length:
+                self._history.predict(sum(self._traces[1:], self._traces[0]), 1)
         return output
 
-    def _needs(self, rows: int, new: int, length: int, cache: Any, keep: Any) -> tuple[int, str]:
-        footprint, context = self._model.footprint, length + self._source_length
-        layers = getattr(cache, "layers", None) or [None]
-        narrowed = sum(isinstance(layer, NarrowLayer) for layer in layers) / len(layers)
-        width = narrowed * footprint.kv_dtype.itemsize + (1 - narrowed) * 4
-        kept = rows * (int(context * footprint.kv_values * width) + footprint.state_bytes)
+    def _reserve_stock(self, rows: int, new: int, length: int, keep: Any) -> None:
+        footprint, context = self._generator.footprint, length + self._source_length
         logits = rows * (min(keep, new) or new if isinstance(keep, int) else keep.numel())
         what = f"{rows} x {length} tokens"
         if logits > rows:
             what += " with the logits of each (see `logits_to_keep`)"
-        return kept + footprint.step_bytes(rows * new, logits, context, rows), what
+        kept = rows * footprint.state.sequence_bytes(context, new)
+        self._budget.reserve(
+            kept + footprint.step_bytes([Extent(new, context)] * rows, logits), what
+        )
 
-    def _record(self, prompt_done: bool) -> None:
-        pager = self._model.pager
-        for each, routes in zip(self._traces, pager.take_routes(len(self._traces)), strict=True):
-            trace.count(each, self._phase, routes)
-        if self._phase == trace.PROMPT and prompt_done and self._prompt_length:
-            pager.predict(sum(self._traces[1:], self._traces[0]), 1)
-        if prompt_done:
-            self._phase = trace.ANSWER
+    def _run_stock(self, forward: Callable[[], Any], rows: int, tokens: int) -> Any:
+        output, routes = self._generator.runner.run(forward, rows * tokens, rows)
+        for row, places in enumerate(routes.places(rows)):
+            self._count(rows, row, places)
+        return output
+
+    def _count(self, rows: int, row: int, places: NDArray[np.int64]) -> None:
+        """Beams make several rows of one request."""
+        trace.count(self._traces[row * len(self._traces) // rows], self._phase, places)
 
 
 def _named(forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -1,166 +1,185 @@
-"""Replace runs of small torch operations with one native call, where it is known to be the same.
+"""Replace runs of small torch operations with one native call, where that gives the same numbers.
 
-At one token a step these cost more in Python than in arithmetic. A module that is not recognised
-keeps its own code.
+At one token a step they cost more in Python than in arithmetic. A module's parts say what it might
+be, and it is replaced only if ours reproduces it on a trial input. Any other keeps its own code.
 """
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.models.granitemoe import modeling_granitemoe as granite
-from transformers.models.llama import modeling_llama as llama
-from transformers.models.mixtral import modeling_mixtral as mixtral
-from transformers.models.qwen2.modeling_qwen2 import Qwen2Attention
-from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
-from transformers.models.qwen3_moe import modeling_qwen3_moe as qwen3
 
-from moe_infinity.kernels import native
+from moe_infinity.hf.flat import FlatModel
+from moe_infinity.hf.flat_cache import FlatCache
+from moe_infinity.hf.native_blocks import NativeLayer, NativeNorm, NativeRouter
+from moe_infinity.hf.shapes import Shapes
+from moe_infinity.hf.trial import PROMPTS, alike, failure_is_an_answer
 from moe_infinity.kernels.matrix import WeightBuffer
 from moe_infinity.kernels.paged import AttentionBlock
-from moe_infinity.layers.linear import Resident, Sharded
+from moe_infinity.layers.linear import HollowWeight, Resident, Sharded
+from moe_infinity.state.batch import Batch, Segment
+from moe_infinity.state.layout import StateLayout
+from moe_infinity.state.memory import StateMemory
+from moe_infinity.state.table import PageTable
 
-# Layers that are norm, attention, residual, norm, feed-forward, residual: the names of their
-# feed-forward module and of their residual's multiplier.
-_LAYERS: dict[type, tuple[str, str | None]] = {
-    llama.LlamaDecoderLayer: ("mlp", None),
-    mixtral.MixtralDecoderLayer: ("mlp", None),
-    granite.GraniteMoeDecoderLayer: ("block_sparse_moe", "residual_multiplier"),
-}
-# Blocks whose router is a softmax over its top k: the router's name, and its kind.
-_BLOCKS: dict[type, tuple[str, type]] = {
-    granite.GraniteMoeMoE: ("router", granite.GraniteMoeTopKRouter),
-    mixtral.MixtralSparseMoeBlock: ("gate", mixtral.MixtralTopKRouter),
-    qwen3.Qwen3MoeSparseMoeBlock: ("gate", qwen3.Qwen3MoeTopKRouter),
-}
-_PLAIN_ATTENTIONS = llama.LlamaAttention, mixtral.MixtralAttention, Qwen2Attention
+_LOUD = 16  # times the usual input, to reach any clamp; a power of two, so that it can be undone
+_ROUTED_TOKENS = 64  # enough for groups of experts to change some token's choice
+_PROJECTIONS = "q_proj", "k_proj", "v_proj", "o_proj"
+_LAYER_PARTS = {"input_layernorm", "self_attn", "post_attention_layernorm"}
 
 
-def fuse(model: nn.Module) -> None:
+def _noise(*shape: int) -> Tensor:
+    """The same on every rank, and no draw from the user's random stream."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+@contextlib.contextmanager
+def _forward_as(module: Any, forward: Any) -> Iterator[None]:
+    own = vars(module).get("forward")
+    module.forward = forward
+    try:
+        yield
+    finally:
+        if own is None:
+            del module.forward
+        else:
+            module.forward = own
+
+
+def recognise_norms(model: nn.Module) -> None:
     module: Any
     for module in model.modules():
-        if _is_like(module, llama.LlamaRMSNorm):
-            weight, eps = module.weight.contiguous(), module.variance_epsilon
-            module.forward = functools.partial(native.rms_norm, weight=weight, eps=eps)
-        for layer, (feed_forward, multiplier) in _LAYERS.items():
-            if _is_like(module, layer):
-                scale = getattr(module, multiplier) if multiplier else 1.0
-                if block := _attention_block(module, scale):
-                    module.forward = FusedLayer(
-                        module, block, _routed(getattr(module, feed_forward))
-                    )
-                break
+        with failure_is_an_answer():
+            if "RMSNorm" in type(module).__name__ and (norm := _native_norm(module)):
+                module.forward = norm
 
 
-def _same_code(ours: Callable[..., Any], theirs: Callable[..., Any]) -> bool:
-    """transformers generates most families' files from a few, so the code is often identical."""
-    a, b = (inspect.unwrap(function).__code__ for function in (ours, theirs))
-    return (a.co_code, a.co_names, a.co_consts[1:]) == (b.co_code, b.co_names, b.co_consts[1:])
-
-
-def _is_like(module: nn.Module, kind: Any) -> bool:
-    return _same_code(type(module).forward, kind.forward)
-
-
-def _rotates_like_llama(attention: Any) -> bool:
-    """Families differ in which features they pair up, behind one function name."""
-    rotate = inspect.unwrap(type(attention).forward).__globals__["apply_rotary_pos_emb"]
-    q, k, cos, sin = torch.arange(32.0).view(4, 1, 1, 1, 8)
-    ours, llamas = (f(q, k, cos[0], sin[0]) for f in (rotate, llama.apply_rotary_pos_emb))
-    return torch.equal(torch.cat(ours), torch.cat(llamas))
-
-
-def _attention_block(layer: Any, residual_scale: float) -> AttentionBlock | None:
-    attention, norms = layer.self_attn, [layer.input_layernorm, layer.post_attention_layernorm]
-    if _is_like(attention, Qwen3Attention):
-        norms += [attention.q_norm, attention.k_norm]
-    elif not any(_is_like(attention, kind) for kind in _PLAIN_ATTENTIONS):
+def _native_norm(module: Any) -> NativeNorm | None:
+    weight, eps = module.weight, getattr(module, "variance_epsilon", None) or module.eps
+    if isinstance(weight, HollowWeight) or len(inspect.signature(module.forward).parameters) != 1:
         return None
-    linears = [attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj]
-    backings: list[Any] = [getattr(linear.weight, "backing", None) for linear in linears]
-    biases = [linear.bias for linear in linears]
-    keeps_input = True
-    if isinstance(backings[3], Sharded):  # the sum over ranks must count the input once
-        keeps_input = backings[3].ranks.index == 0
+    # One row so quiet that epsilon decides, and one loud.
+    x = _noise(1, 3, len(weight)) * torch.tensor([[eps**0.5], [1], [1e4]])
+    candidates = (NativeNorm(scale.contiguous(), eps) for scale in (weight.data, 1 + weight))
+    return next((norm for norm in candidates if alike(norm(x), module(x), 1e-5)), None)
+
+
+def recognise_router(block: Any, experts: Any) -> None:
+    """A block that is nothing but a softmax over its router's top k, and its experts."""
+    others = [part for part in block.children() if part is not experts]
+    if len(others) != 1 or len([*others[0].parameters(), *others[0].buffers()]) != 1:
+        return
+
+    def telltale(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        return hidden_states * (top_k_weights * top_k_index.cos()).sum(-1, keepdim=True)
+
+    with failure_is_an_answer(), _forward_as(experts, telltale):
+        router = NativeRouter(block.forward, others[0], experts)
+        loudness = torch.logspace(-1, 1, _ROUTED_TOKENS)[:, None]
+        x = _noise(1, _ROUTED_TOKENS, others[0].weight.shape[1]) * loudness
+        if alike(router(x) / loudness, block(x) / loudness):
+            block.forward = router
+
+
+def recognise_layers(model: nn.Module, flat: FlatModel, shapes: Shapes) -> None:
+    """Llama-style layers. The trial has each one's real arguments, far into the context."""
+    candidates = {}
+    for path in (path for path, way in flat.ways.items() if way.paged):
+        layer = model.get_submodule(path.rpartition(".")[0])
+        with failure_is_an_answer():
+            if native := _native_layer(layer):
+                candidates[layer] = native
+    proved: list[Any] = []
+
+    def check(layer: Any, stock: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        with failure_is_an_answer():
+            if not args and _reproduces(candidates[layer], layer, stock, hidden_states, kwargs):
+                proved.append(layer)
+                return hidden_states
+        return stock(hidden_states, *args, **kwargs)
+
+    with contextlib.ExitStack() as patches, failure_is_an_answer():
+        for layer in candidates:
+            patches.enter_context(
+                _forward_as(layer, functools.partial(check, layer, layer.forward))
+            )
+        if candidates:
+            flat.run(_far_batch(flat, shapes), [])
+    for layer in proved:
+        layer.forward = candidates[layer]
+
+
+def _far_batch(flat: FlatModel, shapes: Shapes) -> Batch:
+    """Some families scale their queries, from some thousands of positions on."""
+    layout, tokens = StateLayout(flat.survey.states), PROMPTS[1]
+    table = PageTable(layout.pools)
+    state = table.new()
+    table.extend(state, len(tokens))
+    batch = Batch([Segment(tokens, 0, state.spans)], StateMemory(layout, table.tops))
+    batch.position_ids += max(0, min(shapes.context or 0, shapes.steady_length) - len(tokens))
+    return batch
+
+
+def _reproduces(native: NativeLayer, layer: Any, stock: Any, like: Tensor, kwargs: Any) -> bool:
+    cache: FlatCache = kwargs["cache"]
+    x, scale = _noise(*like.shape), layer.input_layernorm.forward.weight
+
+    def agrees(tolerance: float) -> bool:
+        ours = native.compute(x, cache.batch, *kwargs["position_embeddings"])
+        return alike(ours - x, stock(x, **kwargs) - x, tolerance)
+
+    with _forward_as(native.feed_forward, lambda x: x.tanh()):
+        if not agrees(1e-4):
+            return False
+        scale *= _LOUD
+        try:
+            return agrees(1e-2)  # so sharp a softmax magnifies rounding errors
+        finally:
+            scale /= _LOUD
+
+
+def _native_layer(layer: Any) -> NativeLayer | None:
+    """None unless the layer has the parts that the C core computes, and no others."""
+    attention, parts = layer.self_attn, dict(layer.named_children())
+    others = [part for name, part in parts.items() if name not in _LAYER_PARTS]
+    owners = {name.partition(".")[0] for name, _ in attention.named_parameters()}
+    if len(others) != 1 or owners - {*_PROJECTIONS, "q_norm", "k_norm"}:
+        return None
+    head_norms = [attention.q_norm, attention.k_norm] if "q_norm" in owners else []
+    norms = [
+        x.forward for x in (layer.input_layernorm, layer.post_attention_layernorm, *head_norms)
+    ]
+    if not all(isinstance(norm, NativeNorm) and norm.eps == norms[0].eps for norm in norms):
+        return None
+    if any(len(norm.weight) != attention.head_dim for norm in norms[2:]):
+        return None
+    linears = [getattr(attention, name) for name in _PROJECTIONS]
+    backings, biases = [x.weight.backing for x in linears], [x.bias for x in linears]
+    ranks = backings[3].ranks if isinstance(backings[3], Sharded) else None
+    if ranks is not None:
         biases = [backing.own_bias(bias) for backing, bias in zip(backings, biases, strict=True)]
         backings = [backing.part for backing in backings]
-    *biases, output_bias = biases
-    biases = [bias for bias in biases if bias is not None]
-    if not (
-        all(_is_like(norm, llama.LlamaRMSNorm) for norm in norms)
-        and len({norm.variance_epsilon for norm in norms}) == 1
-        and _rotates_like_llama(attention)
-        and all(isinstance(backing, Resident) for backing in backings)
-        and len(biases) in (0, 3)
-    ):
+    if not all(isinstance(backing, Resident) for backing in backings):
         return None
     q, k, v, output = (backing.weights for backing in backings)
-    weights = [norm.weight for norm in norms] + [None, None]
-    return AttentionBlock(
-        WeightBuffer(q.buffer, q.placed + k.placed + v.placed),
-        output,
-        weights[0],
-        weights[1],
-        torch.cat(biases) if biases else None,
-        output_bias,
-        weights[2],
-        weights[3],
+    block = AttentionBlock(
+        qkv=WeightBuffer(q.buffer, q.placed + k.placed + v.placed),
+        output=output,
+        input_norm=norms[0].weight,
+        output_norm=norms[1].weight,
+        qkv_bias=None if biases[0] is None else torch.cat(biases[:3]),
+        output_bias=biases[3],
+        q_norm=norms[2].weight if head_norms else None,
+        k_norm=norms[3].weight if head_norms else None,
         heads=q.outputs // attention.head_dim,
         width=attention.head_dim,
-        eps=norms[0].variance_epsilon,
+        eps=norms[0].eps,
         scale=attention.scaling,
-        residual_scale=residual_scale,
-        input_scale=float(keeps_input),
+        residual_scale=getattr(layer, "residual_multiplier", 1.0),
+        input_scale=float(ranks is None or ranks.index == 0),  # their sum must count the input once
     )
-
-
-def _routed(block: Any) -> Callable[[Tensor], Tensor]:
-    """A feed-forward block, with a native router if its own is recognised."""
-    for kind, (name, router_kind) in _BLOCKS.items():
-        router: Any = getattr(block, name, None)
-        if router is not None and _is_like(block, kind) and _is_like(router, router_kind):
-            break
-    else:
-        return block  # type: ignore[no-any-return]
-    weight, top_k, experts = router.weight, router.top_k, block.experts.forward
-    hooks = router._forward_hooks  # transformers collects router logits through one
-
-    def forward(x: Tensor) -> Any:
-        if hooks:
-            return block(x)
-        rows = x.view(-1, x.shape[-1])
-        return experts(rows, *native.route(rows, weight, top_k)).view_as(x)
-
-    return forward if getattr(router, "norm_topk_prob", True) else block
-
-
-class FusedLayer:
-    """A layer's `forward`. When every sequence adds one token, a cache with a `decode_into` method
-    says where, and all that comes before the feed-forward is one call. Other steps are the stock's.
-    """
-
-    def __init__(
-        self, layer: Any, block: AttentionBlock, feed_forward: Callable[[Tensor], Tensor]
-    ) -> None:
-        self._stock, self._block, self._feed_forward = layer.forward, block, feed_forward
-        output = layer.self_attn.o_proj.weight.backing
-        self._ranks = output.ranks if isinstance(output, Sharded) else None
-        self._index, self._head_size = layer.self_attn.layer_idx, layer.self_attn.head_dim
-
-    def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        decode_into = getattr(kwargs.get("cache"), "decode_into", None)
-        if decode_into and not args and not kwargs.get("output_attentions"):
-            cos, sin = kwargs["position_embeddings"]
-            mask, whole_heads = kwargs.get("attention_mask"), cos.shape[-1] == self._head_size
-            if whole_heads and (place := decode_into(self._index, hidden_states, mask)):
-                cos, sin = (x.expand(*hidden_states.shape[:2], -1) for x in (cos, sin))
-                total, normed = self._block.decode(hidden_states, cos, sin, *place)
-                if self._ranks is not None:
-                    normed = native.rms_norm(
-                        self._ranks.add_up(total), self._block.output_norm, self._block.eps
-                    )
-                return total.add_(self._feed_forward(normed), alpha=self._block.residual_scale)
-        return self._stock(hidden_states, *args, **kwargs)
+    return NativeLayer(layer.forward, block, attention.layer_idx, others[0], ranks)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -22,10 +22,11 @@ class DeviceExperts(Experts):
         layer: int,
         kernels: Kernels,
         spec: ExpertSpec,
+        observe: Callable[[list[list[int]]], None],
         next_router: tuple[int, Tensor] | None,
         on_host: tuple[Kernels, ExpertSpec],
     ) -> None:
-        super().__init__(pager, layer, kernels, spec, next_router)
+        super().__init__(pager, layer, kernels, spec, observe, next_router)
         self._tiers, (self._host_kernels, self._host_spec) = pager, on_host
 
     def _compute(

@@ -74,22 +74,22 @@ class Experts:
         layer: int,
         kernels: Kernels,
         spec: ExpertSpec,
+        observe: Callable[[list[list[int]]], None] = lambda _: None,
         next_router: tuple[int, Tensor] | None = None,
     ) -> None:
-        """`next_router` is the next layer of experts, and its [E, H] router."""
+        """`observe` is shown each token's experts. `next_router` is the next layer of experts, and
+        its [E, H] router."""
         self._pager, self._layer, self._kernels, self._spec = pager, layer, kernels, spec
-        self._keys, self._offset = pager.keys[layer], pager.offsets[layer]
-        self._next_router = next_router
+        self._keys, self._offset = pager.directory.keys[layer], pager.directory.offsets[layer]
+        self._observe, self._next_router = observe, next_router
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """[T, H], routed by [T, K] -> [T, H]. Routes to no expert of this rank add nothing."""
         pager, first = self._pager, self._offset
-        if pager.skips_experts:
-            return torch.zeros_like(hidden_states)
         chosen = top_k_index.tolist()
         votes = Counter(itertools.chain.from_iterable(chosen))
         counts = {first + e: count for e, count in votes.items() if first + e in self._keys}
-        pager.note_routes(self._layer, chosen)
+        self._observe(chosen)
         pager.note(self._layer, counts, max(1, len(chosen)))
         if not counts:
             return torch.zeros_like(hidden_states)

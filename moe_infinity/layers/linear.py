@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from moe_infinity.cache.pager import Pager
+from moe_infinity.checkpoint.matrices import CheckpointWeight
 from moe_infinity.checkpoint.tensors import StoredTensor
 from moe_infinity.distributed.ranks import Ranks
 from moe_infinity.distributed.sharding import Cut
@@ -85,7 +86,7 @@ class Streamed:
         return torch.cat(self._each_piece(_decoded))
 
     def _each_piece(self, work: Callable[[WeightBuffer], Tensor]) -> list[Tensor]:
-        keys, done = self.pager.keys[self.layer], dict[int, Tensor]()
+        keys, done = self.pager.directory.keys[self.layer], dict[int, Tensor]()
         self.pager.note(self.layer, dict.fromkeys(keys, 1), 1)
         with self.pager.fetch(keys) as batches:
             if self.pager.wants_guesses:
@@ -118,6 +119,19 @@ class DiskTable:
         return self.stored.read()
 
 
+@dataclass(frozen=True)
+class OnDisk:
+    """A weight that text never passes through. If something does, it is read each time."""
+
+    weight: CheckpointWeight
+
+    def matrix(self) -> Tensor:
+        return self.weight.read()
+
+
+Backing = Projection | DiskTable | OnDisk
+
+
 class HollowWeight(Tensor):
     """Takes a parameter's place, with its shape and no storage.
 
@@ -125,7 +139,7 @@ class HollowWeight(Tensor):
     `F.embedding` go to the kernels and the disk, and anything else gets a decoded copy.
     """
 
-    backing: Projection | DiskTable | None  # None for experts, which nothing may read whole
+    backing: Backing | None  # None for experts, which nothing may read whole
     flipped: bool  # the parameter is [inputs, outputs]
 
     @staticmethod
@@ -133,7 +147,7 @@ class HollowWeight(Tensor):
         cls: Any,
         like: Tensor,
         device: torch.device,
-        backing: Projection | DiskTable | None,
+        backing: Backing | None,
         flipped: bool,
     ) -> "HollowWeight":
         self: HollowWeight = Tensor._make_wrapper_subclass(

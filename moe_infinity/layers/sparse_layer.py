@@ -10,8 +10,8 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor, nn
 
-from moe_infinity.cache.pager import PagedLayer, Pager
-from moe_infinity.cache.trace import TraceBook
+from moe_infinity.cache.directory import Directory, PagedLayer
+from moe_infinity.cache.pager import Pager, host_cache
 from moe_infinity.checkpoint.locate import Checkpoint, locate
 from moe_infinity.checkpoint.matrices import CheckpointWeight, find_weights, read_quantization
 from moe_infinity.checkpoint.tensors import read_headers
@@ -61,10 +61,10 @@ class SparseMoELayer(nn.Module):
             raise ConfigError(f"cache_size is too small for one expert; {one} bytes would do")
         with ExitStack() as resources:
             source = resources.enter_context(contextlib.closing(CheckpointSource(found.files)))
-            traces = TraceBook(1, n_experts, 0, None)
-            self._pager = Pager([PagedLayer(units, routed=True)], source, size, traces, False, topk)
-            resources.callback(self._pager.cache.close)
-            self._pager.cache.resize(n_experts)
+            directory = Directory([PagedLayer(units, routed=True)], source)
+            cache = resources.enter_context(contextlib.closing(host_cache(directory, source, size)))
+            cache.resize(n_experts)
+            self._pager = Pager(directory, cache, prefetch=False)
             self._experts = Experts(self._pager, 0, best_kernels(), ExpertSpec())
             self._lock = threading.Lock()
             self._finalizer = weakref.finalize(self, resources.pop_all().close)
@@ -100,7 +100,6 @@ class SparseMoELayer(nn.Module):
         with self._lock:
             self._pager.begin_step(len(tokens), 1)
             y = self._experts(tokens, routes, shares)
-            self._pager.take_routes(1)
         return y.view(x.shape).to(x)
 
     def _route(self, logits: Tensor) -> tuple[Tensor, Tensor]:

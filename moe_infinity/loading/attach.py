@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,90 +10,105 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from moe_infinity.cache.pager import Pager
+from moe_infinity.cache.routes import RouteRecorder
 from moe_infinity.distributed.ranks import Ranks
 from moe_infinity.distributed.sharding import adapt_bloom
 from moe_infinity.gpu.tiers import TieredPager
-from moe_infinity.hf.recognition import fuse
 from moe_infinity.kernels import native
+from moe_infinity.kernels.matrix import WeightBuffer
 from moe_infinity.kernels.reference import Kernels
 from moe_infinity.layers.device_experts import DeviceExperts
 from moe_infinity.layers.experts import Experts, ExpertsFunction
 from moe_infinity.layers.linear import (
+    Backing,
     DiskTable,
     HollowWeight,
+    OnDisk,
     Projection,
     Resident,
     Sharded,
     Streamed,
-    load_resident,
 )
 from moe_infinity.loading.inventory import DenseLayer, ExpertLayer
 from moe_infinity.loading.plan import Plan
-from moe_infinity.storage.source import CheckpointSource, Source
+from moe_infinity.loading.sizing import without_experts
+from moe_infinity.storage.source import CheckpointSource
 
 
-def attach(
-    model: nn.Module,
-    plan: Plan,
-    origin: CheckpointSource,
-    source: Source,
-    pager: Pager,
-    kernels: Kernels,
-    ranks: Ranks,
-    device: torch.device,
-) -> None:
-    """`model` has its small parameters, on the CPU. Afterwards it runs on `device`."""
-    expert_layers = {
-        at: layer for at, layer in enumerate(plan.paged) if isinstance(layer, ExpertLayer)
-    }
-    host_modules = {}
-    if device.type != "cpu":
-        host_modules = {
-            at: copy.deepcopy(model.get_submodule(b.path)) for at, b in expert_layers.items()
+class Attachment:
+    """In two stages, so that the rest of the model can be tried before it has experts to read."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        plan: Plan,
+        pager: Pager,
+        kernels: Kernels,
+        ranks: Ranks,
+        device: torch.device,
+    ) -> None:
+        """`model` has its small parameters, on the CPU. Afterwards it runs on `device`."""
+        self._model, self._plan, self._pager = model, plan, pager
+        self._kernels, self._ranks, self._device = kernels, ranks, device
+        self._expert_layers = {
+            at: layer for at, layer in enumerate(plan.paged) if isinstance(layer, ExpertLayer)
         }
-        _move_parameters(model, plan.inventory.hollow, device)
+        self._host_modules = {
+            at: copy.deepcopy(model.get_submodule(moe.path))
+            for at, moe in self._expert_layers.items()
+            if device.type != "cpu"
+        }
 
-    linears = _projections(plan, source, pager, kernels, device)
-    for path, cut in plan.inventory.cuts.items():
-        linears[path] = Sharded(
-            linears[path], cut, ranks, len(model.get_parameter(f"{path}.weight"))
-        )
-    adapt_bloom(model, plan.inventory.cuts, ranks)
-    for path, projection in linears.items():
-        module: Any = model.get_submodule(path)
-        _hollow(module, "weight", device, projection)
-        if type(module).forward in (nn.Linear.forward, Conv1D.forward):
-            module.forward = functools.partial(projection, bias=module.bias)
-    for path, table in plan.inventory.tables.items():
-        _hollow(model, f"{path}.weight", device, DiskTable(origin, table))
+    def dense(self, resident: Sequence[WeightBuffer], origin: CheckpointSource) -> None:
+        """`resident` has the weights of the plan's resident layers. Experts give zeros, for now."""
+        model, inventory, device = self._model, self._plan.inventory, self._device
+        if device.type != "cpu":
+            _move_parameters(model, inventory.hollow, device)
+        adapt_bloom(model, inventory.cuts, self._ranks)
+        for path, projection in self._projections(resident).items():
+            module: Any = model.get_submodule(path)
+            _hollow(module, "weight", device, projection)
+            if type(module).forward in (nn.Linear.forward, Conv1D.forward):
+                module.forward = functools.partial(projection, bias=module.bias)
+        for path, table in inventory.tables.items():
+            _hollow(model, f"{path}.weight", device, DiskTable(origin, table))
+        for name, weight in inventory.towers.items():
+            _hollow(model, name, device, OnDisk(weight))
+        for moe in inventory.expert_layers:
+            module = model.get_submodule(moe.path)
+            for name in moe.family.parameters(module):
+                _hollow(module, name, device, None)
+        without_experts(model, inventory)
 
-    for layer, moe in expert_layers.items():
-        module, block = map(model.get_submodule, (moe.path, moe.path.rpartition(".")[0]))
-        common = layer, kernels, moe.family.spec(module), _next_router(model, expert_layers, layer)
-        if isinstance(pager, TieredPager):
-            on_host = native.best_kernels(), moe.family.spec(host_modules[layer])
-            experts: Experts = DeviceExperts(pager, *common, on_host)
-        else:
-            experts = Experts(pager, *common)
-        moe.family.attach(module, block, experts if ranks.size == 1 else _summed(experts, ranks))
-        for name in moe.family.parameters(module):
-            _hollow(module, name, device, None)
-    if isinstance(kernels, native.NativeKernels):
-        fuse(model)
+    def _projections(self, resident: Sequence[WeightBuffer]) -> dict[str, Projection]:
+        found: dict[str, Projection] = {
+            linear.path: Resident(self._kernels, weights)
+            for linear, weights in zip(self._plan.resident, resident, strict=True)
+        }
+        for at, layer in enumerate(self._plan.paged):
+            if isinstance(layer, DenseLayer):
+                found[layer.path] = Streamed(self._kernels, self._pager, at)
+        for path, cut in self._plan.inventory.cuts.items():
+            outputs = len(self._model.get_parameter(f"{path}.weight"))
+            found[path] = Sharded(found[path], cut, self._ranks, outputs)
+        return found
 
-
-def _projections(
-    plan: Plan, source: Source, pager: Pager, kernels: Kernels, device: torch.device
-) -> dict[str, Projection]:
-    loaded = load_resident([linear.units for linear in plan.resident], source, device)
-    found: dict[str, Projection] = {
-        linear.path: Resident(kernels, weights)
-        for linear, weights in zip(plan.resident, loaded, strict=True)
-    }
-    for at, layer in enumerate(plan.paged):
-        if isinstance(layer, DenseLayer):
-            found[layer.path] = Streamed(kernels, pager, at)
-    return found
+    def experts(self, recorder: RouteRecorder) -> None:
+        model, pager, ranks = self._model, self._pager, self._ranks
+        for layer, moe in self._expert_layers.items():
+            common = (
+                layer,
+                self._kernels,
+                moe.family.spec(model.get_submodule(moe.path)),
+                functools.partial(recorder.note, pager.directory.trace_rows[layer]),
+                _next_router(model, self._expert_layers, layer),
+            )
+            if isinstance(pager, TieredPager):
+                on_host = native.best_kernels(), moe.family.spec(self._host_modules[layer])
+                experts: Experts = DeviceExperts(pager, *common, on_host)
+            else:
+                experts = Experts(pager, *common)
+            moe.attach(model, experts if ranks.size == 1 else _summed(experts, ranks))
 
 
 def _move_parameters(model: nn.Module, hollow: Container[str], device: torch.device) -> None:
@@ -106,9 +121,7 @@ def _move_parameters(model: nn.Module, hollow: Container[str], device: torch.dev
                 module._parameters[name] = nn.Parameter(small.to(device), requires_grad=False)
 
 
-def _hollow(
-    module: nn.Module, name: str, device: torch.device, backing: Projection | DiskTable | None
-) -> None:
+def _hollow(module: nn.Module, name: str, device: torch.device, backing: Backing | None) -> None:
     path, _, leaf = name.rpartition(".")
     owner: Any = module.get_submodule(path)
     like = owner._parameters[leaf]

@@ -1,19 +1,22 @@
 """Sort a model's parameters by how they will be held, from their headers alone."""
 
 import statistics
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from moe_infinity.checkpoint.matrices import DiskMatrix
+from moe_infinity.checkpoint.matrices import CheckpointWeight, DiskMatrix
 from moe_infinity.checkpoint.tensors import StoredTensor
 from moe_infinity.distributed.ranks import Ranks
 from moe_infinity.distributed.sharding import Cut, plan_cuts
 from moe_infinity.errors import ConfigError
 from moe_infinity.hf.families import Family, family_of
 from moe_infinity.kernels.matrix import Encoding
+from moe_infinity.layers.experts import ExpertsFunction
 from moe_infinity.loading.skeleton import Skeleton
 from moe_infinity.memory.units import MIB
 from moe_infinity.storage.source import LoadUnit
@@ -39,6 +42,15 @@ class ExpertLayer:
     experts: int  # over all ranks
     router: str | None  # the name of its router's [E, H] parameter, if it has a plain one
 
+    @property
+    def block(self) -> str:
+        """The path of its parent, which routes."""
+        return self.path.rpartition(".")[0]
+
+    def attach(self, model: nn.Module, experts: ExpertsFunction) -> None:
+        """Make the model call `experts` for this layer."""
+        self.family.attach(model.get_submodule(self.path), model.get_submodule(self.block), experts)
+
 
 @dataclass(frozen=True)
 class DenseLayer:
@@ -50,12 +62,11 @@ class DenseLayer:
 class Inventory:
     """Any parameter not named here is small, and transformers loads it as usual."""
 
-    layers: list[ExpertLayer | DenseLayer] = field(
-        default_factory=list
-    )  # in the order of the modules
+    layers: list[ExpertLayer | DenseLayer] = field(default_factory=list)  # in the modules' order
     tables: dict[str, StoredTensor] = field(default_factory=dict)  # embeddings, by module
+    towers: dict[str, CheckpointWeight] = field(default_factory=dict)  # for images and audio
     hollow: set[str] = field(default_factory=set)  # the names of all their weights
-    cuts: dict[str, Cut] = field(default_factory=dict)  # dense_layers that the ranks divide
+    cuts: dict[str, Cut] = field(default_factory=dict)  # dense layers that the ranks divide
     piece_size: int = 0  # bytes that a dense layer's pieces aim for
 
     @property
@@ -82,6 +93,11 @@ def take_inventory(skeleton: Skeleton, quantize: str | None, ranks: Ranks) -> In
             inventory.hollow |= {f"{path}.{name}" for name in family.parameters(module)}
 
     routers = {moe.router for moe in expert_layers.values()}
+    for name in _tower_parameters(model):
+        if name not in inventory.hollow and name not in routers and skeleton.origin(name).only:
+            skeleton.whole(name)  # checks its shape
+            (inventory.towers[name],) = skeleton.origin(name).weights.values()
+            inventory.hollow.add(name)
     vocabulary = model.config.get_text_config().vocab_size
     matrices: dict[str, DiskMatrix] = {}
     for path, module in modules.items():
@@ -110,6 +126,14 @@ def take_inventory(skeleton: Skeleton, quantize: str | None, ranks: Ranks) -> In
             units = _pieces(path, matrices[path], inventory, for_dense, ranks)
             inventory.layers.append(DenseLayer(path, units))
     return inventory
+
+
+def _tower_parameters(model: Any) -> Iterator[str]:
+    """Those of the models inside a multimodal one that text does not pass through."""
+    for path, module in model.named_modules() if model.config.sub_configs else ():
+        is_model = isinstance(module, PreTrainedModel) and not model.config.is_encoder_decoder
+        if is_model and model.get_input_embeddings() not in module.modules():
+            yield from (name for name, _ in module.named_parameters(path))
 
 
 def _pieces(

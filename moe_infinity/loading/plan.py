@@ -1,5 +1,6 @@
 """Will it run, and what goes where? Decided before any weight is read."""
 
+import functools
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,11 +12,13 @@ from moe_infinity.config import Config
 from moe_infinity.distributed.ranks import Ranks
 from moe_infinity.errors import MemoryLimitError
 from moe_infinity.gpu.device import Gpu
+from moe_infinity.hf.shapes import Shapes
 from moe_infinity.loading.inventory import DenseLayer, ExpertLayer, Inventory, take_inventory
+from moe_infinity.loading.sizing import Footprints, size_up
 from moe_infinity.loading.skeleton import Skeleton
 from moe_infinity.memory.budget import LEAST_SLOTS, MARGIN, too_small
-from moe_infinity.memory.footprint import LEAST_CONTEXT, Footprint
-from moe_infinity.memory.host import available_bytes, resident_bytes
+from moe_infinity.memory.footprint import LEAST_CONTEXT, LEAST_STEP_TOKENS, Extent
+from moe_infinity.memory.host import available_bytes, resident_bytes, trim_heap
 from moe_infinity.memory.units import MIB, mib
 from moe_infinity.storage.source import LoadUnit, layout_in_place
 from moe_infinity.storage.store import encoding_bytes, has_room
@@ -24,6 +27,7 @@ log = logging.getLogger(__name__)
 
 _MOST_DENSE_SHARE = 0.85  # of the memory left for weights; past it, KV memory would starve
 _DEVICE_SLACK = 2  # GPU memory set aside for each byte reserved: its allocator keeps freed blocks
+_FAR = 1 << 20  # tokens, past any window
 _LOADING_GROWTH = 24 * MIB  # what importing a family's code and building its modules adds
 
 
@@ -32,7 +36,8 @@ class Plan:
     """All sizes are bytes."""
 
     inventory: Inventory
-    footprint: Footprint
+    shapes: Shapes
+    footprints: Footprints
     stored: bool  # weights are read from a store
     limit: int
     runtime: int  # the process before loading, the margin, and the small parameters
@@ -53,10 +58,12 @@ class Plan:
     ) -> Self:
         """`default_store` is used if the config does not mention `offload_path`, and if it pays."""
         inventory = take_inventory(skeleton, config.quantize, ranks)
-        footprint = Footprint.of(skeleton.model, inventory, _dtype(skeleton, config))
+        shapes = Shapes.of(skeleton.model.config, _dtype(skeleton, config))
+        footprints = size_up(skeleton.model, inventory, shapes)
         stored = bool(config.offload_path or config.quantize)
         if default_store and not stored and "offload_path" not in config.given():
             stored = _store_pays(inventory, default_store)
+        trim_heap()
         in_use = resident_bytes()
         small = sum(
             4 * parameter.numel()
@@ -68,17 +75,18 @@ class Plan:
         context = (config.max_input_len or 0) + (config.max_output_len or 0) or LEAST_CONTEXT
         pending = traces * trace + (encoding_bytes(inventory.units) if stored else 0)
         if gpu:  # the host's cache cannot shrink, as it is pinned
-            rows = config.max_batch_size
-            pending += gpu.runtime_bytes + footprint.step_bytes(footprint.prefill_tokens, rows, 0)
+            step = [Extent(footprints.flat.prefill_tokens, 0)]
+            pending += gpu.runtime_bytes + footprints.flat.step_bytes(step, config.max_batch_size)
         plan = cls(
             inventory,
-            footprint,
+            shapes,
+            footprints,
             stored,
             limit=config.memory_limit
             or in_use + int(config.host_memory_ratio * available_bytes() / ranks.on_this_host),
             runtime=in_use + _LOADING_GROWTH + MARGIN + small,
             pending=pending,
-            context=min(context, footprint.context or context),
+            context=min(context, shapes.context or context),
             paged=tuple(inventory.expert_layers),
             resident=tuple(inventory.dense_layers),
             device_limit=int(config.device_memory_ratio * gpu.free_bytes()) - small
@@ -101,7 +109,7 @@ class Plan:
     def size_of(self, unit: LoadUnit) -> int:
         return unit.stored_size if self.stored else layout_in_place(unit).size
 
-    @property
+    @functools.cached_property
     def dense_bytes(self) -> int:
         return sum(self.size_of(unit) for layer in self.resident for unit in layer.units)
 
@@ -119,21 +127,33 @@ class Plan:
         return self.dense_bytes if self.device_limit is None else 0
 
     @property
+    def _least_work(self) -> int:
+        return self.footprints.flat.least_bytes(self.context)
+
+    def _state_bytes(self, tokens: int) -> int:
+        return self.footprints.flat.state.sequence_bytes(tokens, LEAST_STEP_TOKENS)
+
+    @property
+    def _token_bytes(self) -> int:
+        """Of the states that grow without end."""
+        return (self._state_bytes(2 * _FAR) - self._state_bytes(_FAR)) // _FAR
+
+    @property
     def least_limit(self) -> int:
-        return self.fixed + LEAST_SLOTS * self.slot_size + self.footprint.least_bytes(self.context)
+        return self.fixed + LEAST_SLOTS * self.slot_size + self._least_work
 
     @property
     def _spare(self) -> int:
         """Beyond the least, in the memory that holds the dense weights."""
         if self.device_limit is None:
             return self.limit - self.least_limit
-        work = _DEVICE_SLACK * self.footprint.least_bytes(self.context)
+        work = _DEVICE_SLACK * self._least_work
         return self.device_limit - self.dense_bytes - LEAST_SLOTS * self.slot_size - work
 
     def device_shares(self, slot_size: int) -> tuple[int, int]:
         """A GPU's bytes for the cache, and those that it sets aside for KV and activations."""
         room = (self.device_limit or 0) - self.dense_bytes
-        work = max(room // 4, _DEVICE_SLACK * self.footprint.least_bytes(self.context))
+        work = max(room // 4, _DEVICE_SLACK * self._least_work)
         slots = min(self.pieces, max(LEAST_SLOTS, (room - work) // slot_size))
         return slots * slot_size, max(work, room - slots * slot_size) // _DEVICE_SLACK
 
@@ -153,7 +173,8 @@ class Plan:
             "runtime": mib(fixed - self._dense_on_host),
             "dense weights": mib(self.dense_bytes) + ", and the rest streamed" * streams,
             "KV and cache": f"{mib(self.limit - fixed)}, shared",
-            "KV": f"{self.footprint.kv_bytes / 1024:.3g} KiB a token",
+            "KV": f"{self._token_bytes / 1024:.3g} KiB a token, "
+            f"{mib(self._state_bytes(1))} a sequence at least",
             "cache": f"up to {self.slots(fixed)} of {self.pieces} "
             f"experts{' and dense pieces' * streams}"
             f" of {mib(self.slot_size)}, read {'from a store' if self.stored else 'in place'}",

@@ -76,9 +76,7 @@ class Budget:
         """`pending` is memory that is not resident yet but may become so at any time."""
         self.limit, self._cache, self._pending = limit, cache, MARGIN + pending
         self.reserved = 0
-        self.fixed = self._measure()
-        self.available = limit - self.fixed - LEAST_SLOTS * cache.slot_size
-        self._resize()
+        self.remeasure()
 
     def _measure(self) -> int:
         loading = self._cache.census()["loading"] * self._cache.slot_size
@@ -87,6 +85,7 @@ class Budget:
     def remeasure(self, in_use: int = 0) -> None:
         """Follow the rest of the process as it changes size. `in_use` of `reserved` is resident."""
         self.fixed = self._measure() - in_use
+        self.available = self.limit - self.fixed - LEAST_SLOTS * self._cache.slot_size
         self._resize()
 
     def require(self, size: int, what: str) -> None:

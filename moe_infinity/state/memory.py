@@ -1,48 +1,54 @@
 """The tensors behind the page table."""
 
-import math
-import mmap
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from moe_infinity.gpu.device import Gpu
 from moe_infinity.kernels.paged import Pages
 from moe_infinity.memory.arena import Arena
-from moe_infinity.memory.units import round_up
-from moe_infinity.state.pages import PAGE_SIZE
-
-Shape = tuple[int, int]  # heads, D
-LayerShapes = Sequence[tuple[Shape, Shape]]  # each layer's keys and values
+from moe_infinity.state.kinds import KEYS, VALUES
+from moe_infinity.state.layout import StateLayout
+from moe_infinity.state.table import Changes
 
 
-def page_bytes(shapes: LayerShapes, dtype: torch.dtype) -> int:
-    values = sum(math.prod(shape) for layer in shapes for shape in layer)
-    return round_up(values * PAGE_SIZE * dtype.itemsize, mmap.PAGESIZE)
-
-
-class KVMemory:
-    """A page holds its tokens' keys and values for all layers in one piece, so a freed page's
-    memory can go back to the system, and from there to the expert cache. A GPU keeps it."""
+class StateMemory:
+    """On the host, a page takes memory from its first write until it is freed. A GPU keeps all."""
 
     def __init__(
-        self, shapes: LayerShapes, dtype: torch.dtype, pages: int, gpu: Gpu | None = None
+        self, layout: StateLayout, capacities: Sequence[int], gpu: Gpu | None = None
     ) -> None:
-        self.page_bytes, self.gpu = page_bytes(shapes, dtype), gpu
-        self._arena = None
-        if gpu:
-            memory = torch.zeros(pages * self.page_bytes, dtype=torch.uint8, device=gpu.device)
-        else:
-            self._arena = Arena(pages * self.page_bytes, huge_pages=False)
-            memory = self._arena.bytes
-        whole = memory.view(dtype).view(pages, -1)
-        views, at = [], 0
-        for heads, width in (shape for layer in shapes for shape in layer):
-            size = heads * PAGE_SIZE * width
-            views.append(Pages(whole[:, at : at + size].view(pages, heads, PAGE_SIZE, width)))
-            at += size
-        self.layers = list(zip(views[0::2], views[1::2], strict=True))
+        """`capacities` has each pool's number of pages."""
+        self.layout, self.capacities, self.gpu = layout, capacities, gpu
+        self.device = gpu.device if gpu else torch.device("cpu")
+        sizes = [count * x.page_bytes for count, x in zip(capacities, layout.pools, strict=True)]
+        self._arenas = [] if gpu else [Arena(size, huge_pages=False) for size in sizes]
+        whole = [arena.bytes for arena in self._arenas] or [
+            torch.zeros(size, dtype=torch.uint8, device=self.device) for size in sizes
+        ]
+        self._pools = [x.view(count, -1) for x, count in zip(whole, capacities, strict=True)]
+        self.tensors: dict[tuple[int, str], Tensor] = {}  # [pages, *the field's shape]
+        for key, at in layout.locations.items():
+            part = self._pools[at.pool][:, at.offset : at.offset + at.field.size]
+            self.tensors[key] = part.view(at.field.dtype).unflatten(1, at.field.shape)
+        self.attention = {
+            layer: (Pages(keys), Pages(self.tensors[layer, VALUES]))
+            for (layer, name), keys in self.tensors.items()
+            if name == KEYS
+        }
 
-    def release(self, page: int) -> None:
-        if self._arena:
-            self._arena.release(page * self.page_bytes, (page + 1) * self.page_bytes)
+    def apply(self, changes: Changes) -> None:
+        for pool, page in changes.freed if self._arenas else ():
+            size = self.layout.pools[pool].page_bytes
+            self._arenas[pool].release(page * size, (page + 1) * size)
+        for pool, source, target in changes.copies:
+            self._pools[pool][target].copy_(self._pools[pool][source])
+
+    def clone(self, capacities: Sequence[int], pages: Sequence[Sequence[int]]) -> "StateMemory":
+        """New memory, with the content of each pool's `pages`."""
+        clone = StateMemory(self.layout, capacities, self.gpu)
+        for source, target, wanted in zip(self._pools, clone._pools, pages, strict=True):
+            for page in wanted:
+                target[page].copy_(source[page])
+        return clone

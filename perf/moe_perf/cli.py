@@ -18,7 +18,7 @@ from moe_infinity.cache.trace import read_traces, shares_of
 from moe_infinity.checkpoint.locate import locate
 from moe_infinity.config import Config
 from moe_infinity.errors import ConfigError, MoEError
-from moe_infinity.loading.model import LoadedModel
+from moe_infinity.loading.load import load_checkpoint
 from moe_infinity.memory.cores import available_cores
 from moe_infinity.memory.units import mib
 from moe_infinity.storage.bandwidth import disk_bandwidth, memory_bandwidth
@@ -150,8 +150,9 @@ def replay(
     if routes is not None and routes.exists():
         recording = Recording.load(routes)
     else:
-        loaded = LoadedModel.load(model, Config())
-        prompts = short_prompts(AutoTokenizer.from_pretrained(loaded.checkpoint.folder))
+        checkpoint = locate(model)
+        loaded = load_checkpoint(checkpoint, Config())
+        prompts = short_prompts(AutoTokenizer.from_pretrained(checkpoint.folder))
         recording = Recording.make(loaded, prompts[:requests], new_tokens)
         recording.save(routes or output / "routes.npz")
         loaded.close()

@@ -20,7 +20,7 @@ from moe_infinity.checkpoint.locate import Checkpoint
 from moe_infinity.config import Config, cache_folder, default_stores
 from moe_infinity.errors import ConfigError
 from moe_infinity.gpu.device import Gpu, wants_gpu
-from moe_infinity.loading.model import LoadedModel
+from moe_infinity.loading.load import load_checkpoint
 from moe_infinity.storage.reader import advise
 from moe_perf import llama_build
 from moe_perf.cgroup import memory_cgroup
@@ -120,7 +120,7 @@ class Bench:
             if contender.gguf:
                 self._prepared[name] = llama_build.gguf(self.checkpoint, contender.gguf)
             elif contender.is_ours:
-                LoadedModel(self.checkpoint, Config.parse(self.options(name))).close()
+                load_checkpoint(self.checkpoint, Config.parse(self.options(name))).close()
         return self._prepared[name]
 
     def measure(self, name: str, workload_name: str, limit: int | None) -> Result:

@@ -28,7 +28,7 @@ def answer_logits(model: Any, prompt: list[int], answer: list[int]) -> Tensor:
     """[answer, V]: what the model predicts for each token of a given answer. The cache is passed
     in so that keys and values are rounded as they are when generating."""
     ids = torch.tensor([prompt + answer[:-1]])
-    config = model._model.module.config if isinstance(model, MoE) else model.config
+    config = model._model.generator.module.config if isinstance(model, MoE) else model.config
     logits: Tensor = model(
         ids, cache=DynamicCache(config=config), logits_to_keep=len(answer)
     ).logits

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from rich.progress import track
 
 from moe_infinity.cache import trace
-from moe_infinity.cache.pager import PREDICTION_STEPS
+from moe_infinity.cache.history import PREDICTION_STEPS
 from moe_infinity.cache.policy import ActivationPolicy
 from moe_infinity.errors import ConfigError, StorageError
 from moe_infinity.loading.model import LoadedModel
@@ -33,16 +34,18 @@ class Recording:
 
     @classmethod
     def make(cls, model: LoadedModel, prompts: Sequence[list[int]], new_tokens: int) -> Self:
-        _, layers, experts = model.pager.traces.blank().shape
-        if not layers or model.module.config.is_encoder_decoder:
+        module, runner = model.generator.module, model.generator.runner
+        _, layers, experts = model.generator.history.traces.blank().shape
+        if not layers or module.config.is_encoder_decoder:
             raise ConfigError("replay needs a decoder-only model with experts")
         requests = []
         for prompt in track(prompts, "Recording routes"):
             ids, cache, steps = torch.tensor([prompt]), None, []
             for _ in range(new_tokens + 1):
-                with model.running(), model.step(ids.numel(), 1):
-                    output = model.module(ids, cache=cache, use_cache=True, logits_to_keep=1)
-                steps.append(model.pager.take_routes(ids.numel()).reshape(ids.numel(), layers, -1))
+                forward = partial(module, ids, cache=cache, use_cache=True, logits_to_keep=1)
+                with model.running():
+                    output, routes = runner.run(forward, ids.numel(), 1)
+                steps.append(routes.places(ids.numel()).reshape(ids.numel(), layers, -1))
                 ids, cache = output.logits.argmax(dim=-1), output.cache
             requests.append((steps[0], np.concatenate(steps[1:])))
         return cls(experts, requests)

@@ -19,7 +19,7 @@ from moe_infinity.config import Config
 from moe_infinity.distributed.ranks import STEP_TIMEOUT
 from moe_infinity.engine.engine import follow
 from moe_infinity.errors import MoEError
-from moe_infinity.loading.model import LoadedModel
+from moe_infinity.loading.load import load_checkpoint
 
 
 class Followers:
@@ -64,7 +64,7 @@ def main(checkpoint: str, config_json: str, meeting: str | None = None, rank: st
         _join(meeting, int(rank), config.tensor_parallel_size)
     try:
         found = locate(checkpoint, config.revision, with_code=config.trust_remote_code)
-        follow(LoadedModel(found, config, prefer_store=True))
+        follow(load_checkpoint(found, config, prefer_store=True))
     except MoEError as error:
         sys.exit(f"error: {error}")
 

@@ -18,7 +18,7 @@ from moe_infinity.config import Config
 from moe_infinity.engine.engine import Engine
 from moe_infinity.engine.request import Request
 from moe_infinity.errors import MoEError
-from moe_infinity.loading.model import LoadedModel
+from moe_infinity.loading.load import load_checkpoint
 from moe_server import backend
 from moe_server.call import PROMPT_INPUTS, Call
 from moe_server.chat import Tokenizer
@@ -45,7 +45,7 @@ class StreamModel:
             self._followers = Followers(parameters["checkpoint"], config)
             # The tokenizer comes first, so that the memory budget counts it.
             self._tokenizer = Tokenizer.load(checkpoint.folder, config.trust_remote_code)
-            model = LoadedModel(checkpoint, config, prefer_store=True)
+            model = load_checkpoint(checkpoint, config, prefer_store=True)
         except MoEError as error:
             log.error("error: %s", error)
             raise triton.TritonModelException(str(error)) from None

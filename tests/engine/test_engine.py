@@ -7,10 +7,10 @@ import pytest
 
 from harness import PROMPTS, Job, assert_idle, engine_for, greedy, random_prompts, wait_for
 from moe_infinity.config import Config
-from moe_infinity.engine import continuous as flat
 from moe_infinity.engine.engine import Engine
+from moe_infinity.engine.room import Room
 from moe_infinity.errors import CancelledError, OverloadedError, StoppedError
-from moe_infinity.loading.model import LoadedModel
+from moe_infinity.loading.load import load
 from tiny import load_stock, save_tiny
 
 
@@ -22,15 +22,16 @@ def engine(checkpoint):
         assert_idle(running.model)
 
 
-@pytest.fixture(scope="module", params=["continuous", "padded"])
+@pytest.fixture(scope="module", params=["attention", "hybrid", "padded"])
 def either(request, engine, stock, tmp_path_factory):
     """An engine of each kind, and its oracle."""
-    if request.param == "continuous":
+    if request.param == "attention":
         yield engine, stock
         return
-    folder = save_tiny(tmp_path_factory.mktemp("bloom"), "bloom")
-    with engine_for(folder, max_batch_size=4) as padded:
-        yield padded, load_stock(folder)
+    family = "qwen3_next" if request.param == "hybrid" else "t5"
+    folder = save_tiny(tmp_path_factory.mktemp(family), family, max_position_embeddings=16384)
+    with engine_for(folder, max_batch_size=4) as other:
+        yield other, load_stock(folder)
 
 
 def test_requests_join_and_leave_at_any_step(either):
@@ -66,6 +67,20 @@ def test_cancelling_frees_a_request_within_a_step(either):
         job.wait()
     assert job.request.completions[0].answered <= steps - before + 2
     assert neighbour.answers() == [greedy(stock, PROMPTS[1], 30)]
+
+
+def test_a_cancelled_prefill_stops_at_the_next_step(engine):
+    before, asked = engine.stats()["steps"], iter([False, False, True])
+    job = Job(engine, random_prompts(9000)[0], request={"is_cancelled": asked.__next__})
+    with pytest.raises(CancelledError):
+        job.wait()
+    assert engine.stats()["steps"] - before == 2
+
+
+def test_choices_share_one_prefill(engine, stock):
+    (prompt,), before = random_prompts(75, seed=5), engine.stats()["prefix_cache_tokens"]
+    assert Job(engine, prompt, n=3).answers() == [greedy(stock, prompt)] * 3
+    assert engine.stats()["prefix_cache_tokens"] - before == 2 * 75
 
 
 def test_a_slow_tokenizer_holds_up_no_step(engine):
@@ -107,14 +122,13 @@ def test_a_second_turn_reuses_the_first_one_s_pages(engine, stock):
     (answer,) = Job(engine, history, max_tokens=20).answers()
     before, turn = engine.stats()["prefix_cache_tokens"], history + answer + PROMPTS[1]
     assert Job(engine, turn).answers() == [greedy(stock, turn)]
-    assert engine.stats()["prefix_cache_tokens"] - before == 112
+    assert engine.stats()["prefix_cache_tokens"] - before == 119
     turn[5] += 1
     assert Job(engine, turn).answers() == [greedy(stock, turn)]
 
 
 def test_answers_that_outgrow_kv_memory_take_turns(checkpoint, stock, monkeypatch):
-    table = flat.PageTable
-    monkeypatch.setattr(flat, "PageTable", lambda _, most_kept: table(7, 2))
+    monkeypatch.setattr(Room, "fits", lambda _, pages, activations: pages[0] <= 7)
     with engine_for(checkpoint) as engine:
         assert Job(engine, *PROMPTS, max_tokens=60).answers() == [
             greedy(stock, p, 60) for p in PROMPTS
@@ -135,15 +149,15 @@ def test_streams_keep_moving_while_a_long_prompt_is_read(engine):
 
 def test_kv_memory_is_taken_from_the_cache_and_given_back(checkpoint):
     with engine_for(checkpoint) as engine:
-        budget, cache = engine.model.budget, engine.model.pager.cache
+        budget, cache = engine.model.generator.budget, engine.model.pager.cache
         budget.limit = budget.fixed + 1_000_000
         budget.remeasure = lambda in_use: None
         slots, watch = [], lambda: slots.append(cache.capacity)
         Job(engine, PROMPTS[1], max_tokens=600, request={"is_cancelled": watch}).wait()
         assert slots[5] >= slots[-1] + 5
         with engine.model.lock:
-            engine._runner._pages.keep_at_most(0)
-            engine._runner.rest()
+            engine._batching._scheduler.prefixes.charge(1e9)
+            engine._batching.rest()
         assert cache.capacity == 1_000_000 // cache.slot_size
 
 
@@ -161,9 +175,9 @@ def test_a_full_queue_refuses_and_closing_fails_the_rest(checkpoint):
 
 def test_a_crash_of_the_engine_s_thread_fails_every_request(checkpoint):
     crashed = threading.Event()
-    engine = Engine(LoadedModel.load(checkpoint, Config()), on_crash=crashed.set)
+    engine = Engine(load(checkpoint, Config()), on_crash=crashed.set)
     job = Job(engine, PROMPTS[0], max_tokens=9000)
-    engine._runner._scheduler.schedule = lambda: 1 / 0
+    engine._batching._scheduler.schedule = lambda: 1 / 0
     with pytest.raises(StoppedError, match=r"crashed: division by zero"):
         job.wait()
     assert crashed.wait(5)

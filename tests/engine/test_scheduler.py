@@ -1,70 +1,118 @@
-"""Seeded, stateful tests of the KV allocator and the scheduler."""
+"""Seeded, stateful tests of the page table, the prefix cache and the scheduler."""
 
 from array import array
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+import torch
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from moe_infinity.engine.room import Room
 from moe_infinity.engine.scheduler import Scheduler
-from moe_infinity.state.pages import PAGE_SIZE, PageTable
+from moe_infinity.memory.footprint import Footprint
+from moe_infinity.state.kinds import FullAttention, IndexerKeys, Recurrent, Window
+from moe_infinity.state.layout import StateLayout
+from moe_infinity.state.paging import Chunked, Sliding
+
+HEAD = (1, 4), (1, 4), torch.float32
+KINDS = [
+    FullAttention(0, *HEAD),
+    Window(1, *HEAD, Sliding(size=20)),
+    Window(2, *HEAD, Chunked(size=24)),
+    IndexerKeys(3, "entries", 4, 2, torch.float32),
+    Recurrent(4, "scan", (4,), torch.float32),
+]
 
 
 @dataclass(eq=False)
 class Counting:
     tokens: array
+    prompt_length: int
     length: int  # at which it is finished
-    pages: list = field(default_factory=list)
-    computed: int = 0
 
 
 class Scheduling(RuleBasedStateMachine):
     """Each place in a page holds the tokens that led to it, as keys and values do."""
 
-    CAPACITY, BATCH, CHUNK = 9, 3, 24
+    BATCH, CHUNK = 3, 40
 
-    def __init__(self):
-        super().__init__()
-        self.table = PageTable(self.CAPACITY, most_kept=4)
-        self.scheduler = Scheduler(self.table, self.BATCH, lambda: self.CHUNK)
-        self.memory = {}
+    @initialize(kinds=st.lists(st.sampled_from(KINDS), min_size=1, max_size=3, unique=True))
+    def build(self, kinds):
+        layout = StateLayout(kinds)
+        footprint = Footprint(layout, 16, 16, (), self.CHUNK)
+        size = footprint.least_bytes(130) + layout.sequence_bytes(32, 32)
+        self.room = Room.on_host(layout, footprint, lambda: size)
+        self.scheduler = Scheduler(self.room, self.BATCH)
+        self.table, self.memory = self.scheduler.table, {}
 
     @property
     def sequences(self):
         return [*self.scheduler.running, *self.scheduler.waiting]
 
-    @rule(length=st.integers(1, 70), fork=st.integers(0, 70), new=st.integers(1, 60))
-    def arrive(self, length, fork, new):
-        tokens = array("i", [int(at == fork) for at in range(length)])
-        self.scheduler.waiting.append(Counting(tokens, length + new))
+    @rule(
+        length=st.integers(1, 70),
+        fork=st.integers(0, 70),
+        new=st.integers(1, 60),
+        copies=st.integers(1, 2),
+    )
+    def arrive(self, length, fork, new, copies):
+        tokens = [int(at == fork) for at in range(length)]
+        for _ in range(copies):
+            self.scheduler.waiting.append(Counting(array("i", tokens), length, length + new))
 
     @precondition(lambda self: self.sequences)
     @rule(steps=st.integers(1, 30))
     def run(self, steps):
         for _ in range(steps):
             if self.sequences:
-                self.step()
+                for item in self.compute():
+                    self.commit(item)
 
-    def step(self):
+    @precondition(lambda self: self.sequences)
+    @rule()
+    def fail(self):
+        self.scheduler.abort(self.compute())
+
+    def compute(self):
         work = self.scheduler.schedule()
-        for page in self.table.take_emptied():
+        assert self.room.fits(self.table.in_memory, self.scheduler.activations(work))
+        changes = self.table.take_changes()
+        for page in changes.freed:
             self.memory.pop(page, None)
+        for pool, source, target in changes.copies:
+            self.memory[pool, target] = dict(self.memory[pool, source])
         sizes = [item.end - item.begin for item in work]
         assert 0 < len(work) <= self.BATCH
         assert sum(size for size in sizes if size > 1) <= self.CHUNK
         assert sorted(sizes, key=lambda size: size > 1) == sizes
         for item in work:
-            sequence = item.sequence
-            for at in range(item.end):
-                page = self.memory.setdefault(sequence.pages[at // PAGE_SIZE], {})
-                if at >= item.begin:
-                    page[at % PAGE_SIZE] = sequence.tokens[: at + 1]
-                assert page[at % PAGE_SIZE] == sequence.tokens[: at + 1]
-            self.scheduler.commit(item)
-            if item.end == len(sequence.tokens):
-                sequence.tokens.append(0)
+            for pool, each in enumerate(self.table.pools):
+                (self.scan if each.paging.in_place else self.attend)(item, pool, each.paging)
+        return work
+
+    def attend(self, item, pool, paging):
+        span, tokens = item.state.spans[pool], item.sequence.tokens
+        for at in range(paging.first_seen(item.begin), item.end):
+            index = at // paging.page_tokens - span.first
+            assert index >= 0
+            page = self.memory.setdefault((pool, span.pages[index]), {})
+            if at >= item.begin:
+                page[at % paging.page_tokens] = tokens[: at + 1]
+            assert page[at % paging.page_tokens] == tokens[: at + 1]
+
+    def scan(self, item, pool, _):
+        tokens = item.sequence.tokens
+        slot = self.memory.setdefault((pool, item.state.spans[pool].pages[0]), {})
+        assert not item.begin or slot[0] == tokens[: item.begin]
+        slot[0] = tokens[: item.end]
+        for snapshot in item.snapshots:
+            self.memory[pool, snapshot.spans[pool].pages[0]] = {0: tokens[: snapshot.length]}
+
+    def commit(self, item):
+        for choice, sequence in enumerate(self.scheduler.commit(item)):
+            sequence.tokens.append(choice)
             if len(sequence.tokens) == sequence.length:
                 self.scheduler.remove(sequence)
 
@@ -73,22 +121,24 @@ class Scheduling(RuleBasedStateMachine):
     def cancel(self, index):
         self.scheduler.remove(self.sequences[index % len(self.sequences)])
 
-    @rule(count=st.integers(0, 3))
-    def squeeze(self, count):
-        self.table.keep_at_most(count)
+    @rule(rent=st.sampled_from([1e-4, 1e-3]))
+    def charge(self, rent):
+        self.scheduler.prefixes.charge(rent)
 
     @invariant()
     def pages_add_up(self):
-        held = Counter(page for sequence in self.sequences for page in sequence.pages)
-        assert held == self.table._holders
-        assert all(0 <= page < self.CAPACITY for page in held)
-        assert self.table.in_memory + len(self.table._free) == self.table._unused_from
+        owners = [*self.scheduler._progress.values(), *self.scheduler.prefixes._entries]
+        for pool, allocator in enumerate(self.table._allocators):
+            users = Counter(page for each in owners for page in each.state.spans[pool].pages)
+            assert users == allocator.users
+            assert len(users) + len(allocator._free) == allocator.top <= self.room.capacities[pool]
 
     def teardown(self):
-        self.run(5000)
-        assert not self.sequences
-        assert self.table.held == 0
+        if hasattr(self, "scheduler"):
+            self.run(5000)
+            assert not self.sequences
+            assert not any(self.table.held)
 
 
 TestScheduling = Scheduling.TestCase
-TestScheduling.settings = settings(max_examples=60, stateful_step_count=20)
+TestScheduling.settings = settings(max_examples=80, stateful_step_count=20)

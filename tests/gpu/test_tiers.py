@@ -12,7 +12,7 @@ from harness import GRANITE, PROMPTS, Job, assert_close, engine_for, greedy, wai
 from moe_infinity import MoE, MoEError
 from moe_infinity.gpu import tiers
 from moe_infinity.gpu.split import Speeds, keep_on_host
-from moe_infinity.loading import model as loaded
+from moe_infinity.loading import load as loaded
 from moe_infinity.loading.plan import Plan
 from moe_infinity.memory.budget import Budget
 from tiny import load_stock, save_tiny
@@ -122,7 +122,7 @@ def test_dense_weights_stream_when_the_device_is_small(fake, tmp_path):
         plan, cache = model._model.plan, model._model.pager.cache
         assert 0 < cache.capacity < plan.pieces
         assert (
-            plan.dense_bytes + len(cache.memory()) + 2 * model._model.budget.available
+            plan.dense_bytes + len(cache.memory()) + 2 * model._model.generator.budget.available
             <= 0.9 * fake.size
         )
         with pytest.raises(MoEError, match="of the GPU's memory"):

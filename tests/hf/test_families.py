@@ -1,5 +1,6 @@
 """Every family, against transformers in float32. docs/models.md lists what this finds."""
 
+import contextlib
 import re
 from pathlib import Path
 
@@ -11,10 +12,23 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.models.nllb_moe.modeling_nllb_moe import NllbMoeExperts
 
 import moe_infinity
-from harness import PROMPTS, ROOT, Job, assert_close, assert_idle, engine_for, greedy, shrink_cache
+from harness import (
+    PROMPTS,
+    ROOT,
+    Job,
+    assert_close,
+    assert_idle,
+    engine_for,
+    greedy,
+    random_prompts,
+    shrink_cache,
+)
 from moe_infinity import MoE, MoEError
-from moe_infinity.hf.probe import pad
+from moe_infinity.engine.engine import Engine
+from moe_infinity.hf.padding import pad
+from moe_infinity.hf.paged_cache import PagedCache, unpaged
 from moe_infinity.loading import plan
+from moe_infinity.memory.footprint import Footprint
 from tiny import load_stock, save_tiny
 
 
@@ -36,6 +50,7 @@ MODELS_PAGE = (ROOT / "docs" / "models.md").read_text()
 OUTSIDE = ["switch_transformers", "nllb-moe", "dbrx", "llama4_text"]
 DENSE = ["llama", "qwen2", "qwen3", "bloom", "gpt2", "gptj", "opt", "t5"]
 FAMILIES = [*on_experts_interface(), *OUTSIDE, *DENSE]
+(LONG,) = random_prompts(90, seed=1)
 
 
 def plain_nllb_experts(self, hidden_states, _mask, probabilities):
@@ -54,9 +69,32 @@ def test_the_docs_list_exactly_these_families():
     assert sorted(documented()) == sorted(FAMILIES)
 
 
+def last_logits(engine, *prompts):
+    """Those of each prompt's second new token, which has come through a decode step."""
+    completions = Job(engine, *prompts, max_tokens=2, request={"keep_logits": True}).wait()
+    return [(each.tokens[:-1].tolist(), each.last_logits) for each in completions]
+
+
+def assert_chunks_and_prefixes_change_nothing(engine, stock):
+    first, second = LONG[:70], LONG[:66] + LONG[70:]  # as when a template drops the reasoning
+    for prompts in ([first, PROMPTS[2]], [second]):
+        reused = engine.stats()["prefix_cache_tokens"]
+        for tokens, logits in last_logits(engine, *prompts):
+            assert_close(logits, stock(torch.tensor([tokens])).logits[0, -1])
+    assert engine.stats()["prefix_cache_tokens"] - reused >= 48
+
+
+def assert_transformers_can_go_on(model, stock):
+    cache = model(torch.tensor([PROMPTS[0][:-1]]), use_cache=True).cache
+    assert isinstance(cache, PagedCache)
+    ours = greedy(stock, PROMPTS[0], 3, cache=unpaged(cache))
+    assert ours == greedy(stock, PROMPTS[0], 3)
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_family_matches_transformers(family, tmp_path, monkeypatch):
     monkeypatch.setattr(NllbMoeExperts, "forward", plain_nllb_experts)
+    monkeypatch.setattr(Footprint, "chunks", lambda _: [23])
     folder, how = save_tiny(tmp_path, family), documented().get(family)
     if how == "refused":
         with pytest.raises(MoEError, match=r"not supported: .* cannot be read in place"):
@@ -72,14 +110,45 @@ def test_family_matches_transformers(family, tmp_path, monkeypatch):
             assert_close(logits_of(model, PROMPTS[0], two_stacks), logits)
             assert greedy(model, PROMPTS[0]) == tokens[0]
             shrink_cache(model)
-        assert torch.equal(model.generate(**batch), stock.generate(**batch))
+        together = model.generate(**batch, eos_token_id=None)[:, -4:].tolist()
+        if how == "continuous":
+            assert together == [each[:4] for each in tokens]
+            assert_transformers_can_go_on(model, stock)
+        else:
+            assert together == stock.generate(**batch, eos_token_id=None)[:, -4:].tolist()
         assert (model.stats()["misses"] > 0) == (family not in DENSE)
         assert_idle(model)
 
-    with engine_for(folder, slots=3) as engine:
-        assert Job(engine, PROMPTS[0]).answers() == tokens[:1]
-        assert Job(engine, *PROMPTS).answers() == tokens
-        assert engine.batching.split()[0] == how
+        with contextlib.closing(Engine(shrink_cache(model)._model)) as engine:
+            assert engine.batching.split()[0] == how
+            assert Job(engine, *PROMPTS).answers() == tokens
+            if how == "continuous":
+                assert_chunks_and_prefixes_change_nothing(engine, stock)
+
+
+@pytest.mark.parametrize("family", [f for f in FAMILIES if documented().get(f) != "refused"])
+def test_family_in_bfloat16_from_a_packed_store(family, tmp_path, monkeypatch):
+    """A narrow type may tip a close choice of experts, so the usual token is what counts."""
+    monkeypatch.setattr(NllbMoeExperts, "forward", plain_nllb_experts)
+    folder = save_tiny(tmp_path / "model", family, torch.bfloat16, wide=True)
+    stock, ids = load_stock(folder), torch.tensor([LONG[:32]])
+    two_stacks = stock.config.is_encoder_decoder
+    with MoE(folder, {"offload_path": tmp_path / "store"}) as model:
+        assert any(unit.stored_size < unit.size for unit in model._model.plan.inventory.units)
+        ours = [logits_of(model, LONG[:32], two_stacks)]
+        if not two_stacks:
+            cache = model(ids[:, :20], use_cache=True).cache
+            ours.append(
+                torch.cat([model(x, cache=cache).logits for x in ids[:, 20:].split(1, 1)], 1)
+            )
+    exact = logits_of(stock, LONG[:32], two_stacks)[0]
+    narrow = logits_of(load_stock(folder, torch.bfloat16), LONG[:32], two_stacks)
+
+    def error(logits, last):
+        return ((logits[0] - exact[-logits.shape[1] :]).norm(dim=1) / exact.norm())[-last:].median()
+
+    for logits in ours:
+        assert error(logits, logits.shape[1]) < 2 * error(narrow, logits.shape[1])
 
 
 @pytest.mark.parametrize("family", [*DENSE, "qwen2_moe", "deepseek_v3"])

@@ -142,8 +142,8 @@ def test_paged_attention(kernels, dtype, width, window, sunk):
         positions, both = torch.arange(length), torch.randn(2, 1, 2, length, width)
         for pool, x in zip(pools, both, strict=True):
             paged.store(pool, x, tables[row, positions // 16] * 16 + positions % 16)
-        how = Scoring(0.3, window, sinks, None)
-        expected.append(how.attend(query[:, :, row : row + 1], *both.to(dtype).float()))
+        seen, own = positions[None] >= length - (window or length), query[:, :, row : row + 1]
+        expected.append(Scoring(0.3, sinks).attend(own, *both.to(dtype).float(), seen))
     ends = torch.tensor(lengths)
     decoding = paged.Decoding(tables, (ends - (window or ends)).clamp(min=0), ends)
     ours = paged.attend(query, *pools, decoding, 0.3, sinks)

@@ -15,9 +15,8 @@ import torch
 
 from harness import PROMPTS, Job, assert_idle, engine_for, greedy, shrink_cache
 from moe_infinity import MoE, MoEError
-from moe_infinity.checkpoint.locate import locate
 from moe_infinity.config import Config
-from moe_infinity.loading.model import LoadedModel
+from moe_infinity.loading import load
 from moe_infinity.storage import store, store_format
 from tiny import save_tiny
 
@@ -140,7 +139,7 @@ def test_a_disk_that_fills_up_leaves_no_store(packable, tmp_path):
 
 def test_a_server_s_default_store_needs_room(packable, checkpoint, tmp_path, monkeypatch):
     def stored(folder, **config):
-        model = LoadedModel(locate(folder), Config.parse(config), prefer_store=True)
+        model = load.load(folder, Config.parse(config), prefer_store=True)
         model.close()
         return model.plan.stored
 
@@ -249,7 +248,7 @@ def test_version_1_files_still_open(tmp_path, monkeypatch):
     monkeypatch.setattr(store.Store, "_repair", None)
     for quantize in (None, "int8", "int4"):
         path = tmp_path / f"{quantize or 'lossless'}.store"
-        monkeypatch.setattr(LoadedModel, "_store_path", lambda _, path=path: path)
+        monkeypatch.setattr(load._Loader, "_store_path", lambda _, path=path: path)
         identity = store_format.read_index(path).identity  # unpacking changed the files' times
         monkeypatch.setattr(
             "moe_infinity.checkpoint.locate.Checkpoint.identity", lambda _, i=identity: i

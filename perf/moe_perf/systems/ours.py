@@ -10,7 +10,7 @@ from moe_infinity.config import Config
 from moe_infinity.engine.engine import Engine
 from moe_infinity.engine.params import SamplingParams
 from moe_infinity.engine.request import Prompt, Request
-from moe_infinity.loading.model import LoadedModel
+from moe_infinity.loading.load import load
 from moe_perf.policies import Lru
 from moe_perf.systems import Setup
 
@@ -39,7 +39,7 @@ def run_greedy(
 class InProcess:
     def __init__(self, setup: Setup) -> None:
         start = time.perf_counter()
-        self._engine = Engine(LoadedModel.load(setup.weights, Config.parse(setup.config)))
+        self._engine = Engine(load(setup.weights, Config.parse(setup.config)))
         self._load_seconds = time.perf_counter() - start
 
     def run(self, prompts: list[list[int]], new_tokens: int) -> list[float]:

@@ -1,0 +1,83 @@
+"""Choose how a model's requests are batched, and hand each part what it needs."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from moe_infinity.engine.continuous import ContinuousBatching
+from moe_infinity.engine.padded import PaddedBatching
+from moe_infinity.engine.rent import Rent
+from moe_infinity.engine.request import Token
+from moe_infinity.engine.room import Room
+from moe_infinity.engine.scheduler import Scheduler
+from moe_infinity.engine.sequence import Sequence
+from moe_infinity.loading.model import Flat, LoadedModel, NotFlat
+from moe_infinity.memory.footprint import UNLIMITED
+from moe_infinity.state.memory import StateMemory
+
+_LONGEST = 1 << 20  # tokens, for a model that states no limit
+
+
+class Batching(Protocol):
+    """A way to batch sequences. Only the engine's thread calls it."""
+
+    waiting: deque[Sequence]
+    running: list[Sequence]
+
+    def step(self, report: Callable[[list[Token]], None]) -> None:
+        """Make progress, and `report` the new tokens after each forward pass.
+
+        A failure is put on the requests that it belongs to, and is not raised.
+        """
+
+    def follow(self, order: Any) -> None:
+        """On a rank after the first: do what rank 0's `step` has announced."""
+
+    def remove(self, sequence: Sequence) -> None: ...
+
+    def rest(self) -> None:
+        """There is nothing to do: give back what memory can be spared."""
+
+    def stats(self) -> dict[str, int]: ...
+
+
+@dataclass(frozen=True)
+class Choice:
+    batching: Batching
+    context: int  # the most tokens that one sequence can have
+    description: str
+
+
+def choose_batching(model: LoadedModel) -> Choice:
+    shapes, flat = model.plan.shapes, model.flat
+    longest, steady = shapes.context or _LONGEST, shapes.steady_length == UNLIMITED
+    if isinstance(flat, Flat) and steady:
+        return _continuous(model, flat, longest)
+    if isinstance(flat, Flat):
+        flat = NotFlat("its rotary embedding depends on the longest row", can_pad=False)
+    rows_apart = all(moe.family.rows_apart for moe in model.plan.inventory.expert_layers)
+    most_rows = model.config.max_batch_size if flat.can_pad and steady and rows_apart else 1
+    padded = PaddedBatching(model.generator, most_rows, longest)
+    description = f"padded batches of up to {most_rows}, because {flat.reason}"
+    return Choice(padded, padded.context, description)
+
+
+def _continuous(model: LoadedModel, flat: Flat, longest: int) -> Choice:
+    generator = model.generator
+    budget, agreed = generator.budget, generator.budget.available  # all ranks have so much
+    if flat.gpu:
+        room = Room.on_gpu(flat.layout, flat.footprint, agreed, model.plan.context)
+    else:
+        room = Room.on_host(flat.layout, flat.footprint, lambda: min(agreed, budget.available))
+    batching = ContinuousBatching(
+        Scheduler(room, model.config.max_batch_size),
+        flat.runner,
+        room,
+        StateMemory(flat.layout, room.capacities, flat.gpu),
+        budget,
+        Rent(model.pager.cache, experts=0 if flat.gpu else len(model.pager.directory)),
+        generator.history,
+        generator.ranks,
+    )
+    return Choice(batching, room.longest(longest), "continuous batching")

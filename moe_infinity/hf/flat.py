@@ -1,0 +1,69 @@
+"""A stock model, made to run flat batches."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_infinity.hf.flat_cache import FLAT, FlatCache, defer_expansion, switch_attention
+from moe_infinity.hf.mixers import PiecewiseMixer, Way
+from moe_infinity.hf.survey import Survey
+from moe_infinity.state.batch import Batch
+from moe_infinity.state.kinds import LayerState, Recurrent
+from moe_infinity.state.layout import StateLayout
+
+
+def layout_in(dtype: torch.dtype, states: Sequence[LayerState]) -> StateLayout:
+    """With all but the recurrent states in `dtype`."""
+
+    def narrowed(state: Any) -> LayerState:
+        return state if isinstance(state, Recurrent) else dataclasses.replace(state, dtype=dtype)
+
+    return StateLayout([narrowed(state) for state in states])
+
+
+class FlatModel:
+    """Building one changes the model's mixers, in ways that its own passes do not notice."""
+
+    def __init__(self, model: Any, survey: Survey, ways: Mapping[str, Way], piece: int) -> None:
+        """`ways` has each mixer's, by its path. `piece` is the most tokens for a stock mixer."""
+        self.survey, self.ways, self._piece = survey, ways, piece
+        self._forward, self._config = model.forward, model.config.get_text_config()
+        self._patches: list[tuple[Any, str]] = []
+        for path, way in ways.items():
+            module = model.get_submodule(path)
+            if not way.paged:
+                piecewise = PiecewiseMixer(module, survey.mixers[path], way, self._config)
+                self._patch(module, "forward", piecewise)
+            elif hasattr(module, "expand_kv"):
+                self._patch(
+                    module, "expand_kv", functools.partial(defer_expansion, module.expand_kv)
+                )
+
+    def _patch(self, module: Any, name: str, replacement: Any) -> None:
+        setattr(module, name, replacement)
+        self._patches.append((module, name))
+
+    def undo(self) -> None:
+        """Give the model its own mixers back."""
+        while self._patches:
+            delattr(*self._patches.pop())
+
+    def run(self, batch: Batch, wanted: Sequence[int]) -> Tensor:
+        """The logits of the tokens at these places in the batch: [len(wanted), V]."""
+        stock = switch_attention(self._config, FLAT)
+        try:
+            output = self._forward(
+                input_ids=batch.input_ids,
+                position_ids=batch.position_ids,
+                cache=FlatCache(batch, self._piece),
+                use_cache=False,  # or some models would insist on a cache of their own class
+                logits_to_keep=batch.input_ids.new_tensor(wanted),
+            )
+        finally:
+            switch_attention(self._config, stock)
+        logits: Tensor = output.logits[0].float()
+        return logits

@@ -1,0 +1,111 @@
+"""How a flat batch enters a stock model: through three of transformers' seams.
+
+The cache writes to our pages, the attention function reads them, and the mask function only notes
+what mask was asked for.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from moe_infinity.hf.piece_cache import Piece
+from moe_infinity.layers.attention import Scoring, attend
+from moe_infinity.state.batch import Batch
+
+FLAT = "moe_infinity_flat"  # the name of this attention implementation
+_STORED_AS = "stored_as"  # set on keys that are in the pages: their batch and layer
+
+
+@dataclass(frozen=True, slots=True)
+class MaskRequest:
+    """Passed where a mask would be: the arguments that transformers would have built it from."""
+
+    arguments: dict[str, Any]
+
+    @property
+    def window(self) -> int:
+        return self.arguments.get("local_size") or 0
+
+
+class FlatCache:
+    """The `cache` of a flat forward pass."""
+
+    layers = ()
+
+    def __init__(self, batch: Batch, piece_tokens: int) -> None:
+        self.batch, self._piece_tokens = batch, piece_tokens
+        self.shared: dict[int, Any] = {}  # by `Piece.at`: keys and values that layers pass on
+
+    def get_seq_length(self, *_: object, **__: object) -> int:
+        return 0
+
+    get_query_offset = get_seq_length
+
+    def get_mask_sizes(self, *_: object) -> tuple[int, int]:
+        """Bloom makes its ALiBi slopes this long."""
+        return max(segment.end for segment in self.batch.segments), 0
+
+    def update(
+        self, keys: Tensor, values: Tensor, layer: int, *_: object, **__: object
+    ) -> tuple[Tensor, Tensor]:
+        self.batch.store(layer, keys, values)
+        setattr(keys, _STORED_AS, (self.batch, layer))
+        return keys, values
+
+    @functools.cached_property
+    def pieces(self) -> list[Piece]:
+        """The segments, cut where a snapshot is due, and to bound a stock mixer's memory."""
+        pieces = []
+        for segment, at in zip(self.batch.segments, self.batch.bounds, strict=False):
+            cuts = sorted({segment.begin, *segment.snapshots, segment.end})
+            for first, last in itertools.pairwise(cuts):
+                for begin in range(first, last, self._piece_tokens):
+                    end = min(begin + self._piece_tokens, last)
+                    pieces.append(Piece(segment, begin, end, at + begin - segment.begin))
+        return pieces
+
+
+def defer_expansion(expand: Callable[[Tensor, Tensor], Any], latent: Tensor, rotary: Tensor) -> Any:
+    """In place of MLA's `expand_kv`: attention will expand each sequence's whole past itself."""
+    return (latent, rotary) if hasattr(latent, _STORED_AS) else expand(latent, rotary)
+
+
+def _flat_attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: MaskRequest,
+    *,
+    scaling: float | None = None,
+    s_aux: Tensor | None = None,
+    softcap: float | None = None,
+    **_: object,
+) -> tuple[Tensor, None]:
+    batch, layer = getattr(key, _STORED_AS)  # fails if the layer changed its keys after caching
+    custom = attention_mask.arguments.get("use_vmap")
+    if custom or attention_mask.window != getattr(batch.paging(layer), "size", 0):
+        raise NotImplementedError("a layer's mask is not that of its cache")
+    how = Scoring(query.shape[-1] ** -0.5 if scaling is None else scaling, s_aux, softcap)
+    return attend(batch, layer, query, how, getattr(module, "expand_kv", None)), None
+
+
+def _flat_mask(**arguments: Any) -> MaskRequest:
+    return MaskRequest(arguments)
+
+
+AttentionInterface.register(FLAT, _flat_attention)
+AttentionMaskInterface.register(FLAT, _flat_mask)
+
+
+def switch_attention(config: Any, name: str) -> str:
+    """Returns the implementation that was in use. The config's own setter is slow, and recurses."""
+    values = vars(config)
+    before: str = values["_attn_implementation_internal"]
+    values["_attn_implementation_internal"] = name
+    return before

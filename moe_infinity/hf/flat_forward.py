@@ -1,0 +1,200 @@
+"""transformers' `forward` on a padded batch, computed as flat steps on our own state."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from transformers import DynamicCache
+
+from moe_infinity.gpu.device import Gpu
+from moe_infinity.hf.paged_cache import PagedCache, adopt, can_adopt
+from moe_infinity.hf.rows import Rows
+from moe_infinity.hf.runner import FlatRunner, Step
+from moe_infinity.hf.shapes import Shapes
+from moe_infinity.memory.budget import WorkingMemory
+from moe_infinity.memory.footprint import LEAST_STEP_TOKENS, UNLIMITED, Extent, Footprint
+from moe_infinity.state.batch import Segment
+from moe_infinity.state.layout import StateLayout
+
+_UNDERSTOOD = {"input_ids", "attention_mask", "position_ids", "cache", "past_key_values"}
+_UNDERSTOOD |= {"use_cache", "logits_to_keep", "return_dict"}
+_EXTRA_OUTPUTS = "output_attentions", "output_hidden_states", "output_router_logits"
+
+Observer = Callable[[int, NDArray[np.int64]], None]  # a row, and places in its trace
+
+
+@dataclass(frozen=True)
+class PlainCall:
+    """A call that asks for logits of token ids, and nothing else."""
+
+    tokens: list[list[int]]  # each row's new ones, without padding
+    width: int  # with padding
+    keep: int  # the last tokens of each row whose logits are wanted
+    cache: Any
+    returns_cache: bool
+
+
+def cache_of(named: Mapping[str, Any]) -> Any:
+    return named.get("past_key_values") if named.get("cache") is None else named["cache"]
+
+
+def is_left_padded(mask: Any) -> bool:
+    if mask is None:
+        return True
+    return torch.is_tensor(mask) and mask.ndim == 2 and bool((mask[:, 1:] >= mask[:, :-1]).all())
+
+
+class FlatForward:
+    def __init__(
+        self,
+        model: Any,
+        runner: FlatRunner,
+        layout: StateLayout,
+        shapes: Shapes,
+        footprint: Footprint,
+        budget: WorkingMemory,
+        gpu: Gpu | None,
+    ) -> None:
+        self._config, self._runner, self._layout = model.config, runner, layout
+        self._shapes, self.footprint, self._budget, self._gpu = shapes, footprint, budget, gpu
+        self._survey = runner.model.survey
+        self._has_positions = "position_ids" in inspect.signature(model.forward).parameters
+        text = model.config.get_text_config()
+        self._defaults = {
+            name: any(getattr(config, name, False) for config in (model.config, text))
+            for name in (*_EXTRA_OUTPUTS, "use_cache", "return_dict")
+        }
+
+    @property
+    def stock_chunks_carry(self) -> bool:
+        """Whether transformers' own prefill may be cut into chunks."""
+        stepped = any(way.stepped for way in self._runner.model.ways.values())
+        return self._survey.cache_class is DynamicCache and not stepped
+
+    def takes(self, cache: Any) -> bool:
+        if isinstance(cache, PagedCache):
+            return cache.rows.layout is self._layout
+        return cache is None or can_adopt(cache, self._survey.cache_class)
+
+    def plain(self, named: Mapping[str, Any]) -> PlainCall | None:
+        """None for a call that only transformers' own forward pass can answer."""
+        given = self._defaults | {name: x for name, x in named.items() if x is not None}
+        ids, keep, cache = given.get("input_ids"), given.get("logits_to_keep", 0), cache_of(named)
+        if any(value is not False for name, value in given.items() if name not in _UNDERSTOOD):
+            return None
+        if not (isinstance(ids, Tensor) and type(keep) is int and given["return_dict"]):
+            return None
+        counts = self._real_tokens(ids, given, cache) if self.takes(cache) else None
+        width = ids.shape[1]
+        keep = min(keep or width, width)
+        if counts is None or keep > min(counts):
+            return None
+        tokens = [row[width - count :] for row, count in zip(ids.tolist(), counts, strict=True)]
+        return PlainCall(tokens, width, keep, cache, bool(given["use_cache"]) or cache is not None)
+
+    def _real_tokens(self, ids: Tensor, given: Mapping[str, Any], cache: Any) -> list[int] | None:
+        """How many each row adds, if the mask and the positions only skip padding on the left."""
+        (count, width), mask = ids.shape, given.get("attention_mask")
+        rows = cache.rows if isinstance(cache, PagedCache) else None
+        before = [state.length for state in rows.states] if rows else [0] * count
+        length = width + (rows.length if rows else 0)
+        if len(before) != count or not is_left_padded(mask):
+            return None
+        if mask is not None and mask.shape != (count, length):
+            return None
+        ends = [length] * count if mask is None else (mask != 0).sum(1).tolist()
+        if before != [max(0, end - width) for end in ends]:
+            return None
+        if (positions := given.get("position_ids")) is not None:
+            ours = torch.tensor(ends)[:, None] + torch.arange(-width, 0)
+            if positions.shape[-1] != width or ((positions.cpu() != ours) & (ours >= 0)).any():
+                return None
+        elif self._has_positions and min(ends) < length:
+            return None
+        return [min(end, width) for end in ends]
+
+    def __call__(self, call: PlainCall, observe: Observer) -> Any:
+        count, cache, kind = len(call.tokens), call.cache, self._survey.cache_class
+        if cache is None:
+            cache = DynamicCache(config=self._config) if kind is DynamicCache else kind()
+        paged = isinstance(cache, PagedCache)
+        rows = cache.rows if paged else Rows(self._layout, count, self._budget.available, self._gpu)
+        result_bytes = self._require(call, rows)
+        if not paged:
+            adopt(cache, rows)
+        logits = self._logits(call, rows, result_bytes, observe)
+        rows.length += call.width
+        return self._survey.output_class(logits=logits, cache=cache if call.returns_cache else None)
+
+    def _require(self, call: PlainCall, rows: Rows) -> int:
+        """Refuse what cannot fit, before any state changes. Returns the bytes of the logits."""
+        count, length = len(call.tokens), rows.length + call.width
+        what = f"{count} x {length} tokens"
+        if call.keep > 1:
+            what += " with the logits of each (see `logits_to_keep`)"
+        result_bytes = (
+            count * call.keep * self._shapes.vocabulary * (4 + self._shapes.dtype.itemsize)
+        )
+        if call.width > 1:
+            whole = length > self._shapes.steady_length
+            step = call.width if whole else LEAST_STEP_TOKENS
+            work = self.footprint.step_bytes([Extent(step, length)] * (count if whole else 1), 1)
+            states = count * self._layout.sequence_bytes(length, step)
+            self._budget.require(states + work + result_bytes, what)
+        return result_bytes
+
+    def _logits(self, call: PlainCall, rows: Rows, result_bytes: int, observe: Observer) -> Tensor:
+        """[rows, keep, V]"""
+        left, result = dict(enumerate(call.tokens)), None
+        while left:
+            shares = self._reserve_step(call, rows, left, result_bytes)
+            segments, wanted, targets, at = [], list[int](), list[int](), 0
+            for row, count in shares.items():
+                state, rest = rows.states[row], len(left[row])
+                rows.table.extend(state, state.length + count)
+                segments.append(Segment(left[row][:count], state.length, state.spans))
+                kept = range(max(0, rest - call.keep), count)
+                wanted += [at + token for token in kept]
+                targets += [(row + 1) * call.keep - rest + token for token in kept]
+                at += count
+            rows.prepare()
+            logits, routes = self._runner.run(Step(segments, wanted), rows.memory)
+            if result is None:
+                result = logits.new_empty(len(call.tokens) * call.keep, logits.shape[1])
+            result[targets] = logits
+            places = routes.places(at)
+            for (row, count), segment in zip(shares.items(), segments, strict=True):
+                rows.table.advance(rows.states[row], segment.end)
+                observe(row, places[:count])
+                places, left[row] = places[count:], left[row][count:]
+            left = {row: tokens for row, tokens in left.items() if tokens}
+        assert result is not None
+        return result.view(len(call.tokens), call.keep, -1)
+
+    def _reserve_step(
+        self, call: PlainCall, rows: Rows, left: Mapping[int, list[int]], result_bytes: int
+    ) -> dict[int, int]:
+        """The largest next step that fits, as each row's number of tokens."""
+        length = rows.length + call.width
+        whole = call.width == 1 or length > self._shapes.steady_length
+        for chunk in [UNLIMITED] if whole else self.footprint.chunks():
+            shares, room = {}, chunk
+            for row, tokens in left.items():
+                if room:
+                    shares[row] = min(len(tokens), room)
+                    room -= shares[row]
+            ends = [(rows.states[row], rows.states[row].length + n) for row, n in shares.items()]
+            pages = sum(self._layout.bytes_of(rows.table.lacking(*each)) for each in ends)
+            extents = [Extent(end - state.length, end) for state, end in ends]
+            logit_rows = sum(min(count, call.keep) for count in shares.values())
+            work = self.footprint.step_bytes(extents, logit_rows)
+            kept = rows.bytes + pages + result_bytes
+            if kept + work * 4 // 3 <= self._budget.available:
+                break
+        self._budget.reserve(kept + work, f"{len(call.tokens)} x {length} tokens")
+        return dict(sorted(shares.items(), key=lambda share: share[1] > 1))

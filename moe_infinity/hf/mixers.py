@@ -1,0 +1,151 @@
+"""The ways in which a stock mixer can run on a flat batch."""
+
+import inspect
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+
+from moe_infinity.hf.flat_cache import FlatCache, MaskRequest, switch_attention
+from moe_infinity.hf.piece_cache import Piece, PieceCache
+from moe_infinity.hf.survey import Mixer, first_output
+from moe_infinity.state.batch import Batch
+from moe_infinity.state.kinds import FullAttention, Recurrent
+from moe_infinity.state.paging import Paging, Sliding
+
+
+@dataclass(frozen=True)
+class Way:
+    paged: bool = False  # it sees the whole batch, and its attention is ours
+    # Otherwise it sees one piece of one sequence at a time, and all its code is transformers'.
+    stacks: bool = False  # but sequences that add one token come together, as rows
+    stepped: bool = False  # its scan goes token by token, as its faster one would restart
+
+    def __str__(self) -> str:
+        return "paged attention" if self.paged else "stock" + ", token by token" * self.stepped
+
+
+def ways_for(mixer: Mixer) -> list[Way]:
+    """Those that might be right, the fastest first. The trial decides."""
+    if mixer.calls <= {"update"}:
+        return [Way(paged=True), Way()]
+    recurrent = all(isinstance(state, Recurrent) for state in mixer.states)
+    stacking = (True, False) if recurrent else (False,)
+    return [Way(stacks=stacks, stepped=stepped) for stacks in stacking for stepped in (False, True)]
+
+
+class _PerPiece(dict[int, Any]):
+    """What a mixer returned for a later one to use, such as an indexer's choice, by `Piece.at`."""
+
+
+class PiecewiseMixer:
+    """A mixer's `forward`. In a flat batch it runs the stock code on one piece after another, each
+    with the arguments that it would have had alone."""
+
+    def __init__(self, module: Any, mixer: Mixer, way: Way, config: Any) -> None:
+        self._stock, self._way, self._config = module.forward, way, config
+        self._attention = config._attn_implementation
+        self._names = list(inspect.signature(module.forward).parameters)
+        self._recurrent = [(s.layer, s.name) for s in mixer.states if isinstance(s, Recurrent)]
+        self._paging = next((s.paging for s in mixer.states if isinstance(s, FullAttention)), None)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        cache = next((x for x in (*args, *kwargs.values()) if isinstance(x, FlatCache)), None)
+        if cache is None:
+            return self._stock(*args, **kwargs)
+        named = dict(zip(self._names, args, strict=False)) | kwargs
+        flat = switch_attention(self._config, self._attention)
+        try:
+            outputs = {g[0].at: self._run(named, cache, g) for g in self._groups(cache.pieces)}
+        finally:
+            switch_attention(self._config, flat)
+        return _joined(outputs)
+
+    def _groups(self, pieces: list[Piece]) -> list[list[Piece]]:
+        def stacks(piece: Piece) -> bool:
+            return self._way.stacks and len(piece.segment.tokens) == 1 and piece.begin > 0
+
+        groups = []
+        for together, run in itertools.groupby(pieces, stacks):
+            alike = list(run)
+            groups += [alike] if together else [[piece] for piece in alike]
+        return groups
+
+    def _run(self, named: dict[str, Any], cache: FlatCache, group: list[Piece]) -> Any:
+        own = PieceCache(cache.batch, group, self._way.stepped)
+        output = self._stock(
+            **{
+                name: own if value is cache else self._argument(name, value, cache, group)
+                for name, value in named.items()
+            }
+        )
+        own.finish()
+        self._take_snapshot(cache.batch, group[0])
+        hidden = first_output(output).flatten(0, 1)[None]
+        # A second output is attention weights or a state, which no layer uses.
+        return (hidden, None, *output[2:]) if isinstance(output, tuple) else hidden
+
+    def _take_snapshot(self, batch: Batch, piece: Piece) -> None:
+        if (target := piece.segment.snapshots.get(piece.end)) is not None:
+            for key in self._recurrent:
+                slots = batch.memory.tensors[key]
+                slots[target].copy_(slots[batch.span(piece.segment, *key).pages[0]])
+
+    def _argument(self, name: str, value: Any, cache: FlatCache, group: Sequence[Piece]) -> Any:
+        piece = group[0]
+        if isinstance(value, Tensor):
+            return _tensor_for(name, value, cache.batch.bounds[-1], group)
+        if isinstance(value, MaskRequest):
+            return self._mask(value, piece)
+        if isinstance(value, _PerPiece):
+            return value[piece.at]
+        if name == "shared_kv_states" and value is not None:
+            return cache.shared.setdefault(piece.at, type(value)())
+        if isinstance(value, tuple):
+            return tuple(self._argument(name, x, cache, group) for x in value)
+        if isinstance(value, dict):
+            return {key: self._argument(name, x, cache, group) for key, x in value.items()}
+        return value
+
+    def _mask(self, request: MaskRequest, piece: Piece) -> Any:
+        paging = self._paging or (Sliding(size=request.window) if request.window else Paging())
+        first = paging.first_seen(piece.begin)
+        sizes = {
+            "q_length": piece.end - piece.begin,
+            "q_offset": piece.begin,
+            "kv_length": piece.end - first,
+            "kv_offset": first,
+        }
+        return ALL_MASK_ATTENTION_FUNCTIONS[self._attention](**request.arguments | sizes)
+
+
+def _tensor_for(name: str, x: Tensor, tokens: int, group: Sequence[Piece]) -> Tensor:
+    """A piece's part of an argument that was made for a flat batch of so many tokens."""
+    piece = group[0]
+    if name == "alibi":
+        return x[..., : piece.end]
+    if name == "attention_mask" and x.dtype is torch.int64:  # counts of tokens, for an indexer
+        return torch.arange(piece.end + 1, device=x.device)[None]
+    dims = [x.ndim - 1] if name == "position_ids" else range(1, x.ndim)
+    dim = next((dim for dim in dims if x.shape[dim] == tokens), None)
+    if dim is None:
+        return x
+    if len(group) > 1:
+        return x.narrow(dim, piece.at, len(group)).transpose(dim - 1, dim)
+    return x.narrow(dim, piece.at, piece.end - piece.begin)
+
+
+def _joined(outputs: dict[int, Any]) -> Any:
+    parts = [first_output(output) for output in outputs.values()]
+    hidden = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+    first = next(iter(outputs.values()))
+    if not isinstance(first, tuple):
+        return hidden
+    return hidden, *(
+        None if x is None else _PerPiece({at: output[index] for at, output in outputs.items()})
+        for index, x in enumerate(first[1:], 1)
+    )

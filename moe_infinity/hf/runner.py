@@ -1,0 +1,58 @@
+"""Run one forward pass, and return what it made."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from torch import Tensor
+
+from moe_infinity.cache.pager import Pager
+from moe_infinity.cache.routes import RouteRecorder, Routes
+from moe_infinity.distributed.ranks import Ranks
+from moe_infinity.hf.flat import FlatModel
+from moe_infinity.state.batch import Batch, Segment
+from moe_infinity.state.memory import StateMemory
+
+T = TypeVar("T")
+
+_MEMORY_BOUND_TOKENS = 8  # up to so many tokens in a step, reading weights outlasts multiplying
+
+
+class Runner:
+    """Any forward pass: a flat one, or one of transformers' own."""
+
+    def __init__(self, pager: Pager, recorder: RouteRecorder, ranks: Ranks) -> None:
+        self._pager, self._recorder, self._ranks = pager, recorder, ranks
+        self.seconds = {"memory": 0.0, "compute": 0.0}  # of passes bound by each, less the disk's
+
+    def run(self, forward: Callable[[], T], tokens: int, sequences: int) -> tuple[T, Routes]:
+        self._pager.begin_step(tokens, sequences)
+        start = self._clock()
+        with self._ranks.in_step(), self._recorder.recording() as routes:
+            output = forward()
+        kind = "memory" if tokens <= _MEMORY_BOUND_TOKENS else "compute"
+        self.seconds[kind] += self._clock() - start
+        return output, routes
+
+    def _clock(self) -> float:
+        return time.perf_counter() - self._pager.counts().stall_seconds
+
+
+@dataclass(frozen=True)
+class Step:
+    segments: list[Segment]  # those of one token first
+    wanted: list[int]  # the tokens whose logits are needed, by their place in the flat batch
+
+
+@dataclass(frozen=True)
+class FlatRunner:
+    model: FlatModel
+    runner: Runner
+
+    def run(self, step: Step, memory: StateMemory) -> tuple[Tensor, Routes]:
+        """The wanted tokens' logits, and all tokens' routes."""
+        batch = Batch(step.segments, memory)
+        return self.runner.run(
+            lambda: self.model.run(batch, step.wanted), batch.bounds[-1], len(step.segments)
+        )

@@ -1,0 +1,167 @@
+"""Measure the memory that a step's activations take, by counting torch's allocations."""
+
+import contextlib
+import functools
+import weakref
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from moe_infinity.hf.flat import FlatModel
+from moe_infinity.hf.mixers import Way
+from moe_infinity.hf.survey import Mixer
+from moe_infinity.memory.footprint import UNLIMITED, MixerBytes
+from moe_infinity.state.batch import Batch, Segment
+from moe_infinity.state.layout import StateLayout
+from moe_infinity.state.memory import StateMemory
+from moe_infinity.state.table import PageTable
+
+_NEAR, _FAR = 128, 256  # tokens before those of a measured step
+_MASK_BYTES = 6  # for a query and a position: a flag, a second while it is built, and a float
+
+
+class _LiveBytes(TorchDispatchMode):
+    """`history` has the bytes that were allocated and not yet freed, after each operation."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.history = [0]
+        self._sizes: dict[int, int] = {}
+
+    @property
+    def now(self) -> int:
+        return sum(self._sizes.values())
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        given = {id(x) for x in _storages((args, kwargs))}
+        for storage in _storages(result):
+            if id(storage) not in given and id(storage) not in self._sizes:
+                self._sizes[id(storage)] = storage.nbytes()
+                weakref.finalize(storage, self._sizes.pop, id(storage))
+        self.history.append(self.now)
+        return result
+
+
+def _storages(values: Any) -> list[Any]:
+    return [x.untyped_storage() for x in tree_leaves(values) if isinstance(x, Tensor)]
+
+
+@dataclass
+class _Profile:
+    """Of one step."""
+
+    mixers: dict[str, list[int]] = field(default_factory=dict)  # each one's own history
+    peak: int = 0  # but for mixers that go piece by piece
+    shares: set[str] = field(default_factory=set)  # mixers that keep their keys for later layers
+
+
+class _SeenEnough(Exception):
+    pass
+
+
+def measure(
+    model: Any, flat: FlatModel, layout: StateLayout, piece: int
+) -> tuple[int, tuple[MixerBytes, ...]]:
+    """Bytes for each token of a step, without the experts', and each kind of mixer's.
+
+    A mixer's memory is a straight line in the length of the context, after each operation. So two
+    short contexts tell what any other takes.
+    """
+    firsts = _first_of_each_kind(model, flat)
+    runs = {
+        (tokens, begin): _profile(model, flat, layout, firsts, tokens, begin)
+        for tokens in (1, piece)
+        for begin in (_NEAR, _FAR)
+    }
+
+    def line(path: str, tokens: int) -> tuple[int, int]:
+        near, far = (runs[tokens, begin].mixers[path] for begin in (_NEAR, _FAR))
+        rise = max(b - a for a, b in zip(near, far, strict=False))
+        return max(far), max(0, rise) // (_FAR - _NEAR)
+
+    mixers = tuple(
+        _mixer_bytes(
+            flat.survey.mixers[path],
+            flat.ways[path],
+            line(path, 1),
+            line(path, piece),
+            piece,
+            shares=path in runs[piece, _FAR].shares,
+        )
+        for path in firsts
+    )
+    return runs[piece, _NEAR].peak // piece, mixers
+
+
+def _mixer_bytes(
+    mixer: Mixer,
+    way: Way,
+    decode: tuple[int, int],
+    prefill: tuple[int, int],
+    piece: int,
+    shares: bool,
+) -> MixerBytes:
+    """`decode` and `prefill` are each a base, and bytes for a position."""
+    windows = [getattr(s.paging, "size", UNLIMITED) for s in mixer.states if not s.paging.in_place]
+    decoding = MixerBytes(*decode, window=max(windows, default=UNLIMITED))
+    if way.paged:
+        return replace(decoding, prefill_position=prefill[1], score=_MASK_BYTES)
+    return replace(
+        decoding,
+        prefill=prefill[0],
+        prefill_position=decode[1],
+        score=-(-max(0, prefill[1] - decode[1]) // piece),
+        piece=piece,
+        stacks=way.stacks,
+        adds_up=shares,
+    )
+
+
+def _first_of_each_kind(model: Any, flat: FlatModel) -> list[str]:
+    """Mixers are of one kind if their layers are made of the same classes, and keep the same."""
+    firsts: dict[object, str] = {}
+    for path, mixer in flat.survey.mixers.items():
+        module, layer = (model.get_submodule(x) for x in (path, path.rpartition(".")[0]))
+        states = tuple((state.paging, *state.fields.values()) for state in mixer.states)
+        parts = frozenset(type(part) for part in layer.modules())
+        firsts.setdefault((type(module), flat.ways[path], states, parts), path)
+    return list(firsts.values())
+
+
+def _profile(
+    model: Any, flat: FlatModel, layout: StateLayout, firsts: list[str], tokens: int, begin: int
+) -> _Profile:
+    table, live, profile = PageTable(layout.pools), _LiveBytes(), _Profile()
+    state = table.new()
+    table.extend(state, begin + tokens)
+    batch = Batch([Segment([0] * tokens, begin, state.spans)], StateMemory(layout, table.tops))
+    outside = 0
+
+    def enter(path: str, _: object, __: object, kwargs: dict[str, Any]) -> None:
+        nonlocal outside
+        if len(profile.mixers) == len(firsts):
+            raise _SeenEnough
+        if kwargs.get("shared_kv_states") is not None:
+            profile.shares.add(path)
+        profile.peak = max(profile.peak, *live.history)
+        outside, live.history = live.now, [live.now]
+
+    def leave(path: str, *_: object) -> None:
+        if path in firsts:
+            profile.mixers[path] = [size - outside for size in live.history]
+        if not flat.ways[path].paged:
+            live.history = [live.now]
+
+    with contextlib.ExitStack() as hooks, contextlib.suppress(_SeenEnough):
+        for path in flat.ways:
+            module, hook = model.get_submodule(path), functools.partial(enter, path)
+            hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+            hooks.enter_context(module.register_forward_hook(functools.partial(leave, path)))
+        with live:
+            flat.run(batch, [])
+    profile.peak = max(profile.peak, *live.history)
+    return profile

@@ -1,0 +1,123 @@
+"""Prove at load that a flat batch gives what transformers does for each prompt, whole and alone."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_infinity.errors import MoEError
+from moe_infinity.gpu.device import Gpu
+from moe_infinity.hf.flat import FlatModel
+from moe_infinity.hf.mixers import ways_for
+from moe_infinity.hf.shapes import Shapes
+from moe_infinity.hf.survey import Survey, first_output, take_survey
+from moe_infinity.state.batch import Batch, Segment
+from moe_infinity.state.layout import StateLayout
+from moe_infinity.state.memory import StateMemory
+from moe_infinity.state.table import PageTable
+
+log = logging.getLogger(__name__)
+
+PROMPTS = [5, 3, 7, 4, 6, 9, 3, 8, 5, 4, 7, 6], [6, 4, 3, 8, 7, 5]  # any vocabulary has these
+# Each step's prompts and their spans: two first chunks; a token beside a later chunk; two tokens.
+_STEPS = [(0, 0, 5), (1, 0, 4)], [(1, 4, 5), (0, 5, 11)], [(0, 11, 12), (1, 5, 6)]
+
+
+class NotFlatError(Exception):
+    """Says why a model cannot run as a flat batch."""
+
+
+def alike(ours: Tensor, stock: Tensor, tolerance: float = 1e-4) -> bool:
+    if ours.shape != stock.shape:
+        return False
+    return bool((ours - stock).abs().max() <= tolerance * stock.abs().max())
+
+
+@contextlib.contextmanager
+def failure_is_an_answer() -> Iterator[None]:
+    """Stock code may raise anything on input that it was not written for."""
+    try:
+        yield
+    except MoEError:
+        raise
+    except Exception:
+        log.debug("A trial failed", exc_info=True)
+
+
+def flatten(model: Any, shapes: Shapes, gpu: Gpu | None) -> FlatModel:
+    """With the fastest way for each mixer that passes. Experts treat each token alone, so the model
+    need not have any."""
+    if shapes.encoder_decoder:
+        raise NotFlatError("it is an encoder-decoder")
+    surveys, device = None, gpu.device if gpu else torch.device("cpu")
+    with failure_is_an_answer():
+        surveys = [take_survey(model, prompt, device) for prompt in PROMPTS]
+    if surveys is None or not surveys[0].states:
+        raise NotFlatError("it does not keep its state in a cache of transformers'")
+    options = {path: ways_for(mixer) for path, mixer in surveys[0].mixers.items()}
+    while all(options.values()):
+        flat = FlatModel(model, surveys[0], {p: x[0] for p, x in options.items()}, shapes.piece)
+        trial = _Trial(model, surveys, gpu)
+        if trial.passes(flat):
+            return flat
+        flat.undo()
+        if trial.suspect is None:
+            raise NotFlatError("a trial batch did not give its own logits")
+        # Its likes are spared the same failure.
+        kind, failed = _kind(model, surveys[0], trial.suspect), options[trial.suspect][0]
+        for path, ways in options.items():
+            if _kind(model, surveys[0], path) == kind and ways[0] == failed:
+                del ways[0]
+    name = next(type(model.get_submodule(path)).__name__ for path, x in options.items() if not x)
+    raise NotFlatError(f"{name} gave other results in chunks than whole")
+
+
+def _kind(model: Any, survey: Survey, path: str) -> tuple[type, set[str]]:
+    return type(model.get_submodule(path)), survey.mixers[path].calls
+
+
+class _Trial:
+    """Each mixer's output is compared with the stock one, and then replaced by it. So rounding
+    errors do not add up, and the first mixer that differs is the one at fault."""
+
+    def __init__(self, model: Any, surveys: Sequence[Survey], gpu: Gpu | None) -> None:
+        self._model, self._surveys, self._gpu = model, surveys, gpu
+        self._spans: Sequence[tuple[int, int, int]] = ()
+        self.suspect: str | None = None  # the mixer that is running
+
+    def passes(self, flat: FlatModel) -> bool:
+        with contextlib.ExitStack() as hooks, failure_is_an_answer():
+            for path in flat.ways:
+                module = self._model.get_submodule(path)
+                enter, leave = (functools.partial(f, path) for f in (self._enter, self._leave))
+                hooks.enter_context(module.register_forward_pre_hook(enter))
+                hooks.enter_context(module.register_forward_hook(leave))
+            return alike(self._run(flat), torch.stack([each.logits for each in self._surveys]))
+        return False
+
+    def _run(self, flat: FlatModel) -> Tensor:
+        layout = StateLayout(self._surveys[0].states)
+        table = PageTable(layout.pools)
+        states = [table.new() for _ in PROMPTS]
+        for state, prompt in zip(states, PROMPTS, strict=True):
+            table.extend(state, len(prompt))
+        memory = StateMemory(layout, table.tops, self._gpu)
+        for self._spans in _STEPS:
+            segments = [Segment(PROMPTS[i][a:b], a, states[i].spans) for i, a, b in self._spans]
+            logits = flat.run(Batch(segments, memory), [0, 1])
+        return logits
+
+    def _enter(self, path: str, *_: object) -> None:
+        self.suspect = path
+
+    def _leave(self, path: str, _: object, __: object, output: Any) -> Any:
+        outputs = [survey.mixers[path].output for survey in self._surveys]
+        stock = torch.cat([outputs[i][:, begin:end] for i, begin, end in self._spans], dim=1)
+        if not alike(first_output(output), stock):
+            raise NotFlatError(f"{path} differs")
+        self.suspect = None
+        return (stock, *output[1:]) if isinstance(output, tuple) else stock

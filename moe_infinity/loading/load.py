@@ -1,0 +1,210 @@
+"""From a checkpoint to a running model."""
+
+import contextlib
+import logging
+import os
+import threading
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from moe_infinity.cache.directory import Directory, PagedLayer
+from moe_infinity.cache.history import History
+from moe_infinity.cache.pager import Pager, host_cache
+from moe_infinity.cache.routes import RouteRecorder
+from moe_infinity.cache.trace import TraceBook
+from moe_infinity.checkpoint.locate import Checkpoint, locate
+from moe_infinity.checkpoint.tensors import read_headers
+from moe_infinity.config import Config, default_stores
+from moe_infinity.distributed.ranks import Ranks
+from moe_infinity.gpu.device import Gpu, wants_gpu
+from moe_infinity.gpu.tiers import TieredPager
+from moe_infinity.hf.flat import FlatModel, layout_in
+from moe_infinity.hf.flat_forward import FlatForward
+from moe_infinity.hf.generate import Generator
+from moe_infinity.hf.padding import padding_is_harmless
+from moe_infinity.hf.runner import FlatRunner, Runner
+from moe_infinity.hf.trial import NotFlatError, flatten
+from moe_infinity.kernels import native
+from moe_infinity.layers.linear import load_resident
+from moe_infinity.loading import blocks
+from moe_infinity.loading.attach import Attachment
+from moe_infinity.loading.inventory import ExpertLayer
+from moe_infinity.loading.model import Flat, LoadedModel, NotFlat, Statistics, computing
+from moe_infinity.loading.parameters import load_parameters
+from moe_infinity.loading.plan import Plan
+from moe_infinity.loading.sizing import size_up
+from moe_infinity.loading.skeleton import Skeleton, build_skeleton
+from moe_infinity.memory.budget import Budget, DeviceBudget, WorkingMemory
+from moe_infinity.storage.source import CheckpointSource, Source
+from moe_infinity.storage.store import Store, store_path
+
+log = logging.getLogger(__name__)
+
+_BUILDING = threading.Lock()  # transformers changes torch's default type while it builds a model
+
+
+def load(
+    model: str | os.PathLike[str], config: Config, *, prefer_store: bool = False
+) -> LoadedModel:
+    """With `prefer_store`, a config that does not mention `offload_path` gets a store in the user's
+    cache folder, if that would shrink the weights and the disk has room."""
+    checkpoint = locate(model, config.revision, with_code=config.trust_remote_code)
+    return load_checkpoint(checkpoint, config, prefer_store=prefer_store)
+
+
+def load_checkpoint(
+    checkpoint: Checkpoint, config: Config, *, prefer_store: bool = False
+) -> LoadedModel:
+    on_gpu = wants_gpu(config)
+    with ExitStack() as resources:
+        ranks = Ranks(config.tensor_parallel_size, on_gpus=on_gpu)
+        resources.callback(ranks.close)
+        gpu = Gpu((config.gpu_index or 0) + ranks.index % ranks.on_this_host) if on_gpu else None
+        with computing(config.num_threads or ranks.cores, gpu):
+            return _Loader(checkpoint, config, ranks, gpu, resources).load(prefer_store)
+
+
+class _Loader:
+    """Whatever it opens goes on `resources`, which the loaded model then takes over."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        config: Config,
+        ranks: Ranks,
+        gpu: Gpu | None,
+        resources: ExitStack,
+    ) -> None:
+        self._checkpoint, self._config, self._ranks = checkpoint, config, ranks
+        self._gpu, self._resources = gpu, resources
+        self._device = gpu.device if gpu else torch.device("cpu")
+        self._kernels = gpu.kernels if gpu else native.best_kernels()
+
+    def load(self, prefer_store: bool) -> LoadedModel:
+        skeleton, plan, module = self._build(prefer_store)
+        origin = self._own(CheckpointSource(self._checkpoint.files))
+        source = self._open_store(plan, origin) if plan.stored else origin
+        resident = load_resident([x.units for x in plan.resident], source, self._device)
+        origin.reader.drop_cached_pages()
+        pager, host_budget, budget = self._start_caches(plan, source)
+        history = History(self._open_traces(plan), pager.directory, pager.levels, plan.shapes.top_k)
+
+        attachment = Attachment(module, plan, pager, self._kernels, self._ranks, self._device)
+        attachment.dense(resident, origin)
+        flattened = self._try_flat(module, plan)
+        flat_model = flattened if isinstance(flattened, FlatModel) else None
+        if native_kernels := isinstance(self._kernels, native.NativeKernels):
+            blocks.recognise(module, plan.inventory, flat_model, plan.shapes)
+        counted = blocks.count_blocks(module, plan.inventory, flat_model, native_kernels)
+        recorder = RouteRecorder(history.traces.blank().shape[-1])
+        attachment.experts(recorder)
+
+        footprints, runner = plan.footprints, Runner(pager, recorder, self._ranks)
+        flat: Flat | NotFlat
+        if isinstance(flattened, FlatModel):
+            if flattened.ways != footprints.ways:
+                footprints = size_up(skeleton.model, plan.inventory, plan.shapes, flattened.ways)
+            layout = layout_in(plan.shapes.dtype, flattened.survey.states)
+            flat = Flat(FlatRunner(flattened, runner), layout, footprints.flat, self._gpu)
+            forward = FlatForward(
+                module, flat.runner, layout, plan.shapes, flat.footprint, budget, self._gpu
+            )
+        else:
+            flat, forward = flattened, None
+
+        budget.remeasure()
+        budget.available = self._ranks.least(budget.available)  # or they would decide differently
+        usual = footprints.flat if flat_model else footprints.stock
+        budget.require(usual.least_bytes(plan.context), "this model")
+        history.warm()
+        generator = Generator(
+            module=module,
+            device=self._device,
+            shapes=plan.shapes,
+            flat=forward,
+            runner=runner,
+            footprint=footprints.stock,
+            budget=budget,
+            history=history,
+            ranks=self._ranks,
+        )
+        name = self._kernels.name
+        statistics = Statistics(
+            pager, budget, host_budget, history, self._ranks, runner.seconds, name, counted
+        )
+        log.info(
+            "Loaded %s on %s, with %d threads and the %s:\n%s\nIts blocks run so:\n%s",
+            self._checkpoint.name,
+            self._device,
+            torch.get_num_threads(),
+            name,
+            plan.describe(host_budget.fixed),
+            blocks.describe(counted),
+        )
+        resources = self._resources.pop_all()
+        return LoadedModel(
+            self._config, plan, generator, flat, pager, statistics, self._gpu, resources
+        )
+
+    def _own(self, closable: Any) -> Any:
+        return self._resources.enter_context(contextlib.closing(closable))
+
+    def _build(self, prefer_store: bool) -> tuple[Skeleton, Plan, Any]:
+        checkpoint, config = self._checkpoint, self._config
+        with _BUILDING:
+            tensors = read_headers(checkpoint.files)
+            skeleton = build_skeleton(
+                checkpoint.name, checkpoint.folder, tensors, config.trust_remote_code
+            )
+            default_store = self._store_path() if prefer_store else None
+            plan = Plan.of(skeleton, config, self._ranks, default_store, self._gpu)
+            plan.check()
+            return skeleton, plan, load_parameters(skeleton, plan.inventory, checkpoint.folder)
+
+    def _store_path(self) -> Path:
+        config, ranks = self._config, self._ranks
+        share = f"-rank{ranks.index}of{ranks.size}" if ranks.size > 1 else ""
+        variant = (config.quantize or "lossless") + share
+        return store_path(config.offload_path or default_stores(), self._checkpoint, variant)
+
+    def _open_store(self, plan: Plan, origin: CheckpointSource) -> Any:
+        identity = self._checkpoint.identity()
+        return self._own(Store(self._store_path(), identity, plan.inventory.units, origin))
+
+    def _open_traces(self, plan: Plan) -> TraceBook:
+        layers, config = plan.inventory.expert_layers, self._config
+        traces = TraceBook(
+            len(layers),
+            max((moe.experts for moe in layers), default=0),
+            config.trace_capacity,
+            config.trace_path,
+            saves=self._ranks.index == 0,
+        )
+        self._resources.callback(traces.save)
+        return traces
+
+    def _start_caches(self, plan: Plan, source: Source) -> tuple[Pager, Budget, WorkingMemory]:
+        """The pager, the host's budget, and the one for KV and activations."""
+        layers = [
+            PagedLayer(x.units, True, x.first)
+            if isinstance(x, ExpertLayer)
+            else PagedLayer(x.units, False)
+            for x in plan.paged
+        ]
+        directory, prefetch = Directory(layers, source), self._config.prefetch
+        cache = self._own(host_cache(directory, source, plan.limit))
+        budget = Budget(plan.limit, cache, plan.pending)
+        if self._gpu is None:
+            return Pager(directory, cache, prefetch), budget, budget
+        for_cache, for_work = plan.device_shares(cache.slot_size)
+        pager = self._own(TieredPager(directory, cache, prefetch, self._gpu, for_cache))
+        return pager, budget, DeviceBudget(for_work)
+
+    def _try_flat(self, module: Any, plan: Plan) -> FlatModel | NotFlat:
+        try:
+            return flatten(module, plan.shapes, self._gpu)
+        except NotFlatError as reason:
+            return NotFlat(str(reason), padding_is_harmless(module))

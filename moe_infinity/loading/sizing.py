@@ -1,0 +1,131 @@
+"""Find a model's footprints before any weight is read, by running a copy that has none."""
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from moe_infinity.hf.flat import FlatModel, layout_in
+from moe_infinity.hf.mixers import Way, ways_for
+from moe_infinity.hf.scratch import measure
+from moe_infinity.hf.shapes import Shapes
+from moe_infinity.hf.survey import take_survey
+from moe_infinity.hf.trial import PROMPTS, failure_is_an_answer
+from moe_infinity.loading.inventory import Inventory
+from moe_infinity.memory.footprint import Footprint, MixerBytes
+from moe_infinity.state.kinds import FullAttention
+from moe_infinity.state.layout import StateLayout
+
+_TOKENS_PER_EXPERT = 128  # in a prefill chunk: enough arithmetic to hide each expert's read
+_SLACK = 1.5  # the allocator keeps freed blocks, and some operations have buffers of their own
+
+
+@dataclass(frozen=True)
+class Footprints:
+    flat: Footprint  # the same as `stock`, for a model that cannot run flat
+    stock: Footprint  # transformers' own forward pass, with its own cache in float32
+    ways: Mapping[str, Way]  # those that `flat` was measured for
+
+
+def size_up(
+    skeleton: nn.Module, inventory: Inventory, shapes: Shapes, ways: Mapping[str, Way] | None = None
+) -> Footprints:
+    """Without `ways`, each mixer is taken to pass the trial in its fastest one."""
+    stock = _estimate(inventory, shapes)
+    with failure_is_an_answer(), torch.no_grad():
+        if not shapes.encoder_decoder:
+            return _measured(_blank(skeleton, inventory), inventory, shapes, stock, ways)
+    return Footprints(stock, stock, {})
+
+
+def _measured(
+    model: Any,
+    inventory: Inventory,
+    shapes: Shapes,
+    stock: Footprint,
+    ways: Mapping[str, Way] | None,
+) -> Footprints:
+    survey = take_survey(model, PROMPTS[0][:3], torch.device("cpu"))
+    ways = ways or {path: ways_for(mixer)[0] for path, mixer in survey.mixers.items()}
+    layout, flat = (
+        layout_in(shapes.dtype, survey.states),
+        FlatModel(model, survey, ways, shapes.piece),
+    )
+    token_bytes, mixers = measure(model, flat, layout, shapes.piece)
+    mixers = tuple(mixer.scaled(_SLACK) for mixer in mixers)
+    token_bytes = int(_SLACK * (token_bytes + _experts_bytes(inventory, shapes)))
+    unpieced = max(mixer.prefill // shapes.piece for mixer in mixers)
+    return Footprints(
+        dataclasses.replace(stock, state=layout, token_bytes=token_bytes, mixers=mixers),
+        dataclasses.replace(
+            stock,
+            state=StateLayout(survey.states),
+            token_bytes=max(stock.token_bytes, token_bytes + unpieced),
+            mixers=(*stock.mixers, *mixers),
+        ),
+        ways,
+    )
+
+
+def _experts_bytes(inventory: Inventory, shapes: Shapes) -> int:
+    """For each token. The C core allocates most of them itself, so they are not measured."""
+    inner = (moe.units[0].matrices[-1].matrix.inputs for moe in inventory.expert_layers)
+    return max((4 * shapes.top_k * (shapes.hidden + 2 * width) for width in inner), default=0)
+
+
+def _estimate(inventory: Inventory, shapes: Shapes) -> Footprint:
+    """From the config alone."""
+    widths = (sum(u.matrices[0].matrix.outputs for u in x.units) for x in inventory.dense_layers)
+    widest = max((w for w in widths if w < shapes.vocabulary), default=4 * shapes.hidden)
+    experts = max((moe.experts for moe in inventory.expert_layers), default=0)
+    chunk = _TOKENS_PER_EXPERT * experts // shapes.top_k if experts else 512
+    head, repeated = (shapes.kv_heads, shapes.head_size), 4 * 3 * shapes.heads * shapes.head_size
+    score = 4 * 3 * shapes.heads if shapes.scores_in_memory else 6
+    attention = MixerBytes(
+        decode_position=repeated + score, prefill_position=repeated, score=score, adds_up=True
+    )
+    activations = _experts_bytes(inventory, shapes) + 4 * (8 * shapes.hidden + 4 * widest)
+    return Footprint(
+        StateLayout([FullAttention(at, head, head, torch.float32) for at in range(shapes.layers)]),
+        token_bytes=int(_SLACK * activations),
+        logit_bytes=4 * 3 * shapes.vocabulary,
+        mixers=(attention,),
+        prefill_tokens=min(max(chunk, 256), 4096),
+    )
+
+
+def without_experts(model: nn.Module, inventory: Inventory) -> None:
+    """Until they are attached, all experts give zeros."""
+
+    def zeros(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        return torch.zeros_like(hidden_states)
+
+    for moe in inventory.expert_layers:
+        moe.attach(model, zeros)
+
+
+def _blank(skeleton: nn.Module, inventory: Inventory) -> nn.Module:
+    """A copy in which every weight is one number, repeated, and linear layers only allocate."""
+    model = copy.deepcopy(skeleton).eval()
+    for module in model.modules():
+        tensors: Any
+        for tensors, value in ((module._parameters, 0), (module._buffers, 1)):
+            for name, x in tensors.items():
+                if x is not None:
+                    dtype = torch.float32 if x.is_floating_point() else x.dtype
+                    tensors[name] = torch.full((), value, dtype=dtype).expand(x.shape)
+        if type(module).forward in (nn.Linear.forward, Conv1D.forward):
+            outputs = module.nf if isinstance(module, Conv1D) else module.out_features
+            module.forward = functools.partial(_zeros, outputs)
+    without_experts(model, inventory)
+    return model
+
+
+def _zeros(outputs: Any, x: Tensor) -> Tensor:
+    return x.new_zeros(*x.shape[:-1], outputs)

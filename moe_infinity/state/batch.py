@@ -1,0 +1,114 @@
+"""One step's tokens, and their way into and out of the pages."""
+
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from moe_infinity.kernels import native, paged
+from moe_infinity.kernels.matrix import ceil_div
+from moe_infinity.state.kinds import KEYS
+from moe_infinity.state.memory import StateMemory
+from moe_infinity.state.paging import PAGE_SIZE, Paging
+from moe_infinity.state.table import Span
+
+
+@dataclass(frozen=True, slots=True)
+class Segment:
+    """One sequence's share of a step."""
+
+    tokens: list[int]
+    begin: int  # the position of the first
+    spans: list[Span]
+    # The slots that must get the recurrent state as it is after so many tokens.
+    snapshots: Mapping[int, int] = field(default_factory=dict)
+
+    @property
+    def end(self) -> int:
+        return self.begin + len(self.tokens)
+
+
+class Batch:
+    """A flat batch: many sequences' tokens in one row, with no padding. The segments of one token
+    come first."""
+
+    def __init__(self, segments: Sequence[Segment], memory: StateMemory) -> None:
+        self.segments, self.memory = segments, memory
+        self._tensor = functools.partial(torch.tensor, device=memory.device)
+        self.input_ids = self._tensor([[token for s in segments for token in s.tokens]])
+        self.position_ids = self._tensor([[at for s in segments for at in range(s.begin, s.end)]])
+        self.bounds = list(itertools.accumulate((len(s.tokens) for s in segments), initial=0))
+        self.singles = sum(len(s.tokens) == 1 for s in segments)
+        self.native = memory.gpu is None and native.available()  # the C core can read the pages
+        self._places: dict[int, Tensor] = {}
+        self._decodings: dict[int, paged.Decoding] = {}
+
+    def paging(self, layer: int, name: str = KEYS) -> Paging:
+        layout = self.memory.layout
+        return layout.pools[layout.locations[layer, name].pool].paging
+
+    def span(self, segment: Segment, layer: int, name: str) -> Span:
+        return segment.spans[self.memory.layout.locations[layer, name].pool]
+
+    def places(self, layer: int) -> Tensor:
+        """[T]: where each token's keys and values go, as a page times its size plus a position."""
+        pool = self.memory.layout.locations[layer, KEYS].pool
+        if pool not in self._places:
+            places = [_places(s.spans[pool], s.begin, s.end) for s in self.segments]
+            self._places[pool] = self._tensor(list(itertools.chain.from_iterable(places)))
+        return self._places[pool]
+
+    def decoding(self, layer: int) -> paged.Decoding:
+        """What the segments of one token attend to."""
+        pool = self.memory.layout.locations[layer, KEYS].pool
+        if pool not in self._decodings:
+            first_seen = self.paging(layer).first_seen
+            rows = [(s, s.spans[pool]) for s in self.segments[: self.singles]]
+            width = max(len(span.pages) for _, span in rows)
+            self._decodings[pool] = paged.Decoding(
+                tables=self._tensor([x.pages + [0] * (width - len(x.pages)) for _, x in rows]),
+                starts=self._tensor([first_seen(s.begin) - x.first * PAGE_SIZE for s, x in rows]),
+                ends=self._tensor([s.end - x.first * PAGE_SIZE for s, x in rows]),
+            )
+        return self._decodings[pool]
+
+    def store(self, layer: int, keys: Tensor, values: Tensor) -> None:
+        """Write the whole step's [1, heads, T, D]."""
+        places = self.places(layer)
+        for pages, x in zip(self.memory.attention[layer], (keys, values), strict=True):
+            if self.native:
+                paged.store(pages, x, places)
+            else:
+                _scatter(pages.tensor, x, places)
+
+    def write(self, segment: Segment, layer: int, name: str, first: int, x: Tensor) -> None:
+        """Put [1, heads, n, D] at one sequence's entries from `first` on."""
+        places = _places(self.span(segment, layer, name), first, first + x.shape[2])
+        _scatter(self.memory.tensors[layer, name], x, self._tensor(places))
+
+    def read(self, segment: Segment, layer: int, name: str, first: int, end: int) -> Tensor:
+        """One sequence's entries [first, end), as float32 [1, heads, n, D]."""
+        span = self.span(segment, layer, name)
+        return gather(self.memory.tensors[layer, name], span, first, end).float()
+
+
+def gather(pages: Tensor, span: Span, first: int, end: int) -> Tensor:
+    """Entries [first, end) of [pages, heads, page size, D], as [1, heads, n, D]."""
+    table = span.pages[first // PAGE_SIZE - span.first : ceil_div(end, PAGE_SIZE) - span.first]
+    index = torch.tensor(table, dtype=torch.int64, device=pages.device)
+    entries = pages.transpose(0, 1)[:, index].flatten(1, 2)
+    return entries.narrow(1, first % PAGE_SIZE, end - first)[None]
+
+
+def _places(span: Span, first: int, end: int) -> list[int]:
+    pages, skipped = span.pages, span.first
+    return [
+        pages[at // PAGE_SIZE - skipped] * PAGE_SIZE + at % PAGE_SIZE for at in range(first, end)
+    ]
+
+
+def _scatter(pages: Tensor, x: Tensor, places: Tensor) -> None:
+    pages[places // PAGE_SIZE, :, places % PAGE_SIZE] = x[0].transpose(0, 1).to(pages)
