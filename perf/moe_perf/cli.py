@@ -23,15 +23,27 @@ from moe_infinity.memory.cores import available_cores
 from moe_infinity.memory.units import mib
 from moe_infinity.storage.bandwidth import disk_bandwidth, memory_bandwidth
 from moe_perf.analyzer import find_analyzer
-from moe_perf.compare import CONTENDERS, Bench, Result, check_names
+from moe_perf.compare import CONTENDERS, Bench, Result, bench_contenders, check_names
+from moe_perf.limits import arithmetic_peak
 from moe_perf.load import LoadTest, Point, input_data
 from moe_perf.replay import Recording, sweep
 from moe_perf.report import print_table, write_chart, write_heat_map, write_json
+from moe_perf.shapes import SHAPES, shape_folder
 from moe_perf.workloads import DEFAULT_MODEL, WORKLOADS, short_prompts
 
 log = logging.getLogger(__name__)
 
 Output = Annotated[Path, typer.Option(help="Folder for the JSON and the chart.")]
+_FOR_MODELS = {
+    "systems": "ours,llama.cpp,transformers,accelerate",
+    "limits": "1536MiB,resident",
+    "workloads": "decode",
+}
+_FOR_SHAPES = {
+    "systems": "ours-generate,llama.cpp",
+    "limits": "resident",
+    "workloads": "decode,deep4096,prefill256,prefill4096,streams8",
+}
 
 app = new_app()
 
@@ -51,11 +63,17 @@ def _numbers(text: str) -> list[float]:
 @explaining_errors
 def compare(
     model: str = DEFAULT_MODEL,
-    systems: Annotated[
-        str, typer.Option(help=f"Of: {', '.join(CONTENDERS)}.")
-    ] = "ours,llama.cpp,transformers,accelerate",
-    limits: Annotated[str, typer.Option(help="Sizes, or `resident`.")] = "1536MiB,resident",
-    workloads: Annotated[str, typer.Option(help=f"Of: {', '.join(WORKLOADS)}.")] = "decode",
+    shape: Annotated[
+        str | None,
+        typer.Option(help=f"In place of a model, random weights like one of: {', '.join(SHAPES)}."),
+    ] = None,
+    systems: Annotated[str | None, typer.Option(help=f"Of: {', '.join(CONTENDERS)}.")] = None,
+    llama_bench: Annotated[
+        list[str] | None,
+        typer.Option(help="NAME=COMMAND adds the systems NAME, NAME-q8 and NAME-q4."),
+    ] = None,
+    limits: Annotated[str | None, typer.Option(help="Sizes, or `resident`.")] = None,
+    workloads: Annotated[str | None, typer.Option(help=f"Of: {', '.join(WORKLOADS)}.")] = None,
     threads: int | None = None,
     rounds: Annotated[
         int, typer.Option(min=1, help="Turns that each system takes, as a machine's speed drifts.")
@@ -66,39 +84,47 @@ def compare(
     output: Output = Path("results"),
 ) -> None:
     """Tokens/s beside other systems, on the same weights and under the same memory limits."""
-    names, kinds = _split(systems), _split(workloads)
-    check_names(names, CONTENDERS, "system")
+    usual, peers = _FOR_SHAPES if shape else _FOR_MODELS, bench_contenders(llama_bench or [])
+    names = _split(systems) if systems else [*_split(usual["systems"]), *list(peers)[::3]]
+    kinds = _split(workloads or usual["workloads"])
+    check_names(names, CONTENDERS | peers, "system")
+    check_names([shape] if shape else [], SHAPES, "shape")
     check_names(kinds, WORKLOADS, "workload")
     sizes = [
         None if text == "resident" else Config.parse(memory_limit=text).memory_limit
-        for text in _split(limits)
+        for text in _split(limits or usual["limits"])
     ]
     bench = Bench(
-        locate(model),
+        locate(shape_folder(shape) if shape else model),
         threads or available_cores(),
         Config.parse(memory_limit=gpu_memory).memory_limit,
+        CONTENDERS | peers,
     )
     for name in names:
         bench.prepare(name)
+    bandwidth, peak = memory_bandwidth(), arithmetic_peak()
     machine = {
         "platform": platform.platform(),
         "threads": bench.threads,
         "disk_bytes_per_second": disk_bandwidth(bench.checkpoint.files[0]),
-        "memory_bytes_per_second": memory_bandwidth(),
+        "memory_bytes_per_second": bandwidth,
+        "float32_flops": peak,
     }
     results: dict[tuple[str, int | None, str], Result] = {}
-    for kind, size, _, name in itertools.product(kinds, sizes, range(rounds), names):
-        result = bench.measure(name, kind, size)
-        rates = " ".join(f"{rate:.1f}" for rate in result.rates)
-        log.info("%s, %s, %s: %s", kind, _limit_name(size), name, result.failure or rates)
-        results[kind, size, name] = result.after(results.get((kind, size, name)))
+    for size, _, name in itertools.product(sizes, range(rounds), names):
+        for kind, result in zip(kinds, bench.measure(name, kinds, size), strict=True):
+            rates = " ".join(f"{rate:.1f}" for rate in result.rates)
+            log.info("%s, %s, %s: %s", kind, _limit_name(size), name, result.failure or rates)
+            results[kind, size, name] = result.after(results.get((kind, size, name)))
 
     def cell(kind: str, size: int | None, name: str) -> str:
         result, first = results[kind, size, name], results[kind, size, names[0]]
         if result.rate is None:
             return (result.failure or "").partition(":")[0]
         ratio = f" ({first.rate / result.rate:.2f}x)" if first.rate and result is not first else ""
-        return f"{result.rate:.1f}{ratio}"
+        demand = bench.demands.get(name)
+        share = demand and demand.share(WORKLOADS[kind], result.rate, bandwidth, peak)
+        return f"{result.rate:.1f}{ratio}" + (f", {share}" if share else "")
 
     print_table(
         ["tokens/s", "memory", *names],
@@ -108,12 +134,13 @@ def compare(
             for size in sizes
         ),
         f"Medians; in brackets, how many times faster {names[0]} is. "
-        "Disk {disk_bytes_per_second:.2e} B/s, memory {memory_bytes_per_second:.2e} B/s".format(
-            **machine
-        ),
+        "Disk {disk_bytes_per_second:.2e} B/s, memory {memory_bytes_per_second:.2e} B/s, "
+        "float32 {float32_flops:.2e} FLOP/s".format(**machine),
     )
     rows = [dataclasses.asdict(result) for result in results.values()]
-    write_json(output / "compare.json", {"model": model, "machine": machine, "results": rows})
+    write_json(
+        output / "compare.json", {"model": shape or model, "machine": machine, "results": rows}
+    )
     places = {size: float(at) for at, size in enumerate(sorted(sizes, key=lambda s: s or 1 << 62))}
     series = {
         name: [

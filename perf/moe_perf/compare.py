@@ -5,11 +5,13 @@ import dataclasses
 import json
 import logging
 import os
+import shlex
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -22,8 +24,9 @@ from moe_infinity.errors import ConfigError
 from moe_infinity.gpu.device import Gpu, wants_gpu
 from moe_infinity.loading.load import load_checkpoint
 from moe_infinity.storage.reader import advise
-from moe_perf import llama_build
+from moe_perf import llama_bench, llama_build
 from moe_perf.cgroup import memory_cgroup
+from moe_perf.limits import Demand
 from moe_perf.systems import Setup
 from moe_perf.workloads import WORKLOADS, long_prompt
 
@@ -37,6 +40,7 @@ class Contender:
     system: str  # a module of moe_perf.systems, and a class in it
     options: dict[str, Any] = field(default_factory=dict)  # our config keys
     gguf: str | None = None
+    command: tuple[str, ...] = ()  # a `llama-bench`, in place of a system
 
     @property
     def is_ours(self) -> bool:
@@ -57,9 +61,23 @@ CONTENDERS = {
     # Lossy.
     "ours-int8": Contender("ours.InProcess", {"quantize": "int8"}),
     "ours-int4": Contender("ours.InProcess", {"quantize": "int4"}),
+    "ours-generate-int8": Contender("generate.Ours", {"quantize": "int8"}),
+    "ours-generate-int4": Contender("generate.Ours", {"quantize": "int4"}),
     "llama.cpp-q8": Contender("llama.LlamaCpp", gguf="Q8_0"),
     "llama.cpp-q4": Contender("llama.LlamaCpp", gguf="Q4_K_M"),
 }
+
+
+def bench_contenders(given: Iterable[str]) -> dict[str, Contender]:
+    """Each NAME=COMMAND gives the systems NAME, NAME-q8 and NAME-q4."""
+    found = {}
+    for name, _, command in (text.partition("=") for text in given):
+        words = tuple(shlex.split(command))
+        if not words or not shutil.which(words[0]):
+            raise ConfigError(f"--llama-bench takes NAME=PATH, and {command!r} is no program")
+        for suffix, kind in (("", "BF16"), ("-q8", "Q8_0"), ("-q4", "Q4_K_M")):
+            found[name + suffix] = Contender("", gguf=kind, command=words)
+    return found
 
 
 @dataclass(frozen=True)
@@ -99,7 +117,14 @@ def drop_page_cache(files: Iterable[Path]) -> None:
 
 
 class Bench:
-    def __init__(self, checkpoint: Checkpoint, threads: int, gpu_memory: int | None = None) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        threads: int,
+        gpu_memory: int | None = None,
+        contenders: Mapping[str, Contender] = CONTENDERS,
+    ) -> None:
+        self._contenders = contenders
         self._device: dict[str, Any] = {"device": "cpu"}
         if gpu_memory and wants_gpu(Config(device="cuda")):
             ratio = min(1, gpu_memory / Gpu(0).free_bytes())
@@ -108,74 +133,80 @@ class Bench:
         self._tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder)
         self._stores = default_stores()
         self._prepared: dict[str, Path] = {}
+        self.demands: dict[str, Demand] = {}  # of our own systems
 
     def options(self, name: str) -> dict[str, Any]:
-        return {"offload_path": str(self._stores)} | self._device | CONTENDERS[name].options
+        return {"offload_path": str(self._stores)} | self._device | self._contenders[name].options
 
     def prepare(self, name: str) -> Path:
         """Build what a system reads, outside any measurement. Returns what to give it."""
-        contender = CONTENDERS[name]
+        contender = self._contenders[name]
         if name not in self._prepared:
             self._prepared[name] = self.checkpoint.folder
             if contender.gguf:
                 self._prepared[name] = llama_build.gguf(self.checkpoint, contender.gguf)
             elif contender.is_ours:
-                load_checkpoint(self.checkpoint, Config.parse(self.options(name))).close()
+                loaded = load_checkpoint(self.checkpoint, Config.parse(self.options(name)))
+                with contextlib.closing(loaded):
+                    self.demands[name] = Demand.of(loaded.plan)
         return self._prepared[name]
 
-    def measure(self, name: str, workload_name: str, limit: int | None) -> Result:
-        contender, workload, weights = (
-            CONTENDERS[name],
-            WORKLOADS[workload_name],
-            self.prepare(name),
-        )
-        batches = workload.batches(self._tokenizer)
+    def measure(self, name: str, workloads: Sequence[str], limit: int | None) -> list[Result]:
+        """Under a limit each workload starts cold. Resident ones share a process."""
+        if self._contenders[name].command:
+            return [self._by_command(name, kind, limit) for kind in workloads]
+        groups = [[kind] for kind in workloads] if limit else [list(workloads)]
+        return [result for kinds in groups for result in self._in_process(name, kinds, limit)]
+
+    def _by_command(self, name: str, kind: str, limit: int | None) -> Result:
+        weights, words = self.prepare(name), self._contenders[name].command
+        command = llama_bench.command_for(words, weights, self.threads, WORKLOADS[kind])
+        if command is None:
+            return Result(name, kind, limit, None, failure="not measured")
+        drop_page_cache([weights] if limit else [])
+        output, failure = _run(command, limit)
+        if failure is not None:
+            return Result(name, kind, limit, None, failure=failure)
+        rates = llama_bench.rates(output)
+        return Result(name, kind, limit, statistics.median(rates), rates)
+
+    def _in_process(self, name: str, kinds: list[str], limit: int | None) -> list[Result]:
+        contender, weights = self._contenders[name], self.prepare(name)
+        asked = {k: (WORKLOADS[k].batches(self._tokenizer), WORKLOADS[k].new_tokens) for k in kinds}
+        runs = [run for at, run in enumerate(asked.values()) if run not in [*asked.values()][:at]]
         # Resident systems first see enough text to have touched their experts.
         warm_up = [] if limit else [[long_prompt(self._tokenizer, 256, seed=-100)]]
-        longest = max(len(prompt) for batch in batches + warm_up for prompt in batch)
-        context = max(len(p) for batch in batches for p in batch) + workload.new_tokens
-        context = max(context, -(-(longest + 2) // workload.streams))
+        context = max(
+            len(batch) * (max(map(len, batch)) + new)
+            for batches, new in [*runs, (warm_up, 2)]
+            for batch in batches
+        )
+        streams = max(WORKLOADS[kind].streams for kind in kinds)
         with tempfile.TemporaryDirectory(dir=cache_folder()) as scratch:
-            setup = Setup(
-                str(weights),
-                self.threads,
-                limit,
-                workload.streams,
-                context,
-                scratch,
-                self.options(name),
-            )
-            job = {
-                "system": contender.system,
-                "setup": dataclasses.asdict(setup),
-                "warm_up": warm_up,
-                "batches": batches,
-                "new_tokens": workload.new_tokens,
-            }
-            (Path(scratch) / "job.json").write_text(json.dumps(job))
+            options, job_file = self.options(name), Path(scratch) / "job.json"
+            setup = Setup(str(weights), self.threads, limit, streams, context, scratch, options)
+            job = {"system": contender.system, "setup": dataclasses.asdict(setup)}
+            job_file.write_text(json.dumps(job | {"warm_up": warm_up, "runs": runs}))
             drop_page_cache([*self.checkpoint.files, *self._stores.glob("*.store")])
             drop_page_cache([weights] if contender.gguf else [])
             # Triton's own processes are not the engine's: there, only `memory_limit` binds.
-            failure = _run(Path(scratch) / "job.json", None if name == "ours-triton" else limit)
+            command = [sys.executable, "-m", "moe_perf.systems", str(job_file)]
+            _, failure = _run(command, None if name == "ours-triton" else limit)
             if failure is not None:
-                return Result(name, workload_name, limit, None, failure=failure)
-            found = json.loads((Path(scratch) / "result.json").read_bytes())
-        timings = found["timings"]
-        return Result(
-            name,
-            workload_name,
-            limit,
-            workload.rate(timings),
-            workload.rates(timings),
-            found["peak_bytes"],
-            sum(times[-1] for times in timings),
-            stats=found["stats"],
-        )
+                return [Result(name, kind, limit, None, failure=failure) for kind in kinds]
+            found = json.loads(job_file.with_name("result.json").read_bytes())
+
+        def result(kind: str) -> Result:
+            timings = found["timings"][runs.index(asked[kind])]
+            rates, seconds = WORKLOADS[kind].rates(timings), sum(times[-1] for times in timings)
+            figures = statistics.median(rates), rates, found["peak_bytes"], seconds
+            return Result(name, kind, limit, *figures, stats=found["stats"])
+
+        return [result(kind) for kind in kinds]
 
 
-def _run(job: Path, limit: int | None) -> str | None:
-    """Returns why it failed, if it did."""
-    command = [sys.executable, "-m", "moe_perf.systems", str(job)]
+def _run(command: list[str], limit: int | None) -> tuple[str, str | None]:
+    """Its output, and why it failed, if it did."""
     path = [str(llama_build.home() / "site"), os.environ.get("PYTHONPATH")]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, path))}
     with memory_cgroup(limit) if limit else contextlib.nullcontext() as group:
@@ -188,8 +219,8 @@ def _run(job: Path, limit: int | None) -> str | None:
                 timeout=_MOST_SECONDS,
             )
         except subprocess.TimeoutExpired:
-            return "timed out"
+            return "", "timed out"
         if group and group.kills():
-            return "killed for memory"
+            return "", "killed for memory"
     last_words = done.stderr.strip().rpartition("\n")[2]
-    return f"status {done.returncode}: {last_words}" if done.returncode else None
+    return done.stdout, f"status {done.returncode}: {last_words}" if done.returncode else None

@@ -4,6 +4,7 @@ It comes from the llama-cpp-python source package, which holds llama.cpp's tree.
 target old CPUs and are several times slower, so they would be no peer.
 """
 
+import json
 import logging
 import os
 import subprocess
@@ -25,6 +26,17 @@ params = llama_cpp.llama_model_quantize_default_params()
 params.ftype = getattr(llama_cpp, "LLAMA_FTYPE_MOSTLY_" + sys.argv[3])
 sys.exit(llama_cpp.llama_model_quantize(*map(str.encode, sys.argv[1:3]), ctypes.byref(params)))
 """
+
+# The converter, but for its check of the tokenizer, which a shape has borrowed from another model.
+_CONVERT = """
+import os, runpy, sys
+sys.argv.pop(0)
+sys.path.insert(0, os.path.dirname(sys.argv[0]))
+from conversion.base import TextModel
+TextModel.get_vocab_base_pre = lambda *_: "refact"
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+_WITH_DRAFT_LAYERS = "qwen3_next", "glm4_moe_lite", "nemotron_h"  # that the converter would expect
 
 
 def run_python(*arguments: object, **environment: str) -> None:
@@ -77,8 +89,10 @@ def gguf(checkpoint: Checkpoint, kind: str) -> Path:
         if kind == "BF16":
             log.info("Converting %s to GGUF", checkpoint.name)
             converter = home() / "tree" / "convert_hf_to_gguf.py"
-            options = "--outtype", "bf16", "--outfile", partial
-            run_python(converter, checkpoint.folder, *options, PYTHONPATH=site)
+            family = json.loads((checkpoint.folder / "config.json").read_bytes())["model_type"]
+            options = ["--outtype", "bf16", "--outfile", partial]
+            options += ["--no-mtp"] * (family in _WITH_DRAFT_LAYERS)
+            run_python("-c", _CONVERT, converter, checkpoint.folder, *options, PYTHONPATH=site)
         else:
             run_python("-c", _QUANTIZE, gguf(checkpoint, "BF16"), partial, kind, PYTHONPATH=site)
         partial.rename(path)

@@ -4,6 +4,7 @@
 """
 
 import os
+import statistics
 import sys
 
 from transformers import AutoTokenizer
@@ -23,7 +24,8 @@ def main(model: str = DEFAULT_MODEL, limit: str = "1024MiB") -> None:
     stats = system.close()
     seconds = sum(times[-1] for times in timings)
     sys.stdout.write(  # at once, so that the ranks' lines do not mix
-        f"rank {os.environ['RANK']} of {size}: {workload.rate(timings):.1f} tokens/s, "
+        f"rank {os.environ['RANK']} of {size}: "
+        f"{statistics.median(workload.rates(timings)):.1f} tokens/s, "
         f"{stats['bytes_read'] / 1e9:.1f} GB read, hit rate {stats['hit_rate']:.2f}; "
         f"of {seconds:.1f} s, {stats['collective_seconds']:.1f} in collectives "
         f"and {stats['stall_seconds']:.1f} waiting for the disk\n"

@@ -1,7 +1,6 @@
 """What the benchmarks ask of every system. The prompts in prompts.txt are model-written."""
 
 import random
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
@@ -39,9 +38,14 @@ class Workload:
     runs: int
     prompt_length: int | None = None  # None: short prompts, as they are
 
+    @property
+    def is_prefill(self) -> bool:
+        return self.title.startswith("prefill")
+
     def batches(self, tokenizer: Any) -> list[Batch]:
         if self.prompt_length is not None:
-            return [[long_prompt(tokenizer, self.prompt_length, run)] for run in range(self.runs)]
+            seeds = range(self.prompt_length, self.prompt_length + self.runs)
+            return [[long_prompt(tokenizer, self.prompt_length, seed)] for seed in seeds]
         prompts, size = short_prompts(tokenizer), self.streams
         return [
             [prompts[(run * size + row) % len(prompts)] for row in range(size)]
@@ -50,12 +54,9 @@ class Workload:
 
     def rates(self, timings: Sequence[Sequence[float]]) -> list[float]:
         """Tokens/s of each run, from the seconds at which each of its steps ended."""
-        if self.prompt_length is not None:
+        if self.prompt_length and self.is_prefill:
             return [self.prompt_length / times[0] for times in timings]
         return [self.streams * (len(times) - 1) / (times[-1] - times[0]) for times in timings]
-
-    def rate(self, timings: Sequence[Sequence[float]]) -> float:
-        return statistics.median(self.rates(timings))
 
 
 WORKLOADS = {
@@ -64,4 +65,9 @@ WORKLOADS = {
     "streams16": Workload("16 streams", streams=16, new_tokens=16, runs=3),
     "prefill256": Workload("prefill 256", streams=1, new_tokens=1, runs=3, prompt_length=256),
     "prefill512": Workload("prefill 512", streams=1, new_tokens=1, runs=3, prompt_length=512),
+    # These two are the same runs.
+    "prefill4096": Workload("prefill 4,096", streams=1, new_tokens=33, runs=1, prompt_length=4096),
+    "deep4096": Workload(
+        "decode, 4,096 deep", streams=1, new_tokens=33, runs=1, prompt_length=4096
+    ),
 }

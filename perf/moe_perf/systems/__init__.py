@@ -10,7 +10,7 @@ class Setup:
     threads: int
     limit: int | None  # bytes
     streams: int
-    context: int  # tokens in the longest sequence
+    context: int  # the most tokens that the sequences of one batch have together
     scratch: str  # a folder that is deleted afterwards
     options: dict[str, Any] = field(default_factory=dict)
 

@@ -16,6 +16,6 @@ system: System = getattr(importlib.import_module(f"moe_perf.systems.{module}"), 
 )
 for batch in job["warm_up"]:
     system.run(batch, 2)
-timings = [system.run(batch, job["new_tokens"]) for batch in job["batches"]]
+timings = [[system.run(batch, new) for batch in batches] for batches, new in job["runs"]]
 result = {"timings": timings, "peak_bytes": peak_bytes(), "stats": system.close()}
 job_file.with_name("result.json").write_text(json.dumps(result))

@@ -21,11 +21,12 @@ class LlamaCpp:
         loading.use_extra_bufts = setup.limit is None
         self._model = llama.llama_model_load_from_file(setup.weights.encode(), loading)
         params = llama.llama_context_default_params()
-        params.n_seq_max, params.n_ctx = setup.streams, setup.streams * setup.context
+        params.n_seq_max, params.n_ctx = setup.streams, setup.context
         params.kv_unified = True  # else prompts of different lengths are computed in several passes
         params.n_threads = params.n_threads_batch = setup.threads
         params.n_outputs_max_per_seq = setup.options.get("logits_per_sequence", 1)
         self._context = llama.llama_init_from_model(self._model, params)
+        self._most = params.n_batch
         self._batch = llama.llama_batch_init(params.n_batch, 0, 1)
         self._vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self._model))
 
@@ -57,6 +58,9 @@ class LlamaCpp:
             for at, token in enumerate(prompt)
         ]
         times, start = [], time.perf_counter()
+        while len(tokens) > self._most and len(prompts) == 1:
+            self.step(tokens[: self._most])
+            del tokens[: self._most]
         for step in range(new_tokens):
             tokens = [
                 (row, len(prompts[row]) + step, int(logits.argmax()), True)

@@ -1,0 +1,39 @@
+"""Any `llama-bench` as a system, such as that of a fork. It makes up its own prompts."""
+
+import json
+import re
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from moe_perf.workloads import Workload
+
+
+def _test(workload: Workload) -> tuple[int, int]:
+    """Prompt tokens, and new ones."""
+    return workload.prompt_length or 0, 0 if workload.is_prefill else workload.new_tokens - 1
+
+
+def _flags(workload: Workload, is_fork: bool) -> list[str]:
+    prompt, new = _test(workload)
+    if not (prompt and new):
+        return ["-p", str(prompt), "-n", str(new)]
+    deep = ["-n", "0", "-gp", f"{prompt},{new}"] if is_fork else ["-n", str(new), "-d", str(prompt)]
+    return ["-p", "0", *deep]
+
+
+def command_for(
+    command: Sequence[str], weights: Path, threads: int, workload: Workload
+) -> list[str] | None:
+    """None for several streams, which it cannot measure."""
+    if workload.streams > 1:
+        return None
+    usage = subprocess.run([command[0], "--help"], capture_output=True, text=True).stdout
+    common = ["-m", str(weights), "-t", str(threads), "-r", str(workload.runs), "-o", "json"]
+    return [*command, *common, *_flags(workload, is_fork="-gp " in usage)]
+
+
+def rates(output: str) -> list[float]:
+    """A fork's loader prints into the middle of the JSON, so only this one list is read."""
+    (samples,) = re.findall(r'"samples_ts": (\[.*?\])', output)
+    return [float(rate) for rate in json.loads(samples)]
