@@ -70,7 +70,7 @@ class TieredPager(Pager):
                 seconds = [time.perf_counter() - start]
                 for rows in (1, _TIMED_ROWS):
                     start = time.perf_counter()
-                    for part in weights.split_expert():
+                    for part in weights.halves:
                         kernels.linear(torch.ones(rows, part.inputs), part)
                     seconds.append(time.perf_counter() - start)
                 timings.append(seconds)

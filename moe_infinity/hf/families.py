@@ -8,11 +8,11 @@ from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor, nn
-from transformers.activations import SiLUActivation
-from transformers.integrations.moe import _default_apply_gate
 
 from moe_infinity.checkpoint.matrices import DiskMatrix
-from moe_infinity.layers.experts import ExpertsFunction, ExpertSpec
+from moe_infinity.hf.activations import described
+from moe_infinity.kernels.experts import ExpertSpec
+from moe_infinity.layers.experts import ExpertsFunction
 
 ExpertMatrices = list[tuple[DiskMatrix, ...]]  # for each expert: gate and up, then down
 NOWHERE = -1  # the route of a token that its expert has no room for
@@ -27,9 +27,11 @@ class MatrixFinder(Protocol):
 
 
 def _gated(act: Callable[[Tensor], Tensor]) -> ExpertSpec:
-    if isinstance(act, nn.SiLU | SiLUActivation):
-        return ExpertSpec()
-    return ExpertSpec(lambda both: act(both.chunk(2, dim=-1)[0]) * both.chunk(2, dim=-1)[1])
+    def activate(both: Tensor) -> Tensor:
+        gate, up = both.chunk(2, dim=-1)
+        return act(gate) * up
+
+    return ExpertSpec(described(activate))
 
 
 class Family:
@@ -67,12 +69,9 @@ class OnInterface(Family):
         return bool(module.is_transposed)
 
     def spec(self, module: Any) -> ExpertSpec:
-        plain = not (module.has_bias or module.has_post_expert_norm)
-        if plain and module.has_gate and type(module)._apply_gate is _default_apply_gate:
-            return _gated(module.act_fn)
         up, down = (getattr(module, f"{name}_bias", None) for name in self.parameters(module))
         return ExpertSpec(
-            module._apply_gate if module.has_gate else module.act_fn,
+            described(module._apply_gate if module.has_gate else module.act_fn, module),
             *((up, down) if module.has_bias else (None, None)),
             module._apply_post_expert_norm if module.has_post_expert_norm else None,
         )
@@ -139,7 +138,7 @@ class Switch(Family):
         ]
 
     def spec(self, module: Any) -> ExpertSpec:
-        return ExpertSpec(module["expert_0"].act)
+        return ExpertSpec(described(module["expert_0"].act))
 
     def attach(self, module: Any, block: Any, experts: ExpertsFunction) -> None:
         def forward(x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:  # chosen: [T, 1, E]
@@ -164,7 +163,7 @@ class Nllb(Switch):
             torch.stack([getattr(expert, name).bias for expert in self._each(module)])
             for name in self.projections
         )
-        return ExpertSpec(module["expert_0"].act, up, down)
+        return ExpertSpec(described(module["expert_0"].act), up, down)
 
     def attach(self, module: Any, block: Any, experts: ExpertsFunction) -> None:
         def forward(x: Tensor, _mask: Tensor, probabilities: Tensor) -> Tensor:

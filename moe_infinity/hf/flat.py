@@ -1,15 +1,15 @@
 """A stock model, made to run flat batches."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from moe_infinity.hf.flat_cache import FLAT, FlatCache, defer_expansion, switch_attention
+from moe_infinity.hf.flat_cache import FLAT, Expansion, FlatCache, switch_attention
 from moe_infinity.hf.mixers import PiecewiseMixer, Way
+from moe_infinity.hf.native_scan import NativeScan
 from moe_infinity.hf.survey import Survey
 from moe_infinity.state.batch import Batch
 from moe_infinity.state.kinds import LayerState, Recurrent
@@ -32,16 +32,17 @@ class FlatModel:
         """`ways` has each mixer's, by its path. `piece` is the most tokens for a stock mixer."""
         self.survey, self.ways, self._piece = survey, ways, piece
         self._forward, self._config = model.forward, model.config.get_text_config()
+        self.has_stock_mixers = any(way.piecewise for way in ways.values())
         self._patches: list[tuple[Any, str]] = []
         for path, way in ways.items():
             module = model.get_submodule(path)
-            if not way.paged:
+            if way.native:
+                self._patch(module, "forward", NativeScan(module, survey.mixers[path]))
+            elif not way.paged:
                 piecewise = PiecewiseMixer(module, survey.mixers[path], way, self._config)
                 self._patch(module, "forward", piecewise)
             elif hasattr(module, "expand_kv"):
-                self._patch(
-                    module, "expand_kv", functools.partial(defer_expansion, module.expand_kv)
-                )
+                self._patch(module, "expand_kv", Expansion(module))
 
     def _patch(self, module: Any, name: str, replacement: Any) -> None:
         setattr(module, name, replacement)

@@ -6,7 +6,6 @@ what mask was asked for.
 
 import functools
 import itertools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +13,10 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from moe_infinity.hf.piece_cache import Piece
+from moe_infinity.kernels.matrix import WeightBuffer
 from moe_infinity.layers.attention import Scoring, attend
+from moe_infinity.layers.latent import LatentAttention
+from moe_infinity.layers.linear import Sharded, resident_weights
 from moe_infinity.state.batch import Batch
 
 FLAT = "moe_infinity_flat"  # the name of this attention implementation
@@ -70,9 +72,27 @@ class FlatCache:
         return pieces
 
 
-def defer_expansion(expand: Callable[[Tensor, Tensor], Any], latent: Tensor, rotary: Tensor) -> Any:
-    """In place of MLA's `expand_kv`: attention will expand each sequence's whole past itself."""
-    return (latent, rotary) if hasattr(latent, _STORED_AS) else expand(latent, rotary)
+class Expansion:
+    """In place of MLA's `expand_kv`: in a flat batch, it leaves the expanding to attention."""
+
+    def __init__(self, module: Any) -> None:
+        self.stock, self._layer = module.expand_kv, getattr(module, "kv_b_proj", None)
+        self._kept: LatentAttention | None = None
+
+    def __call__(self, latent: Tensor, rotary: Tensor) -> Any:
+        return (latent, rotary) if hasattr(latent, _STORED_AS) else self.stock(latent, rotary)
+
+    def native(self, heads: int, key_width: int) -> LatentAttention | None:
+        """Weights whose heads cannot be told apart where they lie are copied for each call."""
+        if self._kept or self._layer is None or self._layer.bias is not None:
+            return self._kept
+        weights = resident_weights([self._layer])
+        if weights and LatentAttention.takes(weights, heads, key_width):
+            self._kept = LatentAttention(weights, heads, key_width)
+            return self._kept
+        if isinstance(getattr(self._layer.weight, "backing", None), Sharded):
+            return None
+        return LatentAttention(WeightBuffer.of(self._layer.weight.clone()), heads, key_width)
 
 
 def _flat_attention(
@@ -92,7 +112,13 @@ def _flat_attention(
     if custom or attention_mask.window != getattr(batch.paging(layer), "size", 0):
         raise NotImplementedError("a layer's mask is not that of its cache")
     how = Scoring(query.shape[-1] ** -0.5 if scaling is None else scaling, s_aux, softcap)
-    return attend(batch, layer, query, how, getattr(module, "expand_kv", None)), None
+    if (expansion := getattr(module, "expand_kv", None)) is None:
+        return attend(batch, layer, query, how), None
+    if batch.native and (
+        latent := expansion.native(query.shape[1], query.shape[3] - value.shape[3])
+    ):
+        return latent(batch, layer, query, how), None
+    return attend(batch, layer, query, how, expansion.stock), None
 
 
 def _flat_mask(**arguments: Any) -> MaskRequest:

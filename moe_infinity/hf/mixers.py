@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
 from moe_infinity.hf.flat_cache import FlatCache, MaskRequest, switch_attention
+from moe_infinity.hf.native_scan import has_known_parts
 from moe_infinity.hf.piece_cache import Piece, PieceCache
 from moe_infinity.hf.survey import Mixer, first_output
 from moe_infinity.state.batch import Batch
@@ -21,21 +22,31 @@ from moe_infinity.state.paging import Paging, Sliding
 @dataclass(frozen=True)
 class Way:
     paged: bool = False  # it sees the whole batch, and its attention is ours
+    native: bool = False  # it sees the whole batch, and its scan is ours
     # Otherwise it sees one piece of one sequence at a time, and all its code is transformers'.
     stacks: bool = False  # but sequences that add one token come together, as rows
     stepped: bool = False  # its scan goes token by token, as its faster one would restart
 
+    @property
+    def piecewise(self) -> bool:
+        return not (self.paged or self.native)
+
     def __str__(self) -> str:
-        return "paged attention" if self.paged else "stock" + ", token by token" * self.stepped
+        if self.piecewise:
+            return "stock" + ", token by token" * self.stepped
+        return "native" if self.native else "paged attention"
 
 
-def ways_for(mixer: Mixer) -> list[Way]:
+def ways_for(module: Any, mixer: Mixer, in_c: bool) -> list[Way]:
     """Those that might be right, the fastest first. The trial decides."""
     if mixer.calls <= {"update"}:
         return [Way(paged=True), Way()]
     recurrent = all(isinstance(state, Recurrent) for state in mixer.states)
     stacking = (True, False) if recurrent else (False,)
-    return [Way(stacks=stacks, stepped=stepped) for stacks in stacking for stepped in (False, True)]
+    stock = [
+        Way(stacks=stacks, stepped=stepped) for stacks in stacking for stepped in (False, True)
+    ]
+    return [Way(native=True), *stock] if in_c and has_known_parts(module) else stock
 
 
 class _PerPiece(dict[int, Any]):

@@ -10,8 +10,9 @@ from moe_infinity.distributed.ranks import Ranks
 from moe_infinity.hf.flat_cache import FlatCache
 from moe_infinity.hf.survey import first_output
 from moe_infinity.kernels import native
+from moe_infinity.kernels.experts import SharedExpert
 from moe_infinity.kernels.paged import AttentionBlock
-from moe_infinity.layers.attention import Scoring, attend
+from moe_infinity.kernels.router import Router
 from moe_infinity.state.batch import Batch
 
 
@@ -24,20 +25,33 @@ class NativeNorm:
         return native.rms_norm(x, self.weight, self.eps)
 
 
-class NativeRouter:
-    """For a block of a router and its experts."""
+class NativeMoE:
+    """For a block of a router, its experts, and perhaps a shared one."""
 
-    def __init__(self, stock: Callable[..., Any], router: Any, experts: nn.Module) -> None:
-        self._stock, self._experts = stock, experts
-        self._weight, self._top_k = router.weight, router.top_k
-        self._hooks = router._forward_hooks  # transformers collects router logits through one
+    def __init__(
+        self,
+        block: nn.Module,
+        router: Router,
+        experts: nn.Module,
+        shared: SharedExpert | nn.Module | None,
+        in_tuple: bool,
+    ) -> None:
+        self._stock, self._router, self._experts = block.forward, router, experts
+        self._shared, self._in_tuple, self._kernels = shared, in_tuple, native.NativeKernels()
+        # transformers collects router logits through a hook.
+        self._hooks = [part._forward_hooks for part in block.modules()]
 
     def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if self._hooks or args or kwargs:
+        if any(self._hooks) or args or kwargs:
             return self._stock(hidden_states, *args, **kwargs)
-        rows = hidden_states.reshape(-1, hidden_states.shape[-1])
-        routing = native.route(rows, self._weight, self._top_k)
-        return self._experts.forward(rows, *routing).view(hidden_states.shape)
+        x, shared = hidden_states.reshape(-1, hidden_states.shape[-1]), self._shared
+        routes, shares = self._kernels.route(self._router, x)
+        if isinstance(shared, nn.Module):
+            y = self._experts.forward(x, routes, shares[:, :-1]).addcmul_(shared(x), shares[:, -1:])
+        else:
+            y = self._experts.forward(x, routes, shares, *[shared] if shared else [])
+        y = y.view(hidden_states.shape)
+        return (y, None) if self._in_tuple else y
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,12 +72,8 @@ class NativeLayer:
 
     def compute(self, x: Tensor, batch: Batch, cos: Tensor, sin: Tensor) -> Tensor:
         block, index = self.block, self.index
-        (keys, values), places = batch.memory.attention[index], batch.places(index)
-        if batch.singles == len(batch.segments):
-            total, normed = block.decode(x, cos, sin, keys, values, places, batch.decoding(index))
-        else:
-            query = block.project(x, cos, sin, keys, values, places)
-            total, normed = block.finish(x, attend(batch, index, query, Scoring(block.scale)))
+        pages, places = batch.memory.attention[index], batch.places(index)
+        total, normed = block(x, cos, sin, pages, places, batch.reach(index))
         if self.ranks is not None:
             normed = native.rms_norm(self.ranks.add_up(total), block.output_norm, block.eps)
         mixed = first_output(self.feed_forward.forward(normed))

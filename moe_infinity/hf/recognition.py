@@ -7,7 +7,7 @@ be, and it is replaced only if ours reproduces it on a trial input. Any other ke
 import contextlib
 import functools
 import inspect
-from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,39 +15,19 @@ from torch import Tensor, nn
 
 from moe_infinity.hf.flat import FlatModel
 from moe_infinity.hf.flat_cache import FlatCache
-from moe_infinity.hf.native_blocks import NativeLayer, NativeNorm, NativeRouter
+from moe_infinity.hf.native_blocks import NativeLayer, NativeNorm
 from moe_infinity.hf.shapes import Shapes
-from moe_infinity.hf.trial import PROMPTS, alike, failure_is_an_answer
-from moe_infinity.kernels.matrix import WeightBuffer
+from moe_infinity.hf.trial import PROMPTS, alike, failure_is_an_answer, forward_as, noise
 from moe_infinity.kernels.paged import AttentionBlock
-from moe_infinity.layers.linear import HollowWeight, Resident, Sharded
+from moe_infinity.layers.linear import HollowWeight, Resident, Sharded, side_by_side
 from moe_infinity.state.batch import Batch, Segment
 from moe_infinity.state.layout import StateLayout
 from moe_infinity.state.memory import StateMemory
 from moe_infinity.state.table import PageTable
 
 _LOUD = 16  # times the usual input, to reach any clamp; a power of two, so that it can be undone
-_ROUTED_TOKENS = 64  # enough for groups of experts to change some token's choice
 _PROJECTIONS = "q_proj", "k_proj", "v_proj", "o_proj"
 _LAYER_PARTS = {"input_layernorm", "self_attn", "post_attention_layernorm"}
-
-
-def _noise(*shape: int) -> Tensor:
-    """The same on every rank, and no draw from the user's random stream."""
-    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
-
-
-@contextlib.contextmanager
-def _forward_as(module: Any, forward: Any) -> Iterator[None]:
-    own = vars(module).get("forward")
-    module.forward = forward
-    try:
-        yield
-    finally:
-        if own is None:
-            del module.forward
-        else:
-            module.forward = own
 
 
 def recognise_norms(model: nn.Module) -> None:
@@ -63,26 +43,9 @@ def _native_norm(module: Any) -> NativeNorm | None:
     if isinstance(weight, HollowWeight) or len(inspect.signature(module.forward).parameters) != 1:
         return None
     # One row so quiet that epsilon decides, and one loud.
-    x = _noise(1, 3, len(weight)) * torch.tensor([[eps**0.5], [1], [1e4]])
+    x = noise(1, 3, len(weight)) * torch.tensor([[eps**0.5], [1], [1e4]])
     candidates = (NativeNorm(scale.contiguous(), eps) for scale in (weight.data, 1 + weight))
     return next((norm for norm in candidates if alike(norm(x), module(x), 1e-5)), None)
-
-
-def recognise_router(block: Any, experts: Any) -> None:
-    """A block that is nothing but a softmax over its router's top k, and its experts."""
-    others = [part for part in block.children() if part is not experts]
-    if len(others) != 1 or len([*others[0].parameters(), *others[0].buffers()]) != 1:
-        return
-
-    def telltale(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        return hidden_states * (top_k_weights * top_k_index.cos()).sum(-1, keepdim=True)
-
-    with failure_is_an_answer(), _forward_as(experts, telltale):
-        router = NativeRouter(block.forward, others[0], experts)
-        loudness = torch.logspace(-1, 1, _ROUTED_TOKENS)[:, None]
-        x = _noise(1, _ROUTED_TOKENS, others[0].weight.shape[1]) * loudness
-        if alike(router(x) / loudness, block(x) / loudness):
-            block.forward = router
 
 
 def recognise_layers(model: nn.Module, flat: FlatModel, shapes: Shapes) -> None:
@@ -93,24 +56,25 @@ def recognise_layers(model: nn.Module, flat: FlatModel, shapes: Shapes) -> None:
         with failure_is_an_answer():
             if native := _native_layer(layer):
                 candidates[layer] = native
-    proved: list[Any] = []
+    proved: dict[Any, NativeLayer] = {}
 
     def check(layer: Any, stock: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        with failure_is_an_answer():
-            if not args and _reproduces(candidates[layer], layer, stock, hidden_states, kwargs):
-                proved.append(layer)
-                return hidden_states
+        for pairs_per_angle in () if args else (0.5, 1, 0):
+            block = replace(candidates[layer].block, pairs_per_angle=pairs_per_angle)
+            native = replace(candidates[layer], block=block)
+            with failure_is_an_answer():
+                if _reproduces(native, layer, stock, hidden_states, kwargs):
+                    proved[layer] = native
+                    return hidden_states
         return stock(hidden_states, *args, **kwargs)
 
     with contextlib.ExitStack() as patches, failure_is_an_answer():
         for layer in candidates:
-            patches.enter_context(
-                _forward_as(layer, functools.partial(check, layer, layer.forward))
-            )
+            patches.enter_context(forward_as(layer, functools.partial(check, layer, layer.forward)))
         if candidates:
             flat.run(_far_batch(flat, shapes), [])
-    for layer in proved:
-        layer.forward = candidates[layer]
+    for layer, native in proved.items():
+        layer.forward = native
 
 
 def _far_batch(flat: FlatModel, shapes: Shapes) -> Batch:
@@ -126,13 +90,17 @@ def _far_batch(flat: FlatModel, shapes: Shapes) -> Batch:
 
 def _reproduces(native: NativeLayer, layer: Any, stock: Any, like: Tensor, kwargs: Any) -> bool:
     cache: FlatCache = kwargs["cache"]
-    x, scale = _noise(*like.shape), layer.input_layernorm.forward.weight
+    x, scale = noise(*like.shape), layer.input_layernorm.forward.weight
 
     def agrees(tolerance: float) -> bool:
         ours = native.compute(x, cache.batch, *kwargs["position_embeddings"])
         return alike(ours - x, stock(x, **kwargs) - x, tolerance)
 
-    with _forward_as(native.feed_forward, lambda x: x.tanh()):
+    def feed_forward(x: Tensor) -> Any:
+        return (x.tanh(), None) if in_tuple else x.tanh()
+
+    in_tuple = isinstance(native.feed_forward(x[:, :1]), tuple)
+    with forward_as(native.feed_forward, feed_forward):
         if not agrees(1e-4):
             return False
         scale *= _LOUD
@@ -147,7 +115,7 @@ def _native_layer(layer: Any) -> NativeLayer | None:
     attention, parts = layer.self_attn, dict(layer.named_children())
     others = [part for name, part in parts.items() if name not in _LAYER_PARTS]
     owners = {name.partition(".")[0] for name, _ in attention.named_parameters()}
-    if len(others) != 1 or owners - {*_PROJECTIONS, "q_norm", "k_norm"}:
+    if len(others) != 1 or owners - {*_PROJECTIONS, "q_norm", "k_norm", "sinks"}:
         return None
     head_norms = [attention.q_norm, attention.k_norm] if "q_norm" in owners else []
     norms = [
@@ -166,8 +134,11 @@ def _native_layer(layer: Any) -> NativeLayer | None:
     if not all(isinstance(backing, Resident) for backing in backings):
         return None
     q, k, v, output = (backing.weights for backing in backings)
+    heads, sinks = output.inputs // attention.head_dim, getattr(attention, "sinks", None)
+    if sinks is not None and sinks.shape != (heads,):
+        return None
     block = AttentionBlock(
-        qkv=WeightBuffer(q.buffer, q.placed + k.placed + v.placed),
+        qkv=side_by_side([q, k, v]),
         output=output,
         input_norm=norms[0].weight,
         output_norm=norms[1].weight,
@@ -175,7 +146,9 @@ def _native_layer(layer: Any) -> NativeLayer | None:
         output_bias=biases[3],
         q_norm=norms[2].weight if head_norms else None,
         k_norm=norms[3].weight if head_norms else None,
-        heads=q.outputs // attention.head_dim,
+        sinks=sinks,
+        heads=heads,
+        gated=q.outputs == 2 * output.inputs,
         width=attention.head_dim,
         eps=norms[0].eps,
         scale=attention.scaling,

@@ -11,6 +11,7 @@ from moe_infinity.cache.pager import Pager
 from moe_infinity.cache.routes import RouteRecorder, Routes
 from moe_infinity.distributed.ranks import Ranks
 from moe_infinity.hf.flat import FlatModel
+from moe_infinity.kernels import native
 from moe_infinity.state.batch import Batch, Segment
 from moe_infinity.state.memory import StateMemory
 
@@ -26,12 +27,16 @@ class Runner:
         self._pager, self._recorder, self._ranks = pager, recorder, ranks
         self.seconds = {"memory": 0.0, "compute": 0.0}  # of passes bound by each, less the disk's
 
-    def run(self, forward: Callable[[], T], tokens: int, sequences: int) -> tuple[T, Routes]:
+    def run(
+        self, forward: Callable[[], T], tokens: int, sequences: int, stock_mixers: bool = True
+    ) -> tuple[T, Routes]:
+        """With `stock_mixers`, torch has work that is worth its threads, if the tokens are many."""
         self._pager.begin_step(tokens, sequences)
         start = self._clock()
-        with self._ranks.in_step(), self._recorder.recording() as routes:
-            output = forward()
         kind = "memory" if tokens <= _MEMORY_BOUND_TOKENS else "compute"
+        threads = native.own_threads(kind == "memory" or not stock_mixers)
+        with threads, self._ranks.in_step(), self._recorder.recording() as routes:
+            output = forward()
         self.seconds[kind] += self._clock() - start
         return output, routes
 
@@ -54,5 +59,8 @@ class FlatRunner:
         """The wanted tokens' logits, and all tokens' routes."""
         batch = Batch(step.segments, memory)
         return self.runner.run(
-            lambda: self.model.run(batch, step.wanted), batch.bounds[-1], len(step.segments)
+            lambda: self.model.run(batch, step.wanted),
+            batch.bounds[-1],
+            len(step.segments),
+            self.model.has_stock_mixers,
         )

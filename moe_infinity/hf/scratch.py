@@ -64,7 +64,7 @@ class _SeenEnough(Exception):
 
 
 def measure(
-    model: Any, flat: FlatModel, layout: StateLayout, piece: int
+    model: Any, flat: FlatModel, layout: StateLayout, piece: int, in_c: bool
 ) -> tuple[int, tuple[MixerBytes, ...]]:
     """Bytes for each token of a step, without the experts', and each kind of mixer's.
 
@@ -73,7 +73,7 @@ def measure(
     """
     firsts = _first_of_each_kind(model, flat)
     runs = {
-        (tokens, begin): _profile(model, flat, layout, firsts, tokens, begin)
+        (tokens, begin): _profile(model, flat, layout, firsts, tokens, begin, in_c)
         for tokens in (1, piece)
         for begin in (_NEAR, _FAR)
     }
@@ -91,6 +91,7 @@ def measure(
             line(path, piece),
             piece,
             shares=path in runs[piece, _FAR].shares,
+            in_c=in_c,
         )
         for path in firsts
     )
@@ -104,12 +105,13 @@ def _mixer_bytes(
     prefill: tuple[int, int],
     piece: int,
     shares: bool,
+    in_c: bool,
 ) -> MixerBytes:
     """`decode` and `prefill` are each a base, and bytes for a position."""
     windows = [getattr(s.paging, "size", UNLIMITED) for s in mixer.states if not s.paging.in_place]
     decoding = MixerBytes(*decode, window=max(windows, default=UNLIMITED))
-    if way.paged:
-        return replace(decoding, prefill_position=prefill[1], score=_MASK_BYTES)
+    if not way.piecewise:
+        return replace(decoding, prefill_position=prefill[1], score=0 if in_c else _MASK_BYTES)
     return replace(
         decoding,
         prefill=prefill[0],
@@ -133,12 +135,20 @@ def _first_of_each_kind(model: Any, flat: FlatModel) -> list[str]:
 
 
 def _profile(
-    model: Any, flat: FlatModel, layout: StateLayout, firsts: list[str], tokens: int, begin: int
+    model: Any,
+    flat: FlatModel,
+    layout: StateLayout,
+    firsts: list[str],
+    tokens: int,
+    begin: int,
+    in_c: bool,
 ) -> _Profile:
     table, live, profile = PageTable(layout.pools), _LiveBytes(), _Profile()
     state = table.new()
     table.extend(state, begin + tokens)
-    batch = Batch([Segment([0] * tokens, begin, state.spans)], StateMemory(layout, table.tops))
+    batch = Batch(
+        [Segment([0] * tokens, begin, state.spans)], StateMemory(layout, table.tops), in_c
+    )
     outside = 0
 
     def enter(path: str, _: object, __: object, kwargs: dict[str, Any]) -> None:
@@ -153,7 +163,7 @@ def _profile(
     def leave(path: str, *_: object) -> None:
         if path in firsts:
             profile.mixers[path] = [size - outside for size in live.history]
-        if not flat.ways[path].paged:
+        if flat.ways[path].piecewise:
             live.history = [live.now]
 
     with contextlib.ExitStack() as hooks, contextlib.suppress(_SeenEnough):

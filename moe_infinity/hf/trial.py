@@ -15,6 +15,7 @@ from moe_infinity.hf.flat import FlatModel
 from moe_infinity.hf.mixers import ways_for
 from moe_infinity.hf.shapes import Shapes
 from moe_infinity.hf.survey import Survey, first_output, take_survey
+from moe_infinity.kernels import native
 from moe_infinity.state.batch import Batch, Segment
 from moe_infinity.state.layout import StateLayout
 from moe_infinity.state.memory import StateMemory
@@ -35,6 +36,24 @@ def alike(ours: Tensor, stock: Tensor, tolerance: float = 1e-4) -> bool:
     if ours.shape != stock.shape:
         return False
     return bool((ours - stock).abs().max() <= tolerance * stock.abs().max())
+
+
+def noise(*shape: int) -> Tensor:
+    """The same on every rank, and no draw from the user's random stream."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+@contextlib.contextmanager
+def forward_as(module: Any, forward: Any) -> Iterator[None]:
+    own = vars(module).get("forward")
+    module.forward = forward
+    try:
+        yield
+    finally:
+        if own is None:
+            del module.forward
+        else:
+            module.forward = own
 
 
 @contextlib.contextmanager
@@ -58,7 +77,8 @@ def flatten(model: Any, shapes: Shapes, gpu: Gpu | None) -> FlatModel:
         surveys = [take_survey(model, prompt, device) for prompt in PROMPTS]
     if surveys is None or not surveys[0].states:
         raise NotFlatError("it does not keep its state in a cache of transformers'")
-    options = {path: ways_for(mixer) for path, mixer in surveys[0].mixers.items()}
+    in_c, mixers = gpu is None and native.available(), surveys[0].mixers.items()
+    options = {path: ways_for(model.get_submodule(path), mixer, in_c) for path, mixer in mixers}
     while all(options.values()):
         flat = FlatModel(model, surveys[0], {p: x[0] for p, x in options.items()}, shapes.piece)
         trial = _Trial(model, surveys, gpu)

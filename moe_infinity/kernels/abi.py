@@ -11,66 +11,66 @@ from typing import Any
 Address, Count, Real, Status = c_void_p, c_int64, c_float, c_int
 
 
-def _fields(**types: Any) -> list[tuple[str, Any]]:
-    return list(types.items())
+def _struct(name: str, /, **fields: Any) -> type[Any]:
+    return type(name, (ctypes.Structure,), {"_fields_": list(fields.items())})
 
 
-class Matrix(ctypes.Structure):
-    _fields_ = _fields(
-        encoding=Count,
-        rows=Count,
-        cols=Count,
-        transposed=Count,
-        scale_type=Count,
-        scale_rows=Count,
-        scale_cols=Count,
-        zero_offset=Count,
-        size=Count,
-        data=Address,
-        scales=Address,
-        zeros=Address,
-        row_groups=Address,
-    )
+def _each(kind: Any, names: str) -> dict[str, Any]:
+    return dict.fromkeys(names.split(), kind)
 
 
-class Pages(ctypes.Structure):
-    _fields_ = _fields(
-        data=Address,
-        type=Count,
-        heads=Count,
-        page_size=Count,
-        width=Count,
-        page_stride=Count,
-        head_stride=Count,
-    )
-
-
-class Decoding(ctypes.Structure):
-    _fields_ = _fields(
-        tables=Address, starts=Address, ends=Address, table_stride=Count, sequences=Count
-    )
-
-
-class Block(ctypes.Structure):
-    _fields_ = _fields(
-        qkv=c_char_p,
-        output=c_char_p,
-        input_norm=Address,
-        output_norm=Address,
-        qkv_bias=Address,
-        output_bias=Address,
-        q_norm=Address,
-        k_norm=Address,
-        qkv_count=Count,
-        output_count=Count,
-        hidden=Count,
-        heads=Count,
-        width=Count,
-        eps=Real,
-        scale=Real,
-        residual_scale=Real,
-        input_scale=Real,
-    )
+Matrix = _struct(
+    "matrix",
+    **_each(Count, "encoding rows cols transposed scale_type scale_rows scale_cols zero_offset"),
+    **_each(Count, "row_bytes exceptions"),
+    **_each(Address, "data scales zeros row_groups"),
+)
+Linear = _struct("linear", matrices=c_char_p, count=Count, outputs=Count, bias=Address)
+Activation = _struct(
+    "activation",
+    **_each(Count, "function gated interleaved"),
+    **_each(Real, "sharpness limit_before limit_after up_limit up_offset"),
+)
+ExpertSpec = _struct("expert_spec", activation=Activation, up_bias=Address, down_bias=Address)
+Router = _struct(
+    "router",
+    logits=Linear,
+    correction=Address,
+    **_each(Count, "experts top_k scoring groups top_groups group_best normalise shared"),
+    scale=Real,
+)
+Pages = _struct(
+    "pages",
+    data=Address,
+    **_each(Count, "type heads width page_stride head_stride position_stride"),
+)
+Reach = _struct(
+    "reach", **_each(Address, "tables bounds starts ends"), table_stride=Count, sequences=Count
+)
+Attention = _struct(
+    "attention",
+    **_each(Pages, "keys shared_keys values"),
+    **_each(Address, "queries sinks"),
+    **_each(Count, "heads head_stride token_stride"),
+    **_each(Real, "scale softcap"),
+)
+Block = _struct(
+    "block",
+    **_each(Linear, "qkv output"),
+    **_each(Address, "input_norm output_norm q_norm k_norm sinks"),
+    **_each(Count, "heads width gated"),
+    **_each(Real, "eps scale residual_scale input_scale"),
+)
+Rotation = _struct("rotation", cos=Address, sin=Address, angles=Count, pairs=Count)
+Mixer = _struct(
+    "mixer",
+    **_each(Count, "kind heads groups key_width value_width taps run channels norm_width"),
+    **_each(Address, "run_columns gate_columns step_columns beta_columns"),
+    **_each(Address, "conv_weights conv_bias step_bias rates skips norm_weights"),
+    **_each(Real, "eps least_step most_step"),
+)
+Slots = _struct("slots", data=Address, stride=Count)
+Sequences = _struct("sequences", **_each(Address, "bounds own fresh snapshots"), sequences=Count)
 
 
 class Core:
@@ -78,42 +78,29 @@ class Core:
 
     def __init__(self, path: str) -> None:
         self.library = ctypes.CDLL(path)
-        self.isa_name = self._function("moe_isa_name", c_char_p, index=Count)
-        self.use_isa = self._function("moe_use_isa", None, index=Count)
+        self.isa_name = self._function("isa_name", c_char_p, index=Count)
+        self.use_isa = self._function("use_isa", None, index=Count)
+        self.take_threads = self._function("take_threads", Count, take=Count)
+        self.narrow = self._function("narrow", Count, allowed=Count)
         self.pack = self._function(
-            "moe_pack", Count, weights=Address, rows=Count, cols=Count, out=Address
+            "pack", Count, weights=Address, rows=Count, cols=Count, out=Address
         )
         self.linear = self._function(
-            "moe_linear",
-            Status,
-            matrices=Address,
-            count=Count,
-            x=Address,
-            tokens=Count,
-            inputs=Count,
-            bias=Address,
-            y=Address,
-            outputs=Count,
-            threads=Count,
+            "linear", Status, layer=Address, x=Address, stride=Count, tokens=Count, y=Address
         )
-        self.experts = self._function(
-            "moe_experts",
+        self.linear_each = self._function(
+            "linear_each",
             Status,
-            matrices=Address,
-            each=Count,
-            ids=Address,
+            layers=Address,
             count=Count,
             x=Address,
-            routes=Address,
-            shares=Address,
+            token_stride=Count,
+            layer_stride=Count,
             tokens=Count,
-            top_k=Count,
-            outputs=Address,
-            mixed=Address,
-            threads=Count,
+            y=Address,
         )
         self.rms_norm = self._function(
-            "moe_rms_norm",
+            "rms_norm",
             None,
             x=Address,
             weight=Address,
@@ -121,23 +108,35 @@ class Core:
             y=Address,
             rows=Count,
             width=Count,
-            threads=Count,
         )
-        self.rank = self._function(
-            "moe_rank",
+        self.experts = self._function(
+            "experts",
+            Status,
+            experts=Address,
+            ids=Address,
+            count=Count,
+            spec=Address,
+            x=Address,
+            routes=Address,
+            shares=Address,
+            tokens=Count,
+            top_k=Count,
+            columns=Count,
+            outputs=Address,
+            mixed=Address,
+        )
+        self.route = self._function(
+            "route",
             Status,
             router=Address,
-            experts=Count,
-            hidden=Count,
             x=Address,
-            tokens=Count,
             stride=Count,
-            top_k=Count,
-            best=Address,
+            tokens=Count,
+            routes=Address,
             shares=Address,
         )
         self.store = self._function(
-            "moe_store",
+            "store",
             None,
             pages=Address,
             x=Address,
@@ -147,62 +146,22 @@ class Core:
             tokens=Count,
         )
         self.attend = self._function(
-            "moe_attend",
+            "attend", Status, attention=Address, reach=Address, out=Address
+        )
+        self.block = self._function(
+            "block",
             Status,
-            keys=Address,
-            values=Address,
-            decoding=Address,
-            q=Address,
-            heads=Count,
-            head_stride=Count,
-            token_stride=Count,
-            scale=Real,
-            sinks=Address,
+            **_each(Address, "block x rotation keys values places reach total normed"),
+        )
+        self.scan = self._function(
+            "scan",
+            Status,
+            **_each(Address, "mixer sequences conv state projected"),
+            stride=Count,
             out=Address,
-            threads=Count,
-        )
-        self.block_project = self._function(
-            "moe_block_project",
-            Status,
-            block=Address,
-            x=Address,
-            cos=Address,
-            sin=Address,
-            keys=Address,
-            values=Address,
-            places=Address,
-            tokens=Count,
-            qkv=Address,
-            threads=Count,
-        )
-        self.block_finish = self._function(
-            "moe_block_finish",
-            Status,
-            block=Address,
-            x=Address,
-            attended=Address,
-            tokens=Count,
-            total=Address,
-            normed=Address,
-            threads=Count,
-        )
-        self.block_decode = self._function(
-            "moe_block_decode",
-            Status,
-            block=Address,
-            x=Address,
-            cos=Address,
-            sin=Address,
-            keys=Address,
-            values=Address,
-            places=Address,
-            decoding=Address,
-            total=Address,
-            normed=Address,
-            threads=Count,
         )
         self.use_isa(index=0)
 
     def _function(self, name: str, result: Any, /, **arguments: Any) -> Callable[..., Any]:
         prototype = ctypes.CFUNCTYPE(result, *arguments.values())
-        return prototype((name, self.library), tuple((1, argument) for argument in arguments))
+        return prototype((f"moe_{name}", self.library), tuple((1, each) for each in arguments))

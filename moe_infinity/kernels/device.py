@@ -11,7 +11,7 @@ from torch import Tensor
 from moe_infinity.kernels import programs
 from moe_infinity.kernels.matrix import PARTS, BufferMatrix, WeightBuffer, ceil_div
 from moe_infinity.kernels.native import floats, require
-from moe_infinity.kernels.paged import Decoding, Pages
+from moe_infinity.kernels.paged import Pages, Reach
 from moe_infinity.kernels.programs import Job
 from moe_infinity.kernels.reference import Kernels
 
@@ -84,12 +84,12 @@ class DeviceKernels(Kernels):
         query: Tensor,
         keys: Pages,
         values: Pages,
-        decoding: Decoding,
+        reach: Reach,
         scale: float,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        """As `paged.attend`."""
-        (sequences, most_pages), heads = decoding.tables.shape, query.shape[1]
+        """As `paged.attend`, for sequences that each add one token."""
+        (sequences, most_pages), heads = reach.tables.shape, query.shape[1]
         query = floats(query[0, :, :sequences].transpose(0, 1))
         require(query.shape == (sequences, heads, keys.width), "a query for each sequence")
         require(keys.tensor.stride(0) == values.tensor.stride(0), "keys and values in one page")
@@ -98,9 +98,9 @@ class DeviceKernels(Kernels):
             query=query,
             keys=keys.tensor,
             values=values.tensor,
-            tables=decoding.tables,
-            starts=decoding.starts,
-            ends=decoding.ends,
+            tables=reach.tables,
+            starts=reach.starts,
+            ends=reach.ends,
             sinks=query.new_full((heads,), -torch.inf) if sinks is None else floats(sinks),
             out=out,
             most_pages=most_pages,

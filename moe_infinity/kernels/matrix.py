@@ -1,8 +1,9 @@
 """A weight matrix as encoded bytes. The cache moves them; only the kernels know what they mean."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property
+from typing import Any
 
 import torch
 
@@ -62,6 +63,13 @@ class MatrixFormat:
     @property
     def outputs(self) -> int:
         return self.cols if self.transposed else self.rows
+
+    @property
+    def row_bytes(self) -> int:
+        """Of the first part."""
+        if self.encoding is Encoding.PACKED:
+            return self.cols * 3 // 2
+        return self.part_sizes()[0] // self.rows
 
     def part_sizes(self) -> tuple[int, ...]:
         """Bytes in each part. A packed matrix's exceptions come on top."""
@@ -137,11 +145,30 @@ class BufferMatrix:
     def parts(self, buffer: torch.Tensor) -> list[torch.Tensor]:
         return [buffer[at : at + size] for at, size in zip(self.offsets, self.sizes, strict=True)]
 
-    def describe(self, address: int) -> bytes:
-        """The C core's `matrix` struct, for a buffer at `address`."""
+    def describe(self, address: int, rows: range | None = None, flip: bool = False) -> bytes:
+        """The C core's `matrix` struct, for a buffer at `address`: of all stored rows, or of some
+        that `can_cut` allows. With `flip`, its inputs and outputs change places."""
+        m, rows = self.matrix, rows or range(self.matrix.rows)
         parts = {name: address + at for name, at in zip(PARTS, self.offsets, strict=False)}
-        shape = {name: getattr(self.matrix, name) for name in MatrixFormat.__slots__}
-        return bytes(abi.Matrix(**shape, **parts, size=self.sizes[0]))
+        fields = {name: getattr(m, name) for name in MatrixFormat.__slots__}
+        fields |= {"rows": len(rows), "transposed": m.transposed != flip}
+        fields["row_bytes"] = m.row_bytes
+        if m.encoding is Encoding.PACKED:
+            (size,), table = m.part_sizes(), parts["data"] + m.rows * m.row_bytes
+            parts |= {"scales": table, "zeros": parts["data"] + size}
+            parts["row_groups"] = table + 16 + 4 * (rows.start // GROUP)
+            fields["exceptions"] = (self.sizes[0] - size) // 4
+        elif rows.start and "scales" in parts:
+            parts["scales"] += replace(m, rows=rows.start).part_sizes()[1]
+        parts["data"] += rows.start * m.row_bytes
+        return bytes(abi.Matrix(**fields, **parts))
+
+    def can_cut(self, rows: range) -> bool:
+        """Whether these stored rows are a matrix by themselves."""
+        m = self.matrix
+        step = GROUP if m.encoding is Encoding.PACKED else m.scale_rows
+        inside = rows.start >= 0 and rows.stop <= m.rows
+        return inside and m.encoding is not Encoding.GPTQ and not rows.start % step
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,8 +192,31 @@ class WeightBuffer:
     def outputs(self) -> int:
         return sum(placed.matrix.outputs for placed in self.placed)
 
-    def split_expert(self) -> tuple["WeightBuffer", "WeightBuffer"]:
-        """The projections before the activation, and the one after it."""
-        return WeightBuffer(self.buffer, self.placed[:-1]), WeightBuffer(
-            self.buffer, self.placed[-1:]
+    @classmethod
+    def of(cls, weight: torch.Tensor) -> "WeightBuffer":
+        """From [outputs, inputs] floats. It shares their memory, if that is contiguous."""
+        matrix = MatrixFormat(FLOAT_ENCODINGS[weight.dtype], len(weight), weight.shape[1])
+        data = weight.detach().contiguous().flatten().view(torch.uint8)
+        return cls(data, (BufferMatrix(matrix, (0,), (len(data),)),))
+
+    def as_linear(self, bias: torch.Tensor | None = None) -> Any:
+        """The C core's `linear` struct. It points into this object and the float32 `bias`."""
+        address = None if bias is None else bias.data_ptr()
+        return abi.Linear(
+            matrices=self.described, count=len(self.placed), outputs=self.outputs, bias=address
         )
+
+    @cached_property
+    def unbiased(self) -> bytes:
+        return bytes(self.as_linear())
+
+    @cached_property
+    def halves(self) -> tuple["WeightBuffer", "WeightBuffer"]:
+        """An expert's projections before the activation, and the one after it."""
+        up, down = self.placed[:-1], self.placed[-1:]
+        return WeightBuffer(self.buffer, up), WeightBuffer(self.buffer, down)
+
+    @cached_property
+    def as_expert(self) -> bytes:
+        """The C core's `expert` struct."""
+        return b"".join(half.unbiased for half in self.halves)

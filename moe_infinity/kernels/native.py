@@ -1,20 +1,24 @@
-"""The binding to the C core. Calls release the GIL and run on torch's OpenMP threads.
+"""The binding to the C core. Calls release the GIL, and use as many threads as torch would.
 
 This is where tensors become pointers, so shapes and types are checked here.
 """
 
+import contextlib
 import functools
 import importlib.util
+import itertools
 import logging
 from array import array
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
 
 from moe_infinity.kernels.abi import Core
+from moe_infinity.kernels.experts import SHARED, ExpertSpec, SharedExpert
 from moe_infinity.kernels.matrix import WeightBuffer
-from moe_infinity.kernels.reference import Kernels
+from moe_infinity.kernels.reference import Kernels, mix
+from moe_infinity.kernels.router import Router
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +45,29 @@ def available() -> bool:
 
 def instruction_sets() -> list[str]:
     """Those that this CPU runs. The first is in use."""
-    return [name.decode() for index in range(4) if (name := core().isa_name(index=index))]
+    names = (core().isa_name(index=index) for index in itertools.count())
+    return [name.decode() for name in itertools.takewhile(bool, names)]
+
+
+@contextlib.contextmanager
+def _setting(function: str, value: bool) -> Iterator[None]:
+    change = getattr(core(), function) if available() else bool
+    before = change(value)
+    try:
+        yield
+    finally:
+        change(before)
+
+
+def narrowing(allowed: bool) -> contextlib.AbstractContextManager[None]:
+    """Inside, this thread's products may round their activations to bfloat16 or int8."""
+    return _setting("narrow", allowed)
+
+
+def own_threads(taken: bool) -> contextlib.AbstractContextManager[None]:
+    """Inside, torch computes on this thread alone, and the C core's own pool has the others. Unlike
+    OpenMP's, it never waits for a thread that has no work."""
+    return _setting("take_threads", taken)
 
 
 def release_threads() -> None:
@@ -72,6 +98,11 @@ def allocated(status: int) -> None:
         raise MemoryError("the C core could not allocate its scratch memory")
 
 
+def rows_of(x: Tensor) -> Tensor:
+    """As float32 whose last dimension is contiguous."""
+    return x if x.dtype is torch.float32 and x.stride(-1) == 1 else floats(x)
+
+
 class NativeKernels(Kernels):
     def __init__(self) -> None:
         self._core = core()
@@ -80,79 +111,83 @@ class NativeKernels(Kernels):
     def linear(self, x: Tensor, weights: WeightBuffer, bias: Tensor | None = None) -> Tensor:
         x = floats(x)
         *leading, inputs = x.shape
-        outputs = weights.outputs
         require(inputs == weights.inputs, "as many inputs as the matrix has")
         if bias is not None:
             bias = floats(bias)
-            require(bias.numel() == outputs, "one bias per output")
-        y = x.new_empty(*leading, outputs)
+            require(bias.numel() == weights.outputs, "one bias per output")
+        y = x.new_empty(*leading, weights.outputs)
         status = self._core.linear(
-            matrices=weights.described,
-            count=len(weights.placed),
+            layer=weights.unbiased if bias is None else bytes(weights.as_linear(bias)),
             x=x.data_ptr(),
+            stride=inputs,
             tokens=x.numel() // inputs,
-            inputs=inputs,
-            bias=address(bias),
             y=y.data_ptr(),
-            outputs=outputs,
-            threads=torch.get_num_threads(),
         )
         allocated(status)
         return y
 
     def experts(
         self,
+        spec: ExpertSpec,
         x: Tensor,
         routes: Tensor,
         ready: Mapping[int, WeightBuffer],
         outputs: Tensor,
         shares: Tensor | None = None,
+        shared: SharedExpert | None = None,
     ) -> Tensor | None:
+        if not spec.is_described:
+            return super().experts(spec, x, routes, ready, outputs, shares, shared)
         x, routes = floats(x), routes.long().contiguous()
-        tokens, top_k = routes.shape
-        first = next(iter(ready.values()))
-        require(x.shape == (tokens, first.inputs), "one row of hidden states per route")
-        require(outputs.shape == (tokens, top_k, first.inputs), "outputs of [T, K, H]")
+        (tokens, top_k), (_, columns, hidden) = routes.shape, outputs.shape
+        up = shared.up if shared else next(iter(ready.values()))
+        require(x.shape == (tokens, hidden) and hidden == up.inputs, "a row of x for each route")
+        require(len(outputs) == tokens and columns >= top_k + bool(shared), "outputs of [T, K, H]")
         require(floats(outputs) is outputs, "contiguous float32 outputs")
         mixed = None
         if shares is not None:
-            require(shares.shape == routes.shape, "one share per route")
-            shares, mixed = floats(shares), torch.empty_like(x)
+            require(shares.shape == (tokens, columns), "one share per output")
+            shares, mixed = floats(shares), None if spec.finish else torch.empty_like(x)
+        experts: Mapping[int, SharedExpert | WeightBuffer] = ready
+        if shared:
+            experts = {SHARED: shared, **ready}
         status = self._core.experts(
-            matrices=b"".join([weights.described for weights in ready.values()]),
-            each=len(first.placed),
-            ids=array("q", ready).tobytes(),
-            count=len(ready),
+            experts=b"".join([each.as_expert for each in experts.values()]),
+            ids=array("q", experts).tobytes(),
+            count=len(experts),
+            spec=spec.described,
             x=x.data_ptr(),
             routes=routes.data_ptr(),
             shares=address(shares),
             tokens=tokens,
             top_k=top_k,
+            columns=columns,
             outputs=outputs.data_ptr(),
             mixed=address(mixed),
-            threads=torch.get_num_threads(),
         )
         allocated(status)
+        if spec.finish and shares is not None:
+            routed = outputs[:, :top_k]
+            routed.copy_(spec.finish(routed.flatten(0, 1), routes.flatten()).view(routed.shape))
+            return mix(outputs, shares)
         return mixed
 
-    def rank(self, x: Tensor, router: Tensor, top_k: int, stride: int) -> list[list[int]]:
-        x, router = floats(x), floats(router)
-        (experts, hidden), tokens = router.shape, -(-x.shape[0] // stride)
-        require(x.shape[1] == hidden, "as many inputs as the router has")
-        best = array("q", bytes(8 * tokens * top_k))
-        status = self._core.rank(
-            router=router.data_ptr(),
-            experts=experts,
-            hidden=hidden,
+    def route(self, router: Router, x: Tensor) -> tuple[Tensor, Tensor]:
+        x = rows_of(x)
+        tokens, hidden = x.shape
+        require(hidden == router.weight.shape[1], "as many inputs as the router has")
+        routes = x.new_empty(tokens, router.top_k, dtype=torch.int64)
+        shares = x.new_empty(tokens, router.top_k + router.shared)
+        status = self._core.route(
+            router=router.described,
             x=x.data_ptr(),
+            stride=x.stride(0),
             tokens=tokens,
-            stride=stride,
-            top_k=top_k,
-            best=best.buffer_info()[0],
-            shares=None,
+            routes=routes.data_ptr(),
+            shares=shares.data_ptr(),
         )
         allocated(status)
-        return [best[at : at + top_k].tolist() for at in range(0, len(best), top_k)]
+        return routes, shares
 
 
 def best_kernels() -> Kernels:
@@ -171,30 +206,8 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
         y=y.data_ptr(),
         rows=x.numel() // width,
         width=width,
-        threads=torch.get_num_threads(),
     )
     return y
-
-
-def route(x: Tensor, router: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
-    """Each row of x[T, H]'s best experts by router[E, H], and the softmax of their scores."""
-    x, router = floats(x), floats(router)
-    (tokens, hidden), (experts, inputs) = x.shape, router.shape
-    require(hidden == inputs, "as many inputs as the router has")
-    routes, shares = x.new_empty(tokens, top_k, dtype=torch.int64), x.new_empty(tokens, top_k)
-    status = core().rank(
-        router=router.data_ptr(),
-        experts=experts,
-        hidden=hidden,
-        x=x.data_ptr(),
-        tokens=tokens,
-        stride=1,
-        top_k=top_k,
-        best=routes.data_ptr(),
-        shares=shares.data_ptr(),
-    )
-    allocated(status)
-    return routes, shares
 
 
 def pack(weights: Tensor, rows: int, cols: int) -> Tensor | None:

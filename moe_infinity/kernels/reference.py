@@ -11,7 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe_infinity.kernels.decode import decode
+from moe_infinity.kernels.experts import ExpertSpec, SharedExpert
 from moe_infinity.kernels.matrix import WeightBuffer
+from moe_infinity.kernels.router import Router
 
 
 class Kernels:
@@ -32,30 +34,47 @@ class Kernels:
 
     def experts(
         self,
+        spec: ExpertSpec,
         x: Tensor,  # [T, H]
         routes: Tensor,  # [T, K]
         ready: Mapping[int, WeightBuffer],
         outputs: Tensor,  # [T, K, H]
         shares: Tensor | None = None,  # [T, K]
+        shared: SharedExpert | None = None,
     ) -> Tensor | None:
-        """Fill `outputs` wherever `routes` names a ready SwiGLU expert.
+        """Fill `outputs` wherever `routes` names a ready expert.
 
-        Pass `shares` with the last experts of a layer, to get the weighted sum, [T, H].
+        Pass `shares` with the last experts of a layer, to get the weighted sum, [T, H]. If the
+        layer has a shared expert, both have one more column, which passing `shared` fills.
         """
+        if shared is not None:
+            outputs[:, -1] = self.linear(spec.activate(self.linear(x, shared.up)), shared.down)
         for expert, weights in ready.items():
             token, choice = torch.where(routes == expert)
-            gate_up, down = weights.split_expert()
-            outputs[token, choice] = self.linear(swiglu(self.linear(x[token], gate_up)), down)
+            experts = routes[token, choice]
+            outputs[token, choice] = self.apply(spec, x[token], experts, [weights], [len(token)])
         return None if shares is None else mix(outputs, shares)
 
-    def rank(self, x: Tensor, router: Tensor, top_k: int, stride: int) -> list[list[int]]:
-        """For every `stride`th row of [T, H], the best rows of an [E, H] router, best first."""
-        return F.linear(x[::stride].to(router), router).topk(top_k).indices.tolist()
+    def apply(
+        self,
+        spec: ExpertSpec,
+        x: Tensor,
+        experts: Tensor,
+        weights: Sequence[WeightBuffer],
+        counts: Sequence[int],
+    ) -> Tensor:
+        """[T, H] -> [T, H], through experts as in `grouped`. `experts` has each row's number."""
+        ups, downs = zip(*(each.halves for each in weights), strict=True)
+        inner = _biased(self.grouped(x, ups, counts), spec.up_bias, experts)
+        y = _biased(self.grouped(spec.activate(inner), downs, counts), spec.down_bias, experts)
+        return spec.finish(y, experts) if spec.finish else y
+
+    def route(self, router: Router, x: Tensor) -> tuple[Tensor, Tensor]:
+        return router.route(x)
 
 
-def swiglu(both: Tensor) -> Tensor:
-    gate, up = both.chunk(2, dim=-1)
-    return F.silu(gate) * up
+def _biased(y: Tensor, bias: Tensor | None, experts: Tensor) -> Tensor:
+    return y if bias is None else y.add_(bias[experts])
 
 
 def mix(outputs: Tensor, shares: Tensor) -> Tensor:

@@ -61,11 +61,14 @@ def attend(
     batch: Batch, layer: int, query: Tensor, how: Scoring, expand: Expand | None = None
 ) -> Tensor:
     """[1, heads, T, D] -> [1, T, heads, D]. The step's own keys and values are stored already."""
+    keys, values = batch.memory.attention[layer]
+    if batch.native and expand is None:
+        reach = batch.reach(layer)
+        return paged.attend(query, keys, values, reach, how.scale, how.sinks, how.softcap)
     outputs, done, gpu = [], 0, batch.memory.gpu
-    if batch.singles and (gpu or batch.native) and expand is None and how.softcap is None:
-        kernel, done = gpu.kernels.attend if gpu else paged.attend, batch.singles
-        keys, values = batch.memory.attention[layer]
-        outputs.append(kernel(query, keys, values, batch.decoding(layer), how.scale, how.sinks))
+    if batch.singles and gpu and expand is None and how.softcap is None:
+        done, reach = batch.singles, batch.reach(layer, 0, batch.singles)
+        outputs.append(gpu.kernels.attend(query, keys, values, reach, how.scale, how.sinks))
     for index in range(done, len(batch.segments)):
         own = query[:, :, batch.bounds[index] : batch.bounds[index + 1]]
         outputs.append(_attend_segment(batch, index, layer, own, how, expand).transpose(1, 2))

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from moe_infinity.gpu.tiers import TieredPager
+from moe_infinity.kernels.experts import ExpertSpec, SharedExpert
 from moe_infinity.kernels.matrix import WeightBuffer
 from moe_infinity.kernels.reference import Kernels, mix
-from moe_infinity.layers.experts import Experts, ExpertSpec
+from moe_infinity.kernels.router import Router
+from moe_infinity.layers.experts import Experts
 
 
 class DeviceExperts(Experts):
@@ -23,7 +25,7 @@ class DeviceExperts(Experts):
         kernels: Kernels,
         spec: ExpertSpec,
         observe: Callable[[list[list[int]]], None],
-        next_router: tuple[int, Tensor] | None,
+        next_router: tuple[int, Router] | None,
         on_host: tuple[Kernels, ExpertSpec],
     ) -> None:
         super().__init__(pager, layer, kernels, spec, observe, next_router)
@@ -36,6 +38,7 @@ class DeviceExperts(Experts):
         chosen: list[list[int]],
         counts: Mapping[int, int],
         shares: Tensor,
+        shared: SharedExpert | None,
     ) -> Tensor:
         pager, first, (tokens, top_k) = self._tiers, self._offset, routes.shape
         pairs = defaultdict(list)  # key -> its places in [T * K]
@@ -46,8 +49,8 @@ class DeviceExperts(Experts):
         def launch(batch: Mapping[int, WeightBuffer]) -> None:
             index = torch.tensor([at for key in batch for at in pairs[key]])
             index = index.to(x.device, non_blocking=True)
-            outputs[index] = self._spec.apply(
-                self._kernels,
+            outputs[index] = self._kernels.apply(
+                self._spec,
                 x[index // top_k],
                 routes.flatten()[index],
                 list(batch.values()),
@@ -59,7 +62,7 @@ class DeviceExperts(Experts):
         with pager.fetch(on_device) as arriving:
             # Copies need the host's slots too, so none is waited for while these are held.
             with pager.host.fetch(on_host) as here:
-                self._look_ahead(x, top_k)
+                self._look_ahead(x)
                 if on_host:
                     host_x = x.cpu()  # before the launch, or it would wait for that
                     if any(key in pager.cache.present for key in on_device):
@@ -67,8 +70,8 @@ class DeviceExperts(Experts):
                     done = host_x.new_empty(tokens, top_k, x.shape[1])
                     for batch in here:
                         ready = {key - first: weights for key, weights in batch.items()}
-                        self._host_spec.run(
-                            self._host_kernels, host_x, torch.tensor(chosen), ready, done
+                        self._host_kernels.experts(
+                            self._host_spec, host_x, torch.tensor(chosen), ready, done
                         )
                     index = torch.tensor([at for key in on_host for at in pairs[key]])
                     outputs[index.to(x.device, non_blocking=True)] = done.flatten(0, 1)[index].to(

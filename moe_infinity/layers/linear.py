@@ -46,6 +46,19 @@ class Resident:
         return _decoded(self.weights)
 
 
+def resident_weights(linears: Sequence[Any]) -> WeightBuffer | None:
+    """These layers' weights, side by side, if they are all in memory and whole."""
+    backings: list[Any] = [getattr(linear.weight, "backing", None) for linear in linears]
+    if not all(isinstance(backing, Resident) for backing in backings):
+        return None
+    return side_by_side([backing.weights for backing in backings])
+
+
+def side_by_side(layers: Sequence[WeightBuffer]) -> WeightBuffer:
+    """Of layers that `load_resident` has read."""
+    return WeightBuffer(layers[0].buffer, tuple(p for layer in layers for p in layer.placed))
+
+
 def load_resident(
     layers: Sequence[Sequence[LoadUnit]], source: Source, device: torch.device
 ) -> list[WeightBuffer]:

@@ -17,8 +17,9 @@ from moe_infinity.checkpoint.matrices import CheckpointWeight, find_weights, rea
 from moe_infinity.checkpoint.tensors import read_headers
 from moe_infinity.config import Config
 from moe_infinity.errors import CheckpointError, ConfigError, RequestError
+from moe_infinity.kernels.experts import ExpertSpec
 from moe_infinity.kernels.native import best_kernels
-from moe_infinity.layers.experts import Experts, ExpertSpec
+from moe_infinity.layers.experts import Experts
 from moe_infinity.memory.host import available_bytes
 from moe_infinity.storage.source import CheckpointSource, LoadUnit, layout_in_place
 

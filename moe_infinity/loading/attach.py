@@ -17,6 +17,7 @@ from moe_infinity.gpu.tiers import TieredPager
 from moe_infinity.kernels import native
 from moe_infinity.kernels.matrix import WeightBuffer
 from moe_infinity.kernels.reference import Kernels
+from moe_infinity.kernels.router import Router
 from moe_infinity.layers.device_experts import DeviceExperts
 from moe_infinity.layers.experts import Experts, ExpertsFunction
 from moe_infinity.layers.linear import (
@@ -93,15 +94,26 @@ class Attachment:
             found[path] = Sharded(found[path], cut, self._ranks, outputs)
         return found
 
-    def experts(self, recorder: RouteRecorder) -> None:
+    def experts(self, recorder: RouteRecorder, described: Mapping[str, Router]) -> None:
+        """Where a layer's router is not `described`, lookahead ranks by its logits."""
         model, pager, ranks = self._model, self._pager, self._ranks
+        routers = {
+            moe.path: described.get(moe.path)
+            or Router(
+                model.get_parameter(moe.router),
+                moe.experts,
+                min(self._plan.shapes.top_k, moe.experts),
+            )
+            for moe in self._expert_layers.values()
+            if moe.router
+        }
         for layer, moe in self._expert_layers.items():
             common = (
                 layer,
                 self._kernels,
                 moe.family.spec(model.get_submodule(moe.path)),
                 functools.partial(recorder.note, pager.directory.trace_rows[layer]),
-                _next_router(model, self._expert_layers, layer),
+                _next_router(self._expert_layers, routers, layer),
             )
             if isinstance(pager, TieredPager):
                 on_host = native.best_kernels(), moe.family.spec(self._host_modules[layer])
@@ -129,14 +141,14 @@ def _hollow(module: nn.Module, name: str, device: torch.device, backing: Backing
 
 
 def _next_router(
-    model: nn.Module, expert_layers: Mapping[int, ExpertLayer], layer: int
-) -> tuple[int, Tensor] | None:
+    expert_layers: Mapping[int, ExpertLayer], routers: Mapping[str, Router], layer: int
+) -> tuple[int, Router] | None:
     """The next layer of experts whose router can be asked with this layer's input."""
     width = expert_layers[layer].units[0].matrices[0].matrix.inputs
     for at, moe in expert_layers.items():
         if at > layer and moe.router and _stack(moe) == _stack(expert_layers[layer]):
-            router = model.get_parameter(moe.router)
-            if router.shape[1] == width:
+            router = routers[moe.path]
+            if router.weight.shape[1] == width:
                 return at, router
     return None
 

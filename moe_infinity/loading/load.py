@@ -96,17 +96,19 @@ class _Loader:
         attachment.dense(resident, origin)
         flattened = self._try_flat(module, plan)
         flat_model = flattened if isinstance(flattened, FlatModel) else None
+        routers = {}
         if native_kernels := isinstance(self._kernels, native.NativeKernels):
-            blocks.recognise(module, plan.inventory, flat_model, plan.shapes)
+            routers = blocks.recognise(module, plan.inventory, flat_model, plan.shapes, self._ranks)
         counted = blocks.count_blocks(module, plan.inventory, flat_model, native_kernels)
         recorder = RouteRecorder(history.traces.blank().shape[-1])
-        attachment.experts(recorder)
+        attachment.experts(recorder, routers)
 
         footprints, runner = plan.footprints, Runner(pager, recorder, self._ranks)
         flat: Flat | NotFlat
         if isinstance(flattened, FlatModel):
             if flattened.ways != footprints.ways:
-                footprints = size_up(skeleton.model, plan.inventory, plan.shapes, flattened.ways)
+                on_gpu, ways = self._gpu is not None, flattened.ways
+                footprints = size_up(skeleton.model, plan.inventory, plan.shapes, on_gpu, ways)
             layout = layout_in(plan.shapes.dtype, flattened.survey.states)
             flat = Flat(FlatRunner(flattened, runner), layout, footprints.flat, self._gpu)
             forward = FlatForward(

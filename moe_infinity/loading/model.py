@@ -20,6 +20,7 @@ from moe_infinity.gpu.device import Gpu
 from moe_infinity.gpu.tiers import TieredPager
 from moe_infinity.hf.generate import Generator
 from moe_infinity.hf.runner import FlatRunner
+from moe_infinity.kernels import native
 from moe_infinity.loading.blocks import Blocks
 from moe_infinity.loading.plan import Plan
 from moe_infinity.memory.budget import Budget, WorkingMemory
@@ -100,7 +101,9 @@ class LoadedModel:
         with self.lock, computing(self.threads, self.gpu):
             if not self._finalizer.alive:
                 raise StoppedError("the model is closed")
-            yield
+            narrow = self.plan.shapes.dtype is not torch.float32
+            with native.narrowing(narrow), native.own_threads(True):
+                yield
 
     def close(self) -> None:
         """Wait for the running step, save the traces, and free threads, files and weights."""

@@ -59,7 +59,7 @@ class Plan:
         """`default_store` is used if the config does not mention `offload_path`, and if it pays."""
         inventory = take_inventory(skeleton, config.quantize, ranks)
         shapes = Shapes.of(skeleton.model.config, _dtype(skeleton, config))
-        footprints = size_up(skeleton.model, inventory, shapes)
+        footprints = size_up(skeleton.model, inventory, shapes, on_gpu=gpu is not None)
         stored = bool(config.offload_path or config.quantize)
         if default_store and not stored and "offload_path" not in config.given():
             stored = _store_pays(inventory, default_store)

@@ -17,6 +17,7 @@ from moe_infinity.hf.scratch import measure
 from moe_infinity.hf.shapes import Shapes
 from moe_infinity.hf.survey import take_survey
 from moe_infinity.hf.trial import PROMPTS, failure_is_an_answer
+from moe_infinity.kernels import native
 from moe_infinity.loading.inventory import Inventory
 from moe_infinity.memory.footprint import Footprint, MixerBytes
 from moe_infinity.state.kinds import FullAttention
@@ -34,13 +35,17 @@ class Footprints:
 
 
 def size_up(
-    skeleton: nn.Module, inventory: Inventory, shapes: Shapes, ways: Mapping[str, Way] | None = None
+    skeleton: nn.Module,
+    inventory: Inventory,
+    shapes: Shapes,
+    on_gpu: bool,
+    ways: Mapping[str, Way] | None = None,
 ) -> Footprints:
     """Without `ways`, each mixer is taken to pass the trial in its fastest one."""
     stock = _estimate(inventory, shapes)
     with failure_is_an_answer(), torch.no_grad():
         if not shapes.encoder_decoder:
-            return _measured(_blank(skeleton, inventory), inventory, shapes, stock, ways)
+            return _measured(_blank(skeleton, inventory), inventory, shapes, stock, on_gpu, ways)
     return Footprints(stock, stock, {})
 
 
@@ -49,25 +54,34 @@ def _measured(
     inventory: Inventory,
     shapes: Shapes,
     stock: Footprint,
+    on_gpu: bool,
     ways: Mapping[str, Way] | None,
 ) -> Footprints:
     survey = take_survey(model, PROMPTS[0][:3], torch.device("cpu"))
-    ways = ways or {path: ways_for(mixer)[0] for path, mixer in survey.mixers.items()}
-    layout, flat = (
-        layout_in(shapes.dtype, survey.states),
-        FlatModel(model, survey, ways, shapes.piece),
-    )
-    token_bytes, mixers = measure(model, flat, layout, shapes.piece)
-    mixers = tuple(mixer.scaled(_SLACK) for mixer in mixers)
-    token_bytes = int(_SLACK * (token_bytes + _experts_bytes(inventory, shapes)))
-    unpieced = max(mixer.prefill // shapes.piece for mixer in mixers)
+    layout, in_c = layout_in(shapes.dtype, survey.states), native.available() and not on_gpu
+
+    def fastest(in_c: bool) -> dict[str, Way]:
+        each = survey.mixers.items()
+        return {path: ways_for(model.get_submodule(path), x, in_c)[0] for path, x in each}
+
+    def sizes(ways: Mapping[str, Way]) -> tuple[int, tuple[MixerBytes, ...]]:
+        flat = FlatModel(model, survey, ways, shapes.piece)
+        token_bytes, mixers = measure(model, flat, layout, shapes.piece, in_c)
+        flat.undo()
+        token_bytes = int(_SLACK * (token_bytes + _experts_bytes(inventory, shapes)))
+        return token_bytes, tuple(mixer.scaled(_SLACK) for mixer in mixers)
+
+    ways = ways or fastest(in_c)
+    token_bytes, mixers = sizes(ways)
+    stock_mixers = sizes(fastest(False))[1] if any(x.native for x in ways.values()) else mixers
+    unpieced = max(mixer.prefill // shapes.piece for mixer in stock_mixers)
     return Footprints(
         dataclasses.replace(stock, state=layout, token_bytes=token_bytes, mixers=mixers),
         dataclasses.replace(
             stock,
             state=StateLayout(survey.states),
             token_bytes=max(stock.token_bytes, token_bytes + unpieced),
-            mixers=(*stock.mixers, *mixers),
+            mixers=(*stock.mixers, *stock_mixers),
         ),
         ways,
     )
@@ -103,7 +117,7 @@ def _estimate(inventory: Inventory, shapes: Shapes) -> Footprint:
 def without_experts(model: nn.Module, inventory: Inventory) -> None:
     """Until they are attached, all experts give zeros."""
 
-    def zeros(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    def zeros(hidden_states: Tensor, *_: object, **__: object) -> Tensor:
         return torch.zeros_like(hidden_states)
 
     for moe in inventory.expert_layers:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from moe_infinity.kernels import native, paged
 from moe_infinity.kernels.matrix import ceil_div
+from moe_infinity.kernels.recurrent import Sequences
 from moe_infinity.state.kinds import KEYS
 from moe_infinity.state.memory import StateMemory
 from moe_infinity.state.paging import PAGE_SIZE, Paging
@@ -35,16 +36,17 @@ class Batch:
     """A flat batch: many sequences' tokens in one row, with no padding. The segments of one token
     come first."""
 
-    def __init__(self, segments: Sequence[Segment], memory: StateMemory) -> None:
+    def __init__(self, segments: Sequence[Segment], memory: StateMemory, in_c: bool = True) -> None:
+        """Without `in_c`, torch does all that it would on a GPU."""
         self.segments, self.memory = segments, memory
         self._tensor = functools.partial(torch.tensor, device=memory.device)
         self.input_ids = self._tensor([[token for s in segments for token in s.tokens]])
         self.position_ids = self._tensor([[at for s in segments for at in range(s.begin, s.end)]])
         self.bounds = list(itertools.accumulate((len(s.tokens) for s in segments), initial=0))
         self.singles = sum(len(s.tokens) == 1 for s in segments)
-        self.native = memory.gpu is None and native.available()  # the C core can read the pages
+        self.native = in_c and memory.gpu is None and native.available()
         self._places: dict[int, Tensor] = {}
-        self._decodings: dict[int, paged.Decoding] = {}
+        self._reaches: dict[object, paged.Reach] = {}
 
     def paging(self, layer: int, name: str = KEYS) -> Paging:
         layout = self.memory.layout
@@ -61,19 +63,34 @@ class Batch:
             self._places[pool] = self._tensor(list(itertools.chain.from_iterable(places)))
         return self._places[pool]
 
-    def decoding(self, layer: int) -> paged.Decoding:
-        """What the segments of one token attend to."""
+    def reach(self, layer: int, first: int = 0, end: int | None = None) -> paged.Reach:
+        """What the tokens of segments [first, end) attend to."""
         pool = self.memory.layout.locations[layer, KEYS].pool
-        if pool not in self._decodings:
+        if (key := (pool, first, end)) not in self._reaches:
             first_seen = self.paging(layer).first_seen
-            rows = [(s, s.spans[pool]) for s in self.segments[: self.singles]]
+            rows = [(s, s.spans[pool]) for s in self.segments[first:end]]
             width = max(len(span.pages) for _, span in rows)
-            self._decodings[pool] = paged.Decoding(
+            tokens = [(at, x.first * PAGE_SIZE) for s, x in rows for at in range(s.begin, s.end)]
+            bounds = self.bounds[first : first + len(rows) + 1]
+            self._reaches[key] = paged.Reach(
                 tables=self._tensor([x.pages + [0] * (width - len(x.pages)) for _, x in rows]),
-                starts=self._tensor([first_seen(s.begin) - x.first * PAGE_SIZE for s, x in rows]),
-                ends=self._tensor([s.end - x.first * PAGE_SIZE for s, x in rows]),
+                bounds=self._tensor([at - bounds[0] for at in bounds]),
+                starts=self._tensor([first_seen(at) - skipped for at, skipped in tokens]),
+                ends=self._tensor([at + 1 - skipped for at, skipped in tokens]),
             )
-        return self._decodings[pool]
+        return self._reaches[key]
+
+    @functools.cached_property
+    def slots(self) -> Sequences:
+        """Where the recurrent states are."""
+        pool = next(at for at, x in enumerate(self.memory.layout.pools) if x.paging.in_place)
+        after = ((s, at + 1) for s in self.segments for at in range(s.begin, s.end))
+        return Sequences(
+            bounds=self._tensor(self.bounds),
+            own=self._tensor([s.spans[pool].pages[0] for s in self.segments]),
+            fresh=self._tensor([int(s.begin == 0) for s in self.segments]),
+            snapshots=self._tensor([s.snapshots.get(length, -1) for s, length in after]),
+        )
 
     def store(self, layer: int, keys: Tensor, values: Tensor) -> None:
         """Write the whole step's [1, heads, T, D]."""

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from moe_infinity.kernels.matrix import ceil_div
-
-PAGE_SIZE = 16  # entries in a page: of tokens, or of an indexer's groups of tokens
+from moe_infinity.kernels.paged import PAGE_SIZE as PAGE_SIZE  # tokens, or an indexer's groups
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from moe_perf.workloads import DEFAULT_MODEL
 
 log = logging.getLogger(__name__)
 
-_COMMON = {
+_COMMON: dict[str, Any] = {
     "num_hidden_layers": 4,
     "vocab_size": 49216,
     "max_position_embeddings": 131072,

@@ -4,9 +4,8 @@ import pytest
 import torch
 from transformers.models.mixtral import modeling_mixtral as mixtral
 
-from harness import PROMPTS, Job, assert_close, engine_for, greedy, random_prompts, wait_for
+from harness import PROMPTS, Job, assert_close, engine_for, greedy, random_prompts
 from moe_infinity import MoE
-from moe_infinity.kernels import paged
 from tiny import load_stock, save_tiny
 
 IDS = torch.tensor([PROMPTS[0]])
@@ -64,16 +63,24 @@ def test_a_scan_that_restarts_at_each_chunk_is_carried(tmp_path):
         ]
 
 
-def test_streams_keep_the_native_attention_beside_a_prefill(checkpoint, monkeypatch):
-    beside, attend = [], paged.attend
+@pytest.mark.parametrize(
+    "family", ["qwen3_moe", "qwen3_next", "qwen3_5_moe_text", "gpt_oss", "glm4_moe", "granitemoe"]
+)
+def test_the_usual_families_run_natively_throughout(family, tmp_path):
+    with MoE(save_tiny(tmp_path, family)) as model:
+        blocks = model.stats()["blocks"]
+    assert all(list(ways) == ["native"] for name, ways in blocks.items() if "Gated" not in name)
 
-    def spy(query, *rest):
-        beside.append(query.shape[2])
-        return attend(query, *rest)
 
-    with engine_for(checkpoint) as engine:
-        stream = Job(engine, PROMPTS[0], max_tokens=9000)
-        wait_for(lambda: stream.reports)
-        monkeypatch.setattr(paged, "attend", spy)
-        Job(engine, random_prompts(50)[0], max_tokens=1).wait()
-    assert 51 in beside
+def test_latent_attention_never_expands_the_past_in_full(tmp_path, monkeypatch):
+    stock = load_stock(
+        save_tiny(tmp_path, "deepseek_v3", num_attention_heads=6, num_key_value_heads=6)
+    )
+    (prompt,) = random_prompts(400)
+    expected = greedy(stock, prompt)
+    with engine_for(tmp_path) as engine:
+        for module in engine.model.generator.module.modules():
+            if hasattr(module, "expand_kv"):
+                module.expand_kv.stock = None
+        assert Job(engine, prompt[:300], max_tokens=1).wait()
+        assert Job(engine, prompt, PROMPTS[1]).answers()[0] == expected

@@ -1,9 +1,9 @@
-/* Runs the products in a file on the best instruction set, for CPUs that only an emulator has.
- * Each case: tokens, buffer size, a `matrix` whose pointers are offsets, the buffer, and x. */
+/* Runs the products on standard input, for CPUs that only an emulator has. The argument is an
+ * instruction set's name. Each case: tokens, buffer size, whether to narrow, a `matrix` whose
+ * pointers are offsets, the buffer, and x. */
 #include "core.h"
 
 #include <stdio.h>
-#include <stdlib.h>
 
 const char *moe_isa_name(int64_t);
 void moe_use_isa(int64_t);
@@ -14,23 +14,27 @@ static void *take(size_t size) {
     return data;
 }
 
-int main(void) {
-    moe_use_isa(0);
-    fputs(moe_isa_name(0), stderr);
+int main(int count, char **arguments) {
+    int64_t index = 0;
+    while (moe_isa_name(index) && strcmp(moe_isa_name(index), arguments[count - 1])) index++;
+    if (!moe_isa_name(index)) return 1;
+    moe_use_isa(index);
     for (;;) {
-        int64_t *head = take(16), tokens = head[0];
+        int64_t *head = take(24), tokens = head[0];
         matrix *m = take(sizeof(matrix));
         uint8_t *buffer = take(head[1]);
         const uint8_t **parts[] = {&m->data, &m->scales, &m->zeros, &m->row_groups};
         for (int i = 0; i < 4; i++)
             if (*parts[i]) *parts[i] = buffer + (uintptr_t)*parts[i];
-        int64_t outputs = outputs_of(m), inputs = m->rows * m->cols / outputs, n = tokens * outputs;
-        float *x = take(4 * tokens * inputs), *y = malloc(16 * n);
-        moe_linear(m, 1, x, tokens, inputs, 0, y, outputs, 1);
-        /* Then the other kernels, on copies of the product. */
-        active_isa->swiglu(memcpy(y + n, y, 4 * n), y, n);
-        active_isa->exponentiate(memcpy(y + 2 * n, y, 4 * n), n, -INFINITY);
-        active_isa->rms_norm(y, y, 1e-6f, y + 3 * n, n);
+        int64_t n = tokens * outputs_of(m);
+        float *x = take(4 * tokens * inputs_of(m)), *y = malloc(16 * n);
+        moe_narrow(head[2]);
+        moe_linear(&(linear){m, 1, outputs_of(m), 0}, x, inputs_of(m), tokens, y);
+        /* Then the other kernels, on the product. */
+        const activation swiglu = plain(SILU, 1);
+        cpu.vectors->activate(&swiglu, y, y, y + n, n);
+        cpu.vectors->softmax(memcpy(y + 2 * n, y, 4 * n), n);
+        cpu.vectors->rms_norm(y, y, 1e-6f, y + 3 * n, n);
         fwrite(y, 16, n, stdout);
     }
 }

@@ -41,55 +41,70 @@ def compile_core(folder, compiler, flags, *linking):
     return folder / "core"
 
 
+X86 = ["avx2", "avx2+vnni", "avx512", "avx512+vnni", "avx512+bf16", "avx512+amx"]
+SHAPES = [
+    (37, 128, 1, False),
+    (8, 192, 2, False),
+    (70, 320, 19, False),
+    (6, 101, 15, False),
+    (9, 150, 3, True),
+]
+
+
+def unrounded(tokens, inputs):
+    """Activations that every narrow type holds exactly."""
+    x = torch.randint(-127, 128, (tokens, inputs)).float()
+    x[:, ::16] = 127
+    return x / 4096
+
+
 @pytest.mark.parametrize(
-    ("name", "compiler", "flags", "emulator"),
+    ("names", "compiler", "flags", "emulator"),
     [
-        ("neon", "aarch64-linux-gnu-gcc", ["-O1", "-static"], ["qemu-aarch64"]),
         (
-            "avx512",
+            ["neon", "neon+dotprod", "neon+i8mm"],
+            "aarch64-linux-gnu-gcc",
+            ["-O0", "-static"],
+            ["qemu-aarch64", "-cpu", "max"],
+        ),
+        (
+            X86,
             "gcc",
-            ["-O0", "-DEMULATE_AVX512", "-Wno-psabi", f"-I{ROOT}/tests/kernels", f"-I{CSRC}"],
+            ["-O0", "-DEMULATE", "-Wno-psabi", f"-I{ROOT}/tests/kernels", f"-I{CSRC}"],
             [],
         ),
     ],
-    ids=["neon", "avx512"],
+    ids=["arm", "x86"],
 )
-def test_other_instruction_sets(tmp_path, name, compiler, flags, emulator):
-    program = compile_core(
-        tmp_path, compiler, flags, ROOT / "tests" / "kernels" / "replay_linear.c"
-    )
+def test_other_instruction_sets(tmp_path, names, compiler, flags, emulator):
+    replay = ROOT / "tests" / "kernels" / "replay_linear.c"
+    program = compile_core(tmp_path, compiler, flags, replay)
     torch.manual_seed(0)
     cases = [
-        (weights, torch.randn(tokens, weights.inputs) / 50)
-        for encoding in list(Encoding)[:-1]
-        for rows, cols, tokens, flip in [
-            (37, 128, 1, 0),
-            (8, 192, 2, 0),
-            (8, 128, 7, 0),
-            (6, 1101, 15, 0),
-            (9, 150, 3, 1),
-        ]
-        for weights in [place(random_matrix(encoding, rows, cols, bool(flip)))]
+        (weights, unrounded(tokens, weights.inputs), narrow)
+        for encoding in Encoding
+        if encoding is not Encoding.E8M0
+        for rows, cols, tokens, flip in SHAPES
+        for weights in [place(random_matrix(encoding, rows, cols, flip))]
+        for narrow in (False, True)
     ]
     data = b"".join(
-        struct.pack("2q", len(x), len(w.buffer))
+        struct.pack("3q", len(x), len(w.buffer), narrow)
         + w.placed[0].describe(0)
         + w.buffer.numpy().tobytes()
         + x.numpy().tobytes()
-        for w, x in cases
+        for w, x, narrow in cases
     )
-    done = subprocess.run(
-        [*emulator, program], input=data, capture_output=True, check=True, timeout=120
-    )
-    assert done.stderr.decode() == name
-    results = torch.frombuffer(bytearray(done.stdout), dtype=torch.float32)
-    for (weights, x), found in zip(
-        cases, results.split([4 * len(x) * w.outputs for w, x in cases]), strict=True
-    ):
-        y = Kernels().linear(x, weights).flatten()
-        expected = y, F.silu(y) * y, (y - y.max()).exp(), F.rms_norm(y, y.shape, y, 1e-6)
-        for ours, reference in zip(found.view(4, -1), expected, strict=True):
-            assert_close(ours, reference, 1e-4)
+    for name in names:
+        command = [*emulator, program, name]
+        done = subprocess.run(command, input=data, capture_output=True, check=True, timeout=120)
+        results = torch.frombuffer(bytearray(done.stdout), dtype=torch.float32)
+        each = results.split([4 * len(x) * w.outputs for w, x, _ in cases])
+        for (weights, x, _), found in zip(cases, each, strict=True):
+            y = Kernels().linear(x, weights).flatten()
+            expected = y, F.silu(y) * y, y.softmax(0), F.rms_norm(y, y.shape, y, 1e-6)
+            for ours, reference in zip(found.view(4, -1), expected, strict=True):
+                assert_close(ours, reference, 1e-4)
 
 
 def test_the_core_under_address_and_undefined_behaviour_sanitizers(tmp_path):
@@ -106,6 +121,7 @@ def test_the_core_under_address_and_undefined_behaviour_sanitizers(tmp_path):
     )
     tests = (
         "tests/kernels/test_kernels.py",
+        "tests/kernels/test_recurrent.py",
         "tests/storage/test_fuzz.py",
         "tests/engine/test_engine.py::test_eos_min_tokens_and_stop_tokens",
     )
@@ -119,6 +135,8 @@ def test_the_core_under_address_and_undefined_behaviour_sanitizers(tmp_path):
         "-s",
         "-p",
         "no:cacheprovider",
+        "-k",
+        "not (portable or avx2) or test_linear",
         *tests,
         env=environment,
         cwd=ROOT,

@@ -10,6 +10,8 @@ from matrices import as_bytes, place, random_matrix
 from moe_infinity.kernels import native, paged
 from moe_infinity.kernels.decode import decode
 from moe_infinity.kernels.encode import encode
+from moe_infinity.kernels.experts import Activation, ExpertSpec, Function, SharedExpert
+from moe_infinity.kernels.heads import HeadMatrices
 from moe_infinity.kernels.matrix import (
     FLOAT_TYPES,
     BufferMatrix,
@@ -18,7 +20,10 @@ from moe_infinity.kernels.matrix import (
     WeightBuffer,
 )
 from moe_infinity.kernels.reference import Kernels
-from moe_infinity.layers.attention import Scoring
+from moe_infinity.kernels.router import Router
+from moe_infinity.layers.attention import Scoring, allowed_by
+from moe_infinity.loading.model import computing
+from moe_infinity.state.paging import Paging, Sliding
 
 ENCODINGS = [encoding for encoding in Encoding if encoding is not Encoding.E8M0]
 
@@ -35,7 +40,7 @@ def kernels(request):
 @given(
     rows=st.sampled_from([1, 3, 4, 37, 130, 264]),
     cols=st.sampled_from([1, 7, 64, 100, 192, 1088, 1101]),
-    tokens=st.sampled_from([1, 2, 3, 4, 5, 7, 13, 17, 67, 131]),
+    tokens=st.sampled_from([1, 2, 3, 4, 5, 7, 13, 17, 67, 201]),
     transposed=st.booleans(),
     biased=st.booleans(),
 )
@@ -46,41 +51,92 @@ def test_linear(kernels, encoding, rows, cols, tokens, transposed, biased):
     assert_close(kernels.linear(x, weights, bias), Kernels().linear(x, weights, bias), 1e-5)
 
 
-@pytest.mark.parametrize("split", [False, True])
-@pytest.mark.parametrize(
-    ("encoding", "hidden", "width"), [(Encoding.F16, 45, 19), (Encoding.PACKED, 128, 64)]
-)
-def test_experts_whatever_order_they_arrive_in(kernels, encoding, hidden, width, split):
+@pytest.mark.parametrize("encoding", ENCODINGS, ids=lambda encoding: encoding.name)
+@pytest.mark.parametrize(("tokens", "cols"), [(1, 4672), (3, 64), (5, 192), (17, 1088), (200, 320)])
+def test_narrowed_products_stay_near_beside_outlier_channels(kernels, encoding, tokens, cols):
     torch.manual_seed(0)
-    shapes = [(width, hidden)] * 2 if split else [(2 * width, hidden)]
-    experts = {
-        expert: place(*(random_matrix(encoding, *shape) for shape in (*shapes, (hidden, width))))
-        for expert in range(5)
-    }
-    x, (shares, routes) = torch.randn(9, hidden), torch.rand(9, 5).topk(3)
+    weights = place(random_matrix(encoding, 70, cols))
+    x, bias = torch.randn(tokens, weights.inputs), torch.randn(weights.outputs)
+    x[:, 7::200] *= 100
+    with native.narrowing(True):
+        ours = kernels.linear(x, weights, bias)
+    expected = Kernels().linear(x, weights, bias)
+    assert (ours - expected).norm() < 0.025 * expected.norm()
+    whole = torch.randint(-127, 128, x.shape).float()  # which no narrow type rounds
+    whole[:, ::16] = 127
+    with native.narrowing(True):
+        assert_close(kernels.linear(whole, weights), Kernels().linear(whole, weights), 2e-5)
+
+
+ACTIVATIONS = [
+    Activation(),
+    Activation(Function.GELU_TANH),
+    Activation(Function.GELU, limit_after=2, up_limit=3),
+    Activation(Function.RELU, gated=False),
+    Activation(Function.RELU_SQUARED, gated=False),
+    Activation(interleaved=True, sharpness=1.7, limit_before=4, up_limit=4, up_offset=1),
+]
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda each: each.function.name)
+@pytest.mark.parametrize(
+    ("encoding", "hidden", "width", "pieces", "narrow"),
+    [
+        (Encoding.F16, 45, 19, 1, False),
+        (Encoding.PACKED, 128, 64, 2, False),
+        (Encoding.INT4, 128, 64, 2, True),
+    ],
+)
+def test_experts_in_any_order(kernels, activation, encoding, hidden, width, pieces, narrow):
+    def expert(width):
+        ups = [((width << activation.gated) // pieces, hidden)] * pieces
+        return place(*(random_matrix(encoding, *shape) for shape in (*ups, (hidden, width))))
+
+    torch.manual_seed(0)
+    experts, shared = [expert(width) for _ in range(5)], SharedExpert(*expert(2 * width).halves)
+    spec = ExpertSpec(activation, torch.randn(5, width << activation.gated), torch.randn(5, hidden))
+    x, routes, shares = torch.randn(19, hidden) / 4, torch.rand(19, 5).topk(3)[1], torch.rand(19, 4)
 
     def run(implementation, *arrivals):
-        outputs = torch.full((9, 3, hidden), torch.nan)
+        outputs = torch.full((19, 4, hidden), torch.nan)
         for batch in arrivals:
-            last = shares if batch is arrivals[-1] else None
-            mixed = implementation.experts(x, routes, {e: experts[e] for e in batch}, outputs, last)
+            last, first = shares if batch is arrivals[-1] else None, batch is arrivals[0]
+            ready = {e: experts[e] for e in batch}
+            with native.narrowing(narrow):
+                mixed = implementation.experts(
+                    spec, x, routes, ready, outputs, last, shared if first else None
+                )
         return mixed
 
-    assert_close(run(kernels, range(5)), run(Kernels(), range(5)), 1e-5)
+    assert_close(run(kernels, range(5)), run(Kernels(), range(5)), 0.03 if narrow else 1e-5)
     assert torch.equal(run(kernels, [4, 1], [3], [2, 0]), run(kernels, range(5)))
 
 
-def test_a_token_is_the_same_to_the_bit_batched_or_alone_packed_or_plain(kernels):
+@pytest.mark.parametrize("narrow", [False, True])
+def test_neither_packing_nor_threads_change_a_bit(kernels, narrow):
     torch.manual_seed(0)
     values = (torch.randn(70, 1152) * torch.randn(70, 1152) ** 3).bfloat16()  # many exceptions
     plain = MatrixFormat(Encoding.BF16, 70, 1152), [as_bytes(values)]
-    packed, x = encode(*plain, Encoding.PACKED), torch.randn(19, 1152)
+    packed = encode(*plain, Encoding.PACKED)
     assert len(packed[1][0]) > packed[0].part_sizes()[0] + 400
-    expected = kernels.linear(x, place(plain))
-    for size in (1, 2, 3, 11, 19):
-        assert torch.equal(
-            torch.cat([kernels.linear(r, place(packed)) for r in x.split(size)]), expected
-        )
+    for x in (torch.randn(tokens, 1152) for tokens in (1, 2, 3, 11, 19)):
+        with native.narrowing(narrow):
+            with computing(1, None):
+                expected = kernels.linear(x, place(plain))
+            with computing(5, None), native.own_threads(True):
+                assert torch.equal(kernels.linear(x, place(packed)), expected)
+
+
+@pytest.mark.parametrize("encoding", [Encoding.BF16, Encoding.PACKED, Encoding.INT4, Encoding.FP8])
+@pytest.mark.parametrize("flip", [False, True])
+def test_a_matrix_for_each_head(kernels, encoding, flip):
+    torch.manual_seed(0)
+    weights, each = place(random_matrix(encoding, 101, 128)), [range(16, 36), range(80, 100)]
+    whole = decode(weights.placed[0].matrix, weights.placed[0].parts(weights.buffer))
+    x = torch.randn(3, 2, 20 if flip else 128)
+    matrices = torch.stack([whole[rows] if flip else whole[rows].T for rows in each])
+    expected = torch.einsum("thi,hio->tho", x, matrices)
+    assert_close(HeadMatrices(weights, each, flip)(x), expected, 1e-5)
 
 
 def test_packing_keeps_every_bit_pattern(kernels):
@@ -131,22 +187,41 @@ def test_a_damaged_list_of_exceptions_stays_inside_its_matrix(kernels):
 
 
 @pytest.mark.parametrize("dtype", FLOAT_TYPES.values())
-@pytest.mark.parametrize(("width", "window", "sunk"), [(64, 0, False), (22, 9, True), (5, 0, True)])
-def test_paged_attention(kernels, dtype, width, window, sunk):
+@pytest.mark.parametrize(
+    ("width", "shared", "window", "sunk", "softcap"),
+    [
+        (64, 0, 0, False, None),
+        (22, 0, 9, True, 3.0),
+        (5, 0, 300, True, None),
+        (136, 8, 0, False, None),
+    ],
+)
+def test_paged_attention(kernels, dtype, width, shared, window, sunk, softcap):
     torch.manual_seed(0)
-    lengths, tables = [1, 37, 16], torch.randperm(9).view(3, 3)
-    pools = [paged.Pages(torch.full((9, 2, 16, width), torch.nan, dtype=dtype)) for _ in "kv"]
-    query, sinks = torch.randn(1, 6, 3, width), torch.randn(6) if sunk else None
-    expected = []
-    for row, length in enumerate(lengths):
-        positions, both = torch.arange(length), torch.randn(2, 1, 2, length, width)
-        for pool, x in zip(pools, both, strict=True):
-            paged.store(pool, x, tables[row, positions // 16] * 16 + positions % 16)
-        seen, own = positions[None] >= length - (window or length), query[:, :, row : row + 1]
-        expected.append(Scoring(0.3, sinks).attend(own, *both.to(dtype).float(), seen))
-    ends = torch.tensor(lengths)
-    decoding = paged.Decoding(tables, (ends - (window or ends)).clamp(min=0), ends)
-    ours = paged.attend(query, *pools, decoding, 0.3, sinks)
+    spans, tables = [(0, 1), (699, 700), (30, 131), (0, 16)], torch.randperm(176).view(4, 44)
+    shapes = [(2, width), (2, width), (1, shared)][: 2 + bool(shared)]
+    pools = [paged.Pages(torch.full((176, h, 16, d), torch.nan, dtype=dtype)) for h, d in shapes]
+    queries = [torch.randn(1, 6, end - begin, width + shared) for begin, end in spans]
+    how, expected = Scoring(0.3, torch.randn(6) if sunk else None, softcap), []
+    paging = Sliding(size=window) if window else Paging()
+    for table, query, (begin, end) in zip(tables, queries, spans, strict=True):
+        at, past = (
+            torch.arange(end),
+            [torch.randn(1, h, end, d).to(dtype).float() for h, d in shapes],
+        )
+        for pool, x in zip(pools, past, strict=True):
+            paged.store(pool, x, table[at // 16] * 16 + at % 16)
+        keys, values, *rest = (x[:, :, paging.first_seen(begin) :] for x in past)
+        keys = torch.cat([keys, *(x.expand(-1, 2, -1, -1) for x in rest)], dim=3)
+        expected.append(how.attend(query, keys, values, allowed_by(paging, begin, end, "cpu")))
+    positions = [at for span in spans for at in range(*span)]
+    starts, ends = torch.tensor(
+        [(paging.first_seen(at), at + 1) for at in positions]
+    ).T.contiguous()
+    reach = paged.Reach(tables, torch.tensor([0, 1, 2, 103, 119]), starts, ends)
+    ours = paged.attend(
+        torch.cat(queries, 2), *pools[:2], reach, 0.3, how.sinks, softcap, *pools[2:]
+    )
     assert_close(ours, torch.cat(expected, dim=2).transpose(1, 2), 1e-5)
 
 
@@ -155,20 +230,38 @@ def test_kv_is_rounded_as_torch_rounds(dtype):
     torch.manual_seed(0)
     x = torch.randn(4096) * 10 ** torch.linspace(-10, 6, 4096)
     x[:4] = torch.tensor([torch.inf, 65519.9, 65520, 1 + 2**-8])
-    pool = paged.Pages(torch.empty(1, 1, 1, 4096, dtype=dtype))
+    pool = paged.Pages(torch.empty(1, 1, 16, 4096, dtype=dtype))
     paged.store(pool, x.view(1, 1, 1, -1), torch.tensor([0]))
-    assert torch.equal(pool.tensor.flatten(), x.to(dtype))
+    assert torch.equal(pool.tensor[0, 0, 0], x.to(dtype))
 
 
 @pytest.mark.parametrize("width", [3, 64, 77])
-def test_norm_and_ranking(kernels, width):
+def test_norm(kernels, width):
     torch.manual_seed(0)
-    x, weight, router = torch.randn(40, width), torch.randn(width), torch.randn(13, width)
+    x, weight = torch.randn(40, width), torch.randn(width)
     assert_close(native.rms_norm(x, weight, 1e-3), torch.rms_norm(x, [width], weight, 1e-3), 1e-6)
-    assert kernels.rank(x, router, 4, 3) == Kernels().rank(x, router, 4, 3)
-    (routes, shares), best = native.route(x, router, 4), (x @ router.T).topk(4)
-    assert torch.equal(routes, best.indices)
-    assert_close(shares, best.values.softmax(-1), 1e-5)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"bias": torch.linspace(-1, 1, 25)},
+        {"normalise": False, "groups": 4, "top_groups": 2, "scale": 16, "shared": True},
+        {
+            "scoring": Function.SIGMOID,
+            "groups": 3,
+            "group_best": 2,
+            "correction": torch.arange(24) / 99,
+        },
+        {"scoring": Function.SQRT_SOFTPLUS, "scale": 1.5},
+    ],
+)
+def test_routing(kernels, rule):
+    torch.manual_seed(0)
+    router, x = Router(torch.randn(25, 77) / 9, 24, 4, **rule), torch.randn(120, 77)[::3]
+    (routes, shares), expected = kernels.route(router, x), router.route(x)
+    assert torch.equal(routes, expected[0])
+    assert_close(shares, expected[1], 1e-5)
 
 
 def test_wrong_shapes_never_reach_c(kernels):

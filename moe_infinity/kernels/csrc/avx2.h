@@ -1,12 +1,4 @@
-/* x86-64 with AVX2, FMA and F16C. isa_portable.c says what each primitive means. */
-#ifdef __x86_64__
-#include <immintrin.h>
-#ifdef __clang__
-#pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
-#else
-#pragma GCC target("avx2,fma,f16c")
-#endif
-
+/* x86-64 with AVX2, FMA and F16C. portable.h says what each primitive means. */
 #define LANES 8
 #include "vector.h"
 
@@ -15,6 +7,7 @@ INLINE vec madd(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE ivec widen_i8(const uint8_t *p) { return (ivec)_mm256_cvtepi8_epi32(_mm_loadu_si64(p)); }
 INLINE uvec widen_u16(const uint8_t *p) { return (uvec)_mm256_cvtepu16_epi32(load16(p)); }
 INLINE vec widen_f16(const uint8_t *p) { return _mm256_cvtph_ps(load16(p)); }
+INLINE halves widen_bytes(const uint8_t *p) { return (halves)_mm256_cvtepu8_epi16(load16(p)); }
 INLINE bytes nibbles(const uint8_t *p, int part) { return (bytes)((uvec)load(p) >> 4 * part) & 15; }
 
 INLINE bytes lookup(const uint8_t *table, bytes index) {
@@ -34,11 +27,20 @@ INLINE quad sums(vec a, vec b, vec c, vec d) {
     return _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
 }
 
-#define ISA isa_avx2
-#define ISA_NAME "avx2"
-#include "isa.h"
+INLINE vec zip_words_low(vec a, vec b) { return _mm256_unpacklo_ps(a, b); }
+INLINE vec zip_words_high(vec a, vec b) { return _mm256_unpackhi_ps(a, b); }
+INLINE vec larger(vec a, vec b) { return _mm256_max_ps(a, b); }
 
-#ifdef __clang__
-#pragma clang attribute pop
-#endif
-#endif
+INLINE float largest(vec v) {
+    __m128 half = _mm_max_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));
+    half = _mm_max_ps(half, _mm_movehl_ps(half, half));
+    return _mm_cvtss_f32(_mm_max_ps(half, _mm_shuffle_ps(half, half, 1)));
+}
+
+INLINE vec gather_quads(const uint8_t *p, int64_t step) {
+    return (vec)_mm256_inserti128_si256(_mm256_castsi128_si256(load16(p)), load16(p + step), 1);
+}
+
+INLINE vec spread(const float *p, int group) {
+    return group == 32 ? splat(p[0]) : (vec)_mm256_blend_ps(splat(p[0]), splat(p[1]), 0xf0);
+}

@@ -1,16 +1,4 @@
-/* x86-64 with AVX-512 F and BW. isa_portable.c says what each primitive means. */
-#ifdef __x86_64__
-#ifdef EMULATE_AVX512 /* the tests run this file on any CPU, through SIMDe's intrinsics */
-#include "avx512_emulation.h"
-#else
-#include <immintrin.h>
-#ifdef __clang__
-#pragma clang attribute push(__attribute__((target("avx512f,avx512bw"))), apply_to = function)
-#else
-#pragma GCC target("avx512f,avx512bw")
-#endif
-#endif
-
+/* x86-64 with AVX-512 F and BW. portable.h says what each primitive means. */
 #define LANES 16
 #include "vector.h"
 
@@ -20,12 +8,12 @@ INLINE vec madd(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE ivec widen_i8(const uint8_t *p) { return (ivec)_mm512_cvtepi8_epi32(load16(p)); }
 INLINE uvec widen_u16(const uint8_t *p) { return (uvec)_mm512_cvtepu16_epi32(load32(p)); }
 INLINE vec widen_f16(const uint8_t *p) { return _mm512_cvtph_ps(load32(p)); }
-INLINE vec pick(vec table, ivec index) { return _mm512_permutexvar_ps((__m512i)index, table); }
+INLINE halves widen_bytes(const uint8_t *p) { return (halves)_mm512_cvtepu8_epi16(load32(p)); }
 
 INLINE bytes nibbles(const uint8_t *p, int part) {
     (void)part;
-    __m256i low = load32(p), high = _mm256_srli_epi16(low, 4);
-    return (bytes)_mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1) & 15;
+    uvec both = (uvec)_mm512_broadcast_i64x4(load32(p));
+    return (bytes)(both >> (uvec){0, 0, 0, 0, 0, 0, 0, 0, 4, 4, 4, 4, 4, 4, 4, 4}) & 15;
 }
 
 INLINE bytes lookup(const uint8_t *table, bytes index) {
@@ -48,11 +36,20 @@ INLINE quad sums(vec a, vec b, vec c, vec d) {
            (_mm512_extractf32x4_ps(all, 2) + _mm512_extractf32x4_ps(all, 3));
 }
 
-#define ISA isa_avx512
-#define ISA_NAME "avx512"
-#include "isa.h"
+INLINE vec zip_words_low(vec a, vec b) { return _mm512_unpacklo_ps(a, b); }
+INLINE vec zip_words_high(vec a, vec b) { return _mm512_unpackhi_ps(a, b); }
+INLINE vec larger(vec a, vec b) { return _mm512_max_ps(a, b); }
+INLINE float largest(vec v) { return _mm512_reduce_max_ps(v); }
 
-#if defined(__clang__) && !defined(EMULATE_AVX512)
-#pragma clang attribute pop
-#endif
-#endif
+INLINE vec gather_quads(const uint8_t *p, int64_t step) {
+    __m512i v = _mm512_castsi128_si512(load16(p));
+    v = _mm512_inserti32x4(v, load16(p + step), 1);
+    v = _mm512_inserti32x4(v, load16(p + 2 * step), 2);
+    return (vec)_mm512_inserti32x4(v, load16(p + 3 * step), 3);
+}
+
+INLINE vec spread(const float *p, int group) {
+    ivec index = (ivec){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} / (group / 4);
+    __m512i few = _mm512_castsi128_si512(load16((const uint8_t *)p));
+    return _mm512_permutexvar_ps((__m512i)index, (vec)few);
+}

@@ -1,11 +1,13 @@
-/* What the threaded entry points (core.c) and the per-instruction-set code (isa_*.c) share.
+/* What the threaded entry points (*.c) and the vector code (isa_*.c) share.
  *
- * Shapes: T tokens, H hidden size, I expert width, K experts per token, D head size.
- * Activations are float32. Weights are widened to float32 in registers, never in memory. */
+ * Shapes: T tokens, H hidden size, I expert width, E experts, K experts per token, D head size.
+ * abi.py mirrors every struct that Python fills. Entry points that allocate return 0, or 1 when
+ * memory ran out. */
 #pragma once
 
 #include <math.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 
 #ifdef __OPTIMIZE__
@@ -14,111 +16,172 @@
 #define INLINE static inline
 #endif
 #define UNROLL _Pragma("GCC unroll 16")
+#define ALIGNED __attribute__((aligned(64)))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
+INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+INLINE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+/* ---- Weights ---- */
+
 /* The same numbers as `Encoding` in matrix.py. docs/storage.md describes the layouts. */
-enum { F32, BF16, F16, PACKED, INT8, INT4, FP8, MXFP4, GPTQ, E8M0 };
+enum { F32, BF16, F16, PACKED, INT8, INT4, FP8, MXFP4, GPTQ, E8M0, ENCODINGS };
 
 enum {
+    LINE = 64,         /* bytes in a cache line */
     BLOCK = 64,        /* weights of one row that are decoded together */
-    GROUP = 4,         /* rows that are multiplied together */
+    GROUP = 4,         /* rows that are streamed together */
     PACKED_BYTES = 96, /* a packed block: 64 low bytes, then 64 four-bit table indices */
+    MOST_UNPACKED = 2048,
 };
 
-/* A row-major matrix as it is stored. abi.py mirrors every struct that Python fills. */
+/* A row-major matrix as it is stored. A packed one's `scales` are its table of high bytes, its
+ * `row_groups` each GROUP's first exception, and its `zeros` the exceptions. */
 typedef struct {
     int64_t encoding, rows, cols;
     int64_t transposed;                         /* rows are inputs, not outputs */
     int64_t scale_type, scale_rows, scale_cols; /* weights that share a scale */
     int64_t zero_offset;                        /* GPTQ: added to each stored zero point */
-    int64_t size;                               /* bytes at `data` */
+    int64_t row_bytes, exceptions;
     const uint8_t *data, *scales, *zeros, *row_groups;
 } matrix;
 
-/* y[i][column + n] = bias[column + n] + sum over k of x[i][k] * weights[n][k], for i < tokens. */
+INLINE int64_t inputs_of(const matrix *m) { return m->transposed ? m->rows : m->cols; }
+INLINE int64_t outputs_of(const matrix *m) { return m->transposed ? m->cols : m->rows; }
+
+/* A linear layer: matrices whose outputs lie side by side. */
+typedef struct {
+    const matrix *matrices;
+    int64_t count, outputs;
+    const float *bias; /* may be null */
+} linear;
+
+/* Part of a row of an integer encoding: weight = level * scale + offset, for each group. */
+typedef struct {
+    uint8_t levels[MOST_UNPACKED];
+    float scales[MOST_UNPACKED / 16 + 16], offsets[MOST_UNPACKED / 16 + 16];
+} ALIGNED unpacked;
+
+/* ---- Activations ---- */
+
+/* PAIRS are bfloat16, with columns c and c + 16 in one word. BYTES are int8 in groups of 32 or 16,
+ * and after them each group's scale, and then each group's sum. */
+enum { FLOATS, PAIRS, BYTES_32, BYTES_16, FORMATS };
+
+INLINE int group_of(int format) { return format == BYTES_32 ? 32 : 16; }
+INLINE int64_t sums_at(int64_t n) { return n + round_up(n / 4, LINE) + LINE; }
+INLINE int64_t prepared_bytes(int format, int64_t n) {
+    return format == PAIRS ? 2 * n + LINE : 2 * sums_at(n) - n + LINE;
+}
+
+/* One token's activations, in those formats that its products need. */
+typedef struct {
+    const uint8_t *as[FORMATS];
+} input;
+
+/* y[t][column + n] = bias[column + n] + the sum over k of x[t][k] * weights[n][k] */
 typedef struct {
     const matrix *weights;
     int64_t tokens;
-    const float *const *x;
+    const input *x;
     float *const *y;
     int64_t column;
     const float *bias; /* may be null */
+    int format;
 } product;
+
+/* Bytes to prefetch while something else is computed. They may lie past any buffer's end. */
+typedef struct {
+    uintptr_t at, stride;
+} lookahead;
+
+/* The same numbers as `Function` in experts.py. */
+enum { SILU, GELU_TANH, GELU, RELU, RELU_SQUARED, SIGMOID, SQRT_SOFTPLUS };
+
+/* min(f(min(gate, limit_before)), limit_after) * (clamp(up, up_limit) + up_offset), or f alone */
+typedef struct {
+    int64_t function, gated, interleaved;
+    float sharpness, limit_before, limit_after, up_limit, up_offset;
+} activation;
+
+INLINE activation plain(int function, int gated) {
+    return (activation){function, gated, 0, 1, INFINITY, INFINITY, INFINITY, 0};
+}
+
+/* ---- Instruction sets ---- */
+
+struct attention_task;
+struct scan;
+
+/* Kernels for one width of vector. */
+typedef struct {
+    /* The format that a matrix multiplies so many tokens in, if activations may be narrowed. */
+    int (*narrow_format)(const matrix *, int64_t tokens);
+    void (*prepare)(int format, const float *x, int64_t n, uint8_t *to);
+    /* Outputs [begin, end) of a product; `begin` is a multiple of 16. */
+    void (*multiply)(const product *, int64_t begin, int64_t end);
+    /* y may be `gate`. An interleaved activation has both in `gate`. */
+    void (*activate)(const activation *, const float *gate, const float *up, float *y, int64_t n);
+    void (*softmax)(float *x, int64_t n);
+    void (*rms_norm)(const float *x, const float *weight, float eps, float *y, int64_t n);
+    void (*add_scaled)(float *y, const float *x, float scale, int64_t n);
+    int (*attend)(const struct attention_task *);
+    void (*convolve)(const struct scan *, int64_t sequence, int64_t run);
+    int (*scan_delta)(const struct scan *, int64_t sequence, int64_t head);
+    void (*scan_mamba)(const struct scan *, int64_t sequence, int64_t head);
+} isa;
+
+/* A panel is some rows of weights, turned so that each vector has one word of each row. Its tile
+ * kernels add the products of `depth` words, from column `col` of each token, to sums[t]. */
+typedef struct {
+    const void *words, *scales;
+    int64_t col, depth, cols;
+    int format, top_level;
+} panel;
+
+typedef void tile_kernel(const panel *, const input *x, int64_t tokens, float *sums, lookahead *);
+
+/* Dot products of unsigned levels with signed bytes. */
+typedef struct {
+    int top_level; /* up to which `tile` is faster than float32 */
+    tile_kernel *tile;
+    /* Add the products of n columns of a GROUP, from `col` of a token that has `cols`, to y. */
+    void (*stream)(const unpacked *rows, int format, int top_level, const uint8_t *x, int64_t cols,
+                   int64_t col, int64_t n, float *y, lookahead *);
+} byte_kernels;
 
 typedef struct {
     const char *name;
-    /* Outputs [begin, end) of a product; `begin` is a multiple of BLOCK. */
-    void (*multiply)(const product *, int64_t begin, int64_t end);
-    /* The same for a transposed matrix, added to what y holds, without the bias. */
-    void (*accumulate)(const product *, int64_t begin, int64_t end);
-    void (*swiglu)(float *gate, const float *up, int64_t n);
-    /* x = exp(x - the largest of x and sink), in place. Returns the sum, with the sink's term. */
-    float (*exponentiate)(float *x, int64_t n, float sink);
-    void (*rms_norm)(const float *x, const float *weight, float eps, float *y, int64_t n);
-} isa;
+    const isa *vectors;
+    const byte_kernels *bytes;
+    tile_kernel *pairs; /* null without bfloat16 instructions */
+} instruction_set;
 
-extern const isa isa_portable, isa_avx2, isa_avx512, isa_neon;
-extern const isa *active_isa;
+extern instruction_set cpu;
 
-int moe_linear(const matrix *matrices, int64_t count, const float *x, int64_t tokens,
-               int64_t inputs, const float *bias, float *y, int64_t outputs, int64_t threads);
+/* ---- Threads and memory ---- */
+
+typedef void task(const void *context, int64_t begin, int64_t end);
+
+/* Call `work` on items [0, count), in runs of `least` to `most`. */
+void parallel(task *work, const void *context, int64_t count, int64_t least, int64_t most);
+int64_t thread_count(void);
+void *scratch(int64_t bytes); /* aligned; `free` it */
+void prefer_huge_pages(void *start, int64_t bytes);
+
+/* ---- Products ---- */
+
+/* Fills `to` with a product for each matrix, and returns their formats as a set of bits. */
+unsigned plan_products(const linear *, const input *x, float *const *y, int64_t tokens, product *to);
+int64_t input_bytes(unsigned formats, int64_t n);
+input prepare_input(unsigned formats, const float *x, int64_t n, uint8_t *to);
+/* The same for T tokens. Returns the memory to free afterwards, or null if there was none. */
+void *prepare_inputs(unsigned formats, const float *x, int64_t stride, int64_t n, int64_t tokens,
+                     input *inputs);
+void run_products(const product *, int64_t count);
+
+int moe_linear(const linear *, const float *x, int64_t stride, int64_t tokens, float *y);
+int64_t moe_narrow(int64_t allowed);
 void moe_rms_norm(const float *x, const float *weight, float eps, float *y, int64_t rows,
-                  int64_t width, int64_t threads);
-
-INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-INLINE int64_t outputs_of(const matrix *m) { return m->transposed ? m->cols : m->rows; }
-
-/* Checkpoints promise no alignment, so scalars are read through memcpy. */
-INLINE uint16_t u16_at(const uint8_t *p, int64_t i) {
-    uint16_t v;
-    memcpy(&v, p + 2 * i, 2);
-    return v;
-}
-
-INLINE uint32_t u32_at(const uint8_t *p, int64_t i) {
-    uint32_t v;
-    memcpy(&v, p + 4 * i, 4);
-    return v;
-}
-
-INLINE float from_bits(uint32_t bits) {
-    float v;
-    memcpy(&v, &bits, 4);
-    return v;
-}
-
-INLINE uint32_t to_bits(float v) { return u32_at((const uint8_t *)&v, 0); }
-
-INLINE float from_f16(uint16_t h) {
-    uint32_t sign = (uint32_t)(h & 0x8000) << 16, rest = h & 0x7fff;
-    if (rest >= 0x7c00) return from_bits(sign | 0x7f800000 | rest << 13);
-    if (rest < 0x0400) return from_bits(sign | to_bits((float)rest * 0x1p-24f));
-    return from_bits(sign | ((rest << 13) + (112u << 23)));
-}
-
-/* Element i of an array of F32, BF16, F16 or E8M0. */
-INLINE float float_at(int64_t type, const uint8_t *p, int64_t i) {
-    switch (type) {
-    case F32: return from_bits(u32_at(p, i));
-    case BF16: return from_bits((uint32_t)u16_at(p, i) << 16);
-    case F16: return from_f16(u16_at(p, i));
-    default: return p[i] ? from_bits((uint32_t)p[i] << 23) : 0x1p-127f;
-    }
-}
-
-/* Where weight i of a block sits among its 64 low bytes. The order is the one that two byte
- * interleaves and a shift undo, in every 16-byte lane of a vector of any width. */
-INLINE int packed_position(int i) {
-    int quad = i / 16, lane = i / 4 % 4, word = i % 4;
-    return lane * 16 + quad / 2 * 8 + word * 2 + quad % 2;
-}
-
-/* After a packed matrix's blocks: 16 high bytes, each GROUP's first exception, the exceptions. */
-INLINE int64_t packed_table_at(int64_t rows, int64_t cols) {
-    return rows * (cols / BLOCK) * PACKED_BYTES;
-}
-
-INLINE int64_t packed_exceptions_at(int64_t rows, int64_t cols) {
-    return packed_table_at(rows, cols) + 16 + 4 * (ceil_div(rows, GROUP) + 1);
-}
+                  int64_t width);

@@ -1,4 +1,5 @@
-/* From stored bytes to float32 weights. `encoding` is a constant wherever these are inlined. */
+/* The encodings whose weights are decoded to float32. `encoding` is a constant wherever these are
+ * inlined. */
 
 /* Bytes that BLOCK weights of a row take at `data`. */
 INLINE int64_t block_bytes(int encoding) {
@@ -6,8 +7,7 @@ INLINE int64_t block_bytes(int encoding) {
     case F32: return 4 * BLOCK;
     case BF16: case F16: return 2 * BLOCK;
     case PACKED: return PACKED_BYTES;
-    case INT8: case FP8: return BLOCK;
-    default: return BLOCK / 2;
+    default: return BLOCK;
     }
 }
 
@@ -58,27 +58,13 @@ INLINE vec widen(int type, const uint8_t *p, int64_t i) {
     return type == BF16 ? (vec)(widen_u16(p + 2 * i) << 16) : widen_f16(p + 2 * i);
 }
 
-INLINE void decode_packed(const uint8_t *p, const uint8_t *table, vec w[VECS]) {
-    enum { PARTS = VECS / 4 };
-    UNROLL for (int part = 0; part < PARTS; part++) {
-        bytes low = (bytes)load(p + part * sizeof(bytes));
-        bytes high = lookup(table, nibbles(p + BLOCK, part));
-        uvec first = (uvec)zip_low(low, high), second = (uvec)zip_high(low, high);
-        w[part] = (vec)(first << 16);
-        w[part + PARTS] = (vec)(first & 0xffff0000);
-        w[part + 2 * PARTS] = (vec)(second << 16);
-        w[part + 3 * PARTS] = (vec)(second & 0xffff0000);
-    }
-}
+INLINE vec first_of_pair(uvec pairs) { return (vec)(pairs << 16); }
+INLINE vec second_of_pair(uvec pairs) { return (vec)(pairs & 0xffff0000); }
 
-/* The low or high nibble of signed bytes, as a signed number, times `scale`. */
-INLINE vec scale_nibble(ivec both, int high, float scale) {
-#if LANES == 16 /* one vector holds all 16 products */
-    vec levels = {0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1};
-    return pick(levels * scale, high ? both >> 4 : both);
-#else
-    return to_float(high ? both >> 4 : (ivec)((uvec)both << 28) >> 28) * scale;
-#endif
+/* Vector `part` of each half of a packed block, as PAIRS. */
+INLINE void unpack_pairs(const uint8_t *p, const uint8_t *table, int part, uvec pairs[2]) {
+    bytes low = (bytes)load(p + part * sizeof(bytes)), high = lookup(table, nibbles(p + BLOCK, part));
+    pairs[0] = (uvec)zip_low(low, high), pairs[1] = (uvec)zip_high(low, high);
 }
 
 INLINE void decode_gptq(const matrix *m, int64_t row, int64_t col, vec w[VECS]) {
@@ -99,42 +85,26 @@ INLINE void decode_gptq(const matrix *m, int64_t row, int64_t col, vec w[VECS]) 
 /* The BLOCK weights from [row][col]. A packed matrix's exceptions are left to the caller. */
 INLINE void decode_block(int encoding, const matrix *m, int64_t row, int64_t col, vec w[VECS]) {
     uint64_t i = row * m->cols + col;
-    uint16_t halves[BLOCK];
+    uint16_t wider[BLOCK];
     switch (encoding) {
     case PACKED:
-        decode_packed(m->data + i / 2 * 3, m->data + packed_table_at(m->rows, m->cols), w);
-        break;
-    case INT8:
-        UNROLL for (int j = 0; j < VECS; j++) {
-            float scale = float_at(BF16, m->scales, i / 32 + j / (VECS / 2));
-            w[j] = to_float(widen_i8(m->data + i + j * LANES)) * scale;
-        }
-        break;
-    case INT4:
-        UNROLL for (int j = 0; j < VECS / 2; j++) {
-            ivec both = widen_i8(m->data + i / 2 + j * LANES);
-            w[j] = scale_nibble(both, 0, float_at(BF16, m->scales, i / 32));
-            w[j + VECS / 2] = scale_nibble(both, 1, float_at(BF16, m->scales, i / 32 + 1));
+        UNROLL for (int part = 0; part < PARTS; part++) {
+            uvec pairs[2];
+            unpack_pairs(m->data + i / 2 * 3, m->scales, part, pairs);
+            UNROLL for (int j = 0; j < 2; j++) {
+                w[part + 2 * j * PARTS] = first_of_pair(pairs[j]);
+                w[part + (2 * j + 1) * PARTS] = second_of_pair(pairs[j]);
+            }
         }
         break;
     case FP8: {
         float scale = FP8_BIAS * fp8_scale(m, row, col);
-        for (int k = 0; k < BLOCK; k++) halves[k] = fp8_as_f16(m->data[i + k]);
+        for (int k = 0; k < BLOCK; k++) wider[k] = fp8_as_f16(m->data[i + k]);
         UNROLL for (int j = 0; j < VECS; j++) {
-            w[j] = widen(F16, (uint8_t *)halves, j * LANES) * scale;
+            w[j] = widen(F16, (uint8_t *)wider, j * LANES) * scale;
         }
         break;
     }
-    case MXFP4:
-        for (int k = 0; k < BLOCK / 2; k++) {
-            halves[2 * k] = fp4_as_f16(m->data[i / 2 + k]);
-            halves[2 * k + 1] = fp4_as_f16(m->data[i / 2 + k] >> 4);
-        }
-        UNROLL for (int j = 0; j < VECS; j++) {
-            float scale = float_at(E8M0, m->scales, i / 32 + j / (VECS / 2));
-            w[j] = widen(F16, (uint8_t *)halves, j * LANES) * FP4_BIAS * scale;
-        }
-        break;
     case GPTQ: decode_gptq(m, row, col, w); break;
     default: UNROLL for (int j = 0; j < VECS; j++) w[j] = widen(encoding, m->data, i + j * LANES);
     }
@@ -147,37 +117,52 @@ typedef struct {
     int64_t next, end;
 } exceptions;
 
-INLINE exceptions exceptions_of(int encoding, const matrix *m, int64_t row) {
-    if (encoding != PACKED) return (exceptions){0};
-    const uint8_t *starts = m->data + packed_table_at(m->rows, m->cols) + 16;
-    int64_t at = packed_exceptions_at(m->rows, m->cols), count = (m->size - at) / 4;
-    int64_t end = u32_at(starts, row / GROUP + 1);
-    return (exceptions){m->data + at, u32_at(starts, row / GROUP), MIN(end, count)};
+INLINE exceptions exceptions_of(const matrix *m, int64_t row) {
+    if (m->encoding != PACKED || row >= m->rows) return (exceptions){0};
+    int64_t first = u32_at(m->row_groups, row / GROUP), end = u32_at(m->row_groups, row / GROUP + 1);
+    return (exceptions){m->zeros, first, MIN(end, m->exceptions)};
 }
 
 INLINE int64_t next_exception(const exceptions *e) {
     return e->next < e->end ? u32_at(e->list, e->next) >> 10 : INT64_MAX;
 }
 
-/* Columns [begin, end) of the GROUP at `row`, as panel[column / LANES][row], padded with zeros. */
-INLINE void decode_panel(int encoding, const matrix *m, int64_t row, int64_t begin, int64_t end,
-                         exceptions *e, vec (*restrict panel)[GROUP]) {
-    int64_t whole = MIN(end, whole_blocks(m) * BLOCK), rows = MIN(GROUP, m->rows - row);
-    if (whole < end || rows < GROUP) memset(panel, 0, ceil_div(end - begin, LANES) * sizeof *panel);
-    for (int64_t r = 0; r < rows; r++) {
-        int64_t col = begin;
-        for (vec(*to)[GROUP] = panel; col < whole; col += BLOCK, to += VECS) {
-            vec w[VECS];
-            decode_block(encoding, m, row + r, col, w);
-            UNROLL for (int j = 0; j < VECS; j++) to[j][r] = w[j];
-        }
-        for (; col < end; col++)
-            panel[(col - begin) / LANES][r][col % LANES] = decode_one(m, row + r, col);
-    }
+/* Put the exceptions into columns [begin, end) of a GROUP's decoded rows, FLOATS or PAIRS. */
+INLINE void patch(int format, exceptions *e, int64_t begin, int64_t end, uint8_t *rows,
+                  int64_t stride) {
     for (int64_t col; (col = next_exception(e)) < end; e->next++) {
         uint32_t entry = u32_at(e->list, e->next);
-        if (col < begin) continue;
-        uint8_t *lanes = (uint8_t *)&panel[(col - begin) / LANES][entry >> 8 & 3];
-        lanes[col % LANES * 4 + 3] = (uint8_t)entry;
+        if ((col -= begin) < 0) continue;
+        int64_t in_pair = col / 32 * 64 + col % 16 * 4 + col / 16 % 2 * 2 + 1;
+        rows[(entry >> 8 & 3) * stride + (format == PAIRS ? in_pair : 4 * col + 3)] = (uint8_t)entry;
     }
+}
+
+/* n weights from [row][col], in whole blocks. */
+INLINE void decode_as(int encoding, const matrix *m, int64_t row, int64_t col, int64_t n, float *to) {
+    const matrix own = *m; /* a copy that no store can alias */
+    for (int64_t at = 0; at < n; at += BLOCK) {
+        vec w[VECS];
+        decode_block(encoding, &own, row, col + at, w);
+        UNROLL for (int j = 0; j < VECS; j++) store(to + at + j * LANES, w[j]);
+    }
+}
+
+static void pair_packed(const matrix *m, int64_t row, int64_t col, int64_t n, float *to) {
+    const uint8_t *p = m->data + row * m->row_bytes + col / 2 * 3;
+    uint8_t table[16];
+    memcpy(table, m->scales, 16);
+    for (; n > 0; n -= BLOCK, p += PACKED_BYTES, to += BLOCK / 2) {
+        UNROLL for (int part = 0; part < PARTS; part++) {
+            uvec pairs[2];
+            unpack_pairs(p, table, part, pairs);
+            store(to + part * LANES, (vec)pairs[0]), store(to + 16 + part * LANES, (vec)pairs[1]);
+        }
+    }
+}
+
+static void pair_bf16(const matrix *m, int64_t row, int64_t col, int64_t n, float *to) {
+    for (const uint8_t *p = m->data + row * m->row_bytes + 2 * col; n > 0; n -= 32, p += 64, to += 16)
+        UNROLL for (int i = 0; i < 16; i += LANES)
+            store(to + i, (vec)(widen_u16(p + 2 * i) | widen_u16(p + 32 + 2 * i) << 16));
 }

@@ -1,165 +1,145 @@
-/* The entry points for dense layers and experts: choose an instruction set, split the work among
- * OpenMP threads. Those that allocate return 0, or 1 when memory ran out. */
+/* Dense layers: prepare each token's activations once, and share the outputs among the threads. */
 #include "core.h"
 
-#include <stdlib.h>
+enum {
+    STRIP = 16,           /* outputs in the least item, while weights are streamed */
+    WIDE_STRIP = 64,      /* and while they are multiplied as panels */
+    MANY_TOKENS = 8,      /* from which the wide ones pay */
+    LONGEST_RUN = 1 << 20 /* weights times tokens: so long a thread may keep the others waiting */
+};
 
-const isa *active_isa = &isa_portable;
+static _Thread_local int64_t narrow;
 
-/* The instruction sets that this CPU runs, best first; null past the last. */
-static const isa *usable_isa(int64_t index) {
-    const isa *found[4] = {0};
-    int n = 0;
-#if defined(EMULATE_AVX512)
-    found[n++] = &isa_avx512;
-#elif defined(__x86_64__)
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw"))
-        found[n++] = &isa_avx512;
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found[n++] = &isa_avx2;
-#elif defined(__aarch64__)
-    found[n++] = &isa_neon;
-#endif
-    found[n] = &isa_portable;
-    return found[MIN(index, 3)];
+/* Whether the calling thread's products may narrow their activations. Returns what it was. */
+int64_t moe_narrow(int64_t allowed) {
+    int64_t before = narrow;
+    narrow = allowed;
+    return before;
 }
 
-const char *moe_isa_name(int64_t index) { return usable_isa(index) ? usable_isa(index)->name : 0; }
-void moe_use_isa(int64_t index) { active_isa = usable_isa(index); }
-
-static void run_task(const product *p, int64_t begin, int64_t end) {
-    if (!p->weights->transposed) {
-        active_isa->multiply(p, begin, end);
-        return;
+unsigned plan_products(const linear *layer, const input *x, float *const *y, int64_t tokens,
+                       product *to) {
+    unsigned formats = 0;
+    for (int64_t i = 0, column = 0; i < layer->count; column += outputs_of(&layer->matrices[i++])) {
+        const matrix *m = &layer->matrices[i];
+        int format = narrow ? cpu.vectors->narrow_format(m, tokens) : FLOATS;
+        to[i] = (product){m, tokens, x, y, column, layer->bias, format};
+        formats |= 1u << format;
     }
-    for (int64_t t = 0; t < p->tokens; t++)
-        for (int64_t n = p->column + begin; n < p->column + end; n++)
-            p->y[t][n] = p->bias ? p->bias[n] : 0;
-    active_isa->accumulate(p, begin, end);
+    return formats;
 }
 
-static int64_t blocks_of(const product *p) {
-    return p->tokens ? ceil_div(outputs_of(p->weights), BLOCK) : 0;
+int64_t input_bytes(unsigned formats, int64_t n) {
+    int64_t size = 0;
+    for (int format = PAIRS; format < FORMATS; format++)
+        if (formats >> format & 1) size += prepared_bytes(format, n);
+    return size;
 }
 
-/* Called by every thread of a team, with one `taken` that starts at 0. Outputs are handed out as
- * threads come free, because a reader thread may take one's core at any moment. Long runs come
- * first, as they stream best, and short ones last, so that the threads end together. */
-static void run_products(const product *products, int64_t count, int64_t threads, int64_t *taken) {
-    int64_t all = 0, passed = 0;
-    for (int64_t i = 0; i < count; i++) all += blocks_of(&products[i]);
-    const product *p = products;
-    for (int64_t at; (at = __atomic_load_n(taken, __ATOMIC_RELAXED)) < all;) {
-        while (at >= passed + blocks_of(p)) passed += blocks_of(p++);
-        int64_t run = MAX(p->weights->transposed ? 4 : 1, (all - at) / (3 * threads));
-        int64_t end = MIN(at + run, passed + blocks_of(p));
-        if (__sync_bool_compare_and_swap(taken, at, end))
-            run_task(p, (at - passed) * BLOCK, MIN((end - passed) * BLOCK, outputs_of(p->weights)));
+input prepare_input(unsigned formats, const float *x, int64_t n, uint8_t *to) {
+    input prepared = {{(const uint8_t *)x}};
+    for (int format = PAIRS; format < FORMATS; format++) {
+        if (!(formats >> format & 1)) continue;
+        cpu.vectors->prepare(format, x, n, to);
+        prepared.as[format] = to, to += prepared_bytes(format, n);
     }
-#pragma omp barrier
+    return prepared;
 }
 
-/* y[T, outputs] = x[T, inputs] times the matrices, whose outputs lie side by side. */
-int moe_linear(const matrix *matrices, int64_t count, const float *x, int64_t tokens,
-               int64_t inputs, const float *bias, float *y, int64_t outputs, int64_t threads) {
-    product *products = malloc(count * sizeof(product) + 2 * tokens * sizeof(float *));
-    if (!products) return 1;
-    const float **from = (const float **)(products + count);
-    float **to = (float **)(from + tokens);
-    for (int64_t t = 0; t < tokens; t++) from[t] = x + t * inputs, to[t] = y + t * outputs;
-    for (int64_t i = 0, column = 0; i < count; column += outputs_of(&matrices[i++]))
-        products[i] = (product){&matrices[i], tokens, from, to, column, bias};
-    int64_t taken = 0;
-#pragma omp parallel num_threads(threads) if (outputs > 128)
-    run_products(products, count, threads, &taken);
-    free(products);
-    return 0;
+static int64_t strip_of(const product *p) {
+    if (p->weights->transposed) return p->tokens < MANY_TOKENS ? 4 * WIDE_STRIP : WIDE_STRIP;
+    return p->tokens <= GROUP ? STRIP : WIDE_STRIP;
 }
 
-/* Run `count` SwiGLU experts on the tokens routed to them: outputs[t][k] = expert(x[t]) wherever
- * routes[t][k] is among `ids`. An expert is `each` matrices: gate and up (as one or two), and down.
- *
- * With `mixed`, then also mixed[t] = the sum over k of shares[t][k] * outputs[t][k]. It is taken
- * in the order of k, so the order in which experts arrived from disk leaves no trace. */
-int moe_experts(const matrix *matrices, int64_t each, const int64_t *ids, int64_t count,
-                const float *x, const int64_t *routes, const float *shares, int64_t tokens,
-                int64_t top_k, float *outputs, float *mixed, int64_t threads) {
-    int64_t hidden = outputs_of(&matrices[each - 1]), pairs = tokens * top_k, used = 0;
-    int64_t width = outputs_of(&matrices[0]) / (each == 2 ? 2 : 1);
-    int64_t stride = 2 * width + 16; /* the padding spreads rows over the cache's sets */
-    product *ups = malloc(count * each * sizeof(product) + 3 * pairs * sizeof(float *));
-    if (!ups) return 1;
-    product *downs = ups + count * (each - 1);
-    const float **from = (const float **)(downs + count);
-    float **inner = (float **)(from + pairs), **to = inner + pairs;
-    for (int64_t e = 0; e < count; e++) {
-        int64_t first = used;
-        for (int64_t i = 0; i < pairs && used < pairs; i++)
-            if (routes[i] == ids[e])
-                from[used] = x + i / top_k * hidden, to[used++] = outputs + i * hidden;
-        const matrix *m = matrices + e * each;
-        for (int64_t i = 0; i < each - 1; i++)
-            ups[e * (each - 1) + i] =
-                (product){m + i, used - first, from + first, inner + first, i * width, 0};
-        downs[e] = (product){m + each - 1, used - first, (const float **)inner + first, to + first, 0, 0};
-    }
-    float *scratch = malloc(used * stride * sizeof(float) + 64);
-    if (!scratch) {
-        free(ups);
-        return 1;
-    }
-    float *aligned = scratch + -(uintptr_t)scratch % 64 / sizeof(float);
-    for (int64_t i = 0; i < used; i++) inner[i] = aligned + i * stride;
+static int64_t strips_of(const product *p) {
+    return p->tokens ? ceil_div(outputs_of(p->weights), strip_of(p)) : 0;
+}
 
-    int64_t taken[2] = {0};
-#pragma omp parallel num_threads(threads)
-    {
-        run_products(ups, count * (each - 1), threads, &taken[0]);
-#pragma omp for
-        for (int64_t i = 0; i < used; i++) active_isa->swiglu(inner[i], inner[i] + width, width);
-        run_products(downs, count, threads, &taken[1]);
-#pragma omp for nowait
-        for (int64_t t = 0; t < (mixed ? tokens : 0); t++) {
-            float *restrict y = memset(mixed + t * hidden, 0, hidden * sizeof(float));
-            for (int64_t i = t * top_k; i < (t + 1) * top_k; i++)
-                for (int64_t h = 0; h < hidden; h++) y[h] += shares[i] * outputs[i * hidden + h];
-        }
+static void multiply_strips(const void *products, int64_t begin, int64_t end) {
+    for (const product *p = products; end > 0; begin -= strips_of(p), end -= strips_of(p), p++) {
+        int64_t first = MAX(0, begin) * strip_of(p), last = MIN(end, strips_of(p)) * strip_of(p);
+        if (first < last) cpu.vectors->multiply(p, first, MIN(last, outputs_of(p->weights)));
     }
-    free(scratch);
-    free(ups);
-    return 0;
+}
+
+void run_products(const product *products, int64_t count) {
+    int64_t strips = 0, work = 1;
+    for (const product *p = products; p < products + count; p++) {
+        strips += strips_of(p);
+        work += p->weights->rows * p->weights->cols * ceil_div(p->tokens, MANY_TOKENS);
+    }
+    /* A run's first weights have not been prefetched, so it has at least a few strips. */
+    int64_t most = MAX(4, LONGEST_RUN * strips / work), least = work < 1 << 15 ? strips : 1;
+    parallel(multiply_strips, products, strips, least, most);
+}
+
+typedef struct {
+    const float *x;
+    int64_t stride, n;
+    unsigned formats;
+    uint8_t *memory;
+    input *inputs;
+} preparation;
+
+static void prepare_tokens(const void *context, int64_t begin, int64_t end) {
+    const preparation *p = context;
+    int64_t size = input_bytes(p->formats, p->n);
+    for (int64_t t = begin; t < end; t++)
+        p->inputs[t] = prepare_input(p->formats, p->x + t * p->stride, p->n, p->memory + t * size);
+}
+
+void *prepare_inputs(unsigned formats, const float *x, int64_t stride, int64_t n, int64_t tokens,
+                     input *inputs) {
+    uint8_t *memory = scratch(tokens * input_bytes(formats, n));
+    if (memory)
+        parallel(prepare_tokens, &(preparation){x, stride, n, formats, memory, inputs}, tokens,
+                 formats > 1 ? 4 : tokens, 64);
+    return memory;
+}
+
+/* y[T, count, outputs]: each of `count` equal layers on its own part of x[T, count, inputs].
+ * Strides count floats. */
+int moe_linear_each(const linear *layers, int64_t count, const float *x, int64_t token_stride,
+                    int64_t layer_stride, int64_t tokens, float *y) {
+    int64_t matrices = 0, rows = count * tokens, failed = 0;
+    for (int64_t i = 0; i < count; i++) matrices += layers[i].count;
+    input *inputs = malloc(rows * (sizeof(input) + sizeof(float *)) + matrices * sizeof(product));
+    if (!inputs) return 1;
+    float **to = (float **)(inputs + rows);
+    product *products = (product *)(to + rows), *next = products;
+    void *prepared[count];
+    for (int64_t i = 0; i < count; next += layers[i++].count) {
+        input *own = inputs + i * tokens;
+        for (int64_t t = 0; t < tokens; t++)
+            to[i * tokens + t] = y + (t * count + i) * layers->outputs;
+        unsigned formats = plan_products(&layers[i], own, to + i * tokens, tokens, next);
+        prepared[i] = prepare_inputs(formats, x + i * layer_stride, token_stride,
+                                     inputs_of(layers[i].matrices), tokens, own);
+        failed |= !prepared[i];
+    }
+    if (matrices && !failed) run_products(products, matrices);
+    for (int64_t i = 0; i < count; i++) free(prepared[i]);
+    free(inputs);
+    return (int)failed;
+}
+
+int moe_linear(const linear *layer, const float *x, int64_t stride, int64_t tokens, float *y) {
+    return moe_linear_each(layer, 1, x, stride, 0, tokens, y);
+}
+
+typedef struct {
+    const float *x, *weight;
+    float eps, *y;
+    int64_t width;
+} norm;
+
+static void norm_rows(const void *context, int64_t begin, int64_t end) {
+    const norm *n = context;
+    for (int64_t at = begin * n->width; at < end * n->width; at += n->width)
+        cpu.vectors->rms_norm(n->x + at, n->weight, n->eps, n->y + at, n->width);
 }
 
 void moe_rms_norm(const float *x, const float *weight, float eps, float *y, int64_t rows,
-                  int64_t width, int64_t threads) {
-#pragma omp parallel for num_threads(threads) if (rows > 32)
-    for (int64_t r = 0; r < rows; r++)
-        active_isa->rms_norm(x + r * width, weight, eps, y + r * width, width);
-}
-
-/* best[t] = the `top_k` rows of router[E, H] that score highest on x[t * stride], best first, and
- * shares[t], unless that is null, the softmax of their scores. */
-int moe_rank(const float *router, int64_t experts, int64_t hidden, const float *x, int64_t tokens,
-             int64_t stride, int64_t top_k, int64_t *best, float *shares) {
-    void *all = malloc(tokens * (experts * sizeof(float) + 2 * sizeof(float *)));
-    if (!all) return 1;
-    const float **from = all;
-    float **scores = (float **)all + tokens;
-    for (int64_t t = 0; t < tokens; t++)
-        from[t] = x + t * stride * hidden, scores[t] = (float *)(scores + tokens) + t * experts;
-    matrix m = {.encoding = F32, .rows = experts, .cols = hidden, .data = (const uint8_t *)router};
-    active_isa->multiply(&(product){&m, tokens, from, scores, 0, 0}, 0, experts);
-    for (int64_t t = 0; t < tokens; t++) {
-        for (int64_t k = 0; k < top_k; k++) {
-            int64_t top = 0;
-            for (int64_t e = 1; e < experts; e++) top = scores[t][e] > scores[t][top] ? e : top;
-            if (shares) shares[k] = scores[t][top];
-            scores[t][top] = -INFINITY;
-            *best++ = top;
-        }
-        if (!shares) continue;
-        float total = active_isa->exponentiate(shares, top_k, -INFINITY);
-        for (int64_t k = 0; k < top_k; k++) *shares++ /= total;
-    }
-    free(all);
-    return 0;
+                  int64_t width) {
+    parallel(norm_rows, &(norm){x, weight, eps, y, width}, rows, ceil_div(1 << 14, width), rows);
 }

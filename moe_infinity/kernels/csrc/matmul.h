@@ -1,192 +1,143 @@
-/* One thread's share of a matrix product.
- *
- * An output is one chain of multiply-adds in column order, whichever path computes it. So a token's
- * result is the same to the bit alone or in a batch, and from packed weights or plain ones. */
+/* One thread's share of a matrix product, by whichever way suits its encoding and its tokens. */
 
 enum {
-    PANEL = 1024,                         /* columns decoded at a time: a GROUP fills half of L1 */
-    TILE = LANES == 8 ? 3 : 6,            /* tokens multiplied at a time: what the registers hold */
-    STREAM = LANES == 16 ? 4 : 2,         /* the same, when weights are decoded in registers too */
-    MOST_STREAMED = LANES == 16 ? 16 : 2, /* tokens past which decoding into a panel pays */
-    MOST_TOKENS = 20 * TILE,              /* that share one panel: their inputs stay in L2 */
-    LINE = 64,
-    L1_ROOM = 20 << 10,
+    MOST_STREAMED = LANES == 16 ? 8 : 2, /* tokens, past which a panel pays */
+    MOST_STREAMED_LEVELS = 3,
+    MOST_TOKENS = 192, /* that share one panel */
+    DECODED = 1024,    /* columns of a GROUP that fill half of L1 as floats */
 };
 
-INLINE void write_group(const product *p, int64_t token, int64_t row, const vec acc[GROUP]) {
-    quad total = sums(acc[0], acc[1], acc[2], acc[3]);
-    int64_t at = p->column + row, rows = MIN(GROUP, p->weights->rows - row);
-    if (rows == GROUP && !p->bias) {
-        memcpy(p->y[token] + at, &total, sizeof total);
-        return;
-    }
-    for (int64_t r = 0; r < rows; r++)
-        p->y[token][at + r] = p->bias ? total[r] + p->bias[at + r] : total[r];
+INLINE int is_whole(const matrix *m) { return whole_blocks(m) * BLOCK == m->cols; }
+
+static int narrow_format(const matrix *m, int64_t tokens) {
+    const encoding *how = &encodings[m->encoding];
+    if (m->transposed || !is_whole(m)) return FLOATS;
+    if (how->unpack && (tokens <= MOST_STREAMED || how->top_level <= cpu.bytes->top_level))
+        return how->format;
+    return how->pair && cpu.pairs && tokens > STREAM ? PAIRS : FLOATS;
 }
 
-/* Where the GROUP after the one at `row` starts. Only prefetched, so it may lie past the end. */
-INLINE uintptr_t next_group(int encoding, const matrix *m, int64_t row) {
-    return (uintptr_t)m->data + (row + GROUP) * m->cols * block_bytes(encoding) / BLOCK;
-}
-
-/* A few tokens: memory is the limit, so weights go straight from it into the multiply. */
-INLINE void stream_group(int encoding, int tokens, const product *p, int64_t first, const matrix *m,
-                         int64_t row) {
-    vec acc[4][GROUP] = {{{0}}};
-    const float *x[4];
-    UNROLL for (int t = 0; t < tokens; t++) x[t] = p->x[first + t];
-    exceptions e = exceptions_of(encoding, m, row);
-    int64_t exception = next_exception(&e);
-    uintptr_t ahead = next_group(encoding, m, row);
-    /* Weights are read once, so they pass L2 by, if L1 holds two groups and the inputs. */
-    int fits = (2 * GROUP * block_bytes(encoding) / BLOCK + 4 * p->tokens) * m->cols <= L1_ROOM;
-    for (int64_t col = 0; col < m->cols; col += BLOCK) {
-        UNROLL for (int i = 0; i < GROUP * block_bytes(encoding); i += LINE, ahead += LINE) {
-            if (fits) __builtin_prefetch((const void *)ahead, 0, 0);
-            else __builtin_prefetch((const void *)ahead, 0, 2);
+static void stream_levels(const product *p, int64_t row, int64_t end) {
+    const matrix *m = p->weights;
+    const encoding *how = &encodings[m->encoding];
+    int64_t each = round_up(ceil_div(m->cols, ceil_div(m->cols, MOST_UNPACKED)), 4 * BLOCK);
+    int64_t steps = m->cols / sizeof(bytes) * p->tokens * GROUP;
+    unpacked rows[GROUP];
+    for (; row < end; row += GROUP) {
+        quad totals[MOST_STREAMED + MOST_STREAMED_LEVELS];
+        for (int64_t t = 0; t < p->tokens; t++) totals[t] = (quad){0};
+        lookahead ahead = {(uintptr_t)m->data + (row + 2 * GROUP) * m->row_bytes,
+                           ceil_div(GROUP * m->row_bytes, steps)};
+        for (int64_t col = 0; col < m->cols; col += each) {
+            int64_t n = MIN(each, m->cols - col);
+            for (int r = 0; r < GROUP; r++) how->unpack(m, MIN(row + r, m->rows - 1), col, n, &rows[r]);
+            for (int64_t t = 0; t < p->tokens; t++)
+                cpu.bytes->stream(rows, p->format, how->top_level, p->x[t].as[p->format], m->cols,
+                                  col, n, (float *)&totals[t], &ahead);
         }
-        if (__builtin_expect(exception < col + BLOCK, 0)) {
-            vec panel[VECS][GROUP];
-            decode_panel(encoding, m, row, col, col + BLOCK, &e, panel);
-            exception = next_exception(&e);
-            for (int j = 0; j < VECS; j++)
-                UNROLL for (int r = 0; r < GROUP; r++)
-                    UNROLL for (int t = 0; t < tokens; t++)
-                        acc[t][r] = madd(panel[j][r], load(x[t] + col + j * LANES), acc[t][r]);
-            continue;
-        }
-        UNROLL for (int r = 0; r < GROUP; r++) {
-            vec w[VECS];
-            decode_block(encoding, m, row + r, col, w);
-            UNROLL for (int j = 0; j < VECS; j++)
-                UNROLL for (int t = 0; t < tokens; t++)
-                    acc[t][r] = madd(w[j], load(x[t] + col + j * LANES), acc[t][r]);
-        }
-    }
-    UNROLL for (int t = 0; t < tokens; t++) write_group(p, first + t, row, acc[t]);
-}
-
-/* A decoded panel, and the bytes to prefetch while it is multiplied. */
-typedef struct {
-    vec weights[PANEL / LANES][GROUP];
-    int64_t row, begin, end;
-    uintptr_t ahead, stride;
-} panel;
-
-/* `tokens` tokens times a panel. `carry` holds their sums from one panel of a row to the next. */
-INLINE void multiply_tile(int tokens, const product *p, int64_t first, panel *w,
-                          vec (*carry)[GROUP]) {
-    vec acc[TILE][GROUP], x[TILE];
-    const float *from[TILE];
-    UNROLL for (int t = 0; t < tokens; t++) {
-        from[t] = p->x[first + t] + w->begin;
-        UNROLL for (int r = 0; r < GROUP; r++) acc[t][r] = w->begin ? carry[t][r] : (vec){0};
-    }
-    int64_t steps = (w->end - w->begin) / LANES, rest = (w->end - w->begin) % LANES;
-    uintptr_t ahead = w->ahead, stride = w->stride;
-    for (int64_t k = 0; k < steps; k++, ahead += stride) {
-        __builtin_prefetch((const void *)ahead, 0, 2);
-        UNROLL for (int t = 0; t < tokens; t++) x[t] = load(from[t] + k * LANES);
-        UNROLL for (int r = 0; r < GROUP; r++)
-            UNROLL for (int t = 0; t < tokens; t++)
-                acc[t][r] = madd(w->weights[k][r], x[t], acc[t][r]);
-    }
-    w->ahead = ahead;
-    UNROLL for (int t = 0; t < tokens; t++) {
-        if (rest) {
-            vec last = load_first(from[t] + steps * LANES, rest);
-            UNROLL for (int r = 0; r < GROUP; r++)
-                acc[t][r] = madd(w->weights[steps][r], last, acc[t][r]);
-        }
-        if (w->end == p->weights->cols) write_group(p, first + t, w->row, acc[t]);
-        else UNROLL for (int r = 0; r < GROUP; r++) carry[t][r] = acc[t][r];
+        for (int64_t t = 0; t < p->tokens; t++) write_group(p, t, row, totals[t]);
     }
 }
 
-static void multiply_panel(const product *p, int64_t first, int64_t count, panel *w,
-                           vec (*carry)[GROUP]) {
-    int64_t t = 0;
-    for (; t + TILE <= count; t += TILE) multiply_tile(TILE, p, first + t, w, carry + t);
-    for (; t + 2 <= count; t += 2) multiply_tile(2, p, first + t, w, carry + t);
-    if (t < count) multiply_tile(1, p, first + t, w, carry + t);
-}
-
-/* Many tokens: arithmetic is the limit, so weights are decoded once into L1 for all of them. */
-INLINE void multiply_blocked(int encoding, const product *p, const matrix *m, int64_t begin,
-                             int64_t end) {
-    panel w;
-    vec carry[MOST_TOKENS][GROUP];
-    int64_t most = MAX(2 * TILE, MIN(MOST_TOKENS, MOST_TOKENS * PANEL / m->cols / TILE * TILE));
-    int64_t each = ceil_div(ceil_div(p->tokens, ceil_div(p->tokens, most)), TILE) * TILE;
-    for (int64_t first = 0; first < p->tokens; first += each) {
-        int64_t count = MIN(each, p->tokens - first);
-        w.stride = ceil_div(GROUP * block_bytes(encoding) / VECS, ceil_div(count, TILE));
-        for (w.row = begin; w.row < end; w.row += GROUP) {
-            exceptions e = exceptions_of(encoding, m, w.row);
-            w.ahead = next_group(encoding, m, w.row);
-            for (w.begin = 0; w.begin < m->cols; w.begin = w.end) {
-                w.end = MIN(w.begin + PANEL, m->cols);
-                decode_panel(encoding, m, w.row, w.begin, w.end, &e, w.weights);
-                multiply_panel(p, first, count, &w, carry);
-            }
-        }
-    }
-}
-
-INLINE void multiply_as(int encoding, const product *p, int64_t row, int64_t end) {
-    const matrix m = *p->weights; /* a copy that no store can alias */
-    if (p->tokens <= MOST_STREAMED && whole_blocks(&m) * BLOCK == m.cols) {
-        int64_t each = ceil_div(p->tokens, ceil_div(p->tokens, STREAM));
-        for (; row + GROUP <= end; row += GROUP) {
-            for (int64_t first = 0; first < p->tokens; first += each) {
-                int64_t count = MIN(each, p->tokens - first);
-                if (count == 1) stream_group(encoding, 1, p, first, &m, row);
-                else if (count == 2 || STREAM == 2) stream_group(encoding, 2, p, first, &m, row);
-                else if (count == 3) stream_group(encoding, 3, p, first, &m, row);
-                else stream_group(encoding, 4, p, first, &m, row);
-            }
-        }
-    }
-    if (row < end) multiply_blocked(encoding, p, &m, row, end);
-}
-
-/* Transposed weights: each stored row, scaled by one input, is added to the outputs. */
-INLINE void accumulate_as(int encoding, const product *p, int64_t begin, int64_t end) {
-    const matrix m = *p->weights;
-    vec w[PANEL / LANES][GROUP];
-    for (int64_t col = begin; col < end; col += PANEL) {
-        int64_t width = MIN(PANEL, end - col);
-        for (int64_t row = 0; row < m.rows; row += GROUP) {
-            exceptions e = exceptions_of(encoding, &m, row);
-            decode_panel(encoding, &m, row, col, col + width, &e, w);
+/* For what has no stream of its own: any encoding and any shape, by way of L1. */
+static void stream_decoded(const product *p, int64_t row, int64_t end) {
+    const matrix *m = p->weights;
+    float rows[GROUP][DECODED] ALIGNED;
+    for (; row < end; row += GROUP) {
+        vec acc[MOST_STREAMED][GROUP];
+        memset(acc, 0, p->tokens * sizeof *acc);
+        exceptions e = exceptions_of(m, row);
+        lookahead ahead = {(uintptr_t)m->data + (row + GROUP) * m->row_bytes,
+                           ceil_div(GROUP * m->row_bytes * LANES, m->cols * p->tokens)};
+        for (int64_t col = 0; col < m->cols; col += DECODED) {
+            int64_t n = MIN(DECODED, m->cols - col);
+            decode_group(m, row, col, col + n, &e, *rows, DECODED);
             for (int64_t t = 0; t < p->tokens; t++) {
-                vec x[GROUP];
-                UNROLL for (int r = 0; r < GROUP; r++)
-                    x[r] = splat(row + r < m.rows ? p->x[t][row + r] : 0);
-                float *y = p->y[t] + p->column + col;
-                for (int64_t k = 0, left = width; left > 0; k++, left -= LANES, y += LANES) {
-                    vec total = left >= LANES ? load(y) : load_first(y, left);
-                    UNROLL for (int r = 0; r < GROUP; r++) total = madd(w[k][r], x[r], total);
-                    if (left >= LANES) store(y, total);
-                    else store_first(y, total, left);
+                vec own[GROUP];
+                UNROLL for (int r = 0; r < GROUP; r++) own[r] = acc[t][r];
+                for (int64_t i = 0; i < n; i += LANES) {
+                    vec x = load_up_to((const float *)p->x[t].as[FLOATS] + col + i, n - i);
+                    prefetch(&ahead);
+                    UNROLL for (int r = 0; r < GROUP; r++) own[r] = madd(load(rows[r] + i), x, own[r]);
+                }
+                UNROLL for (int r = 0; r < GROUP; r++) acc[t][r] = own[r];
+            }
+        }
+        for (int64_t t = 0; t < p->tokens; t++)
+            write_group(p, t, row, sums(acc[t][0], acc[t][1], acc[t][2], acc[t][3]));
+    }
+}
+
+/* Add all columns of BLOCK rows to the sums of so many tokens. */
+static void multiply_rows(const product *p, int64_t row, const input *x, int64_t tokens, float *sums,
+                          int is_last) {
+    const matrix *m = p->weights;
+    const encoding *how = &encodings[m->encoding];
+    float words[DEPTH * BLOCK] ALIGNED, scales[DEPTH / 2 * BLOCK] ALIGNED;
+    exceptions e[BLOCK / GROUP];
+    for (int g = 0; g < BLOCK / GROUP; g++) e[g] = exceptions_of(m, row + g * GROUP);
+    int64_t in_word = p->format == FLOATS ? 1 : p->format == PAIRS ? 2 : 4;
+    int64_t steps = ceil_div(m->cols, in_word) * prefetches(tokens);
+    lookahead ahead = {(uintptr_t)m->data + (row + BLOCK) * m->row_bytes,
+                       is_last * MIN(2 * LINE, ceil_div(BLOCK * m->row_bytes, steps))};
+    for (int64_t col = 0, end; col < m->cols; col = end) {
+        end = MIN(col + DEPTH * in_word, m->cols);
+        panel w = {words, scales, col, (end - col) / in_word, m->cols, p->format, how->top_level};
+        if (p->format > PAIRS) fill_levels(m, row, col, end, words, scales);
+        else if (how->pair && is_whole(m)) fill_pairs(m, row, col, end, e, p->format, words);
+        else fill_floats(m, row, col, end, e, words);
+        if (p->format == FLOATS) multiply_floats(&w, x, tokens, sums, BLOCK, &ahead);
+        else (p->format == PAIRS ? cpu.pairs : cpu.bytes->tile)(&w, x, tokens, sums, &ahead);
+    }
+}
+
+/* The same for several BLOCKs of a transposed matrix's outputs, whose sums follow one another. */
+static void multiply_columns(const matrix *m, int64_t begin, int64_t end, const input *x,
+                             int64_t tokens, float *sums) {
+    float words[DEPTH * BLOCK] ALIGNED;
+    int64_t depth = tokens <= MOST_STREAMED ? 4 * GROUP : DEPTH;
+    for (int64_t row = 0; row < m->rows; row += depth) {
+        panel w = {words, .col = row, .depth = MIN(depth, m->rows - row)};
+        for (int64_t col = begin; col < end; col += BLOCK) {
+            fill_transposed(m, col, row, row + w.depth, words);
+            multiply_floats(&w, x, tokens, sums + (col - begin) * tokens, BLOCK,
+                            &(lookahead){(uintptr_t)words, 0});
+        }
+    }
+}
+
+static void multiply_panels(const product *p, int64_t begin, int64_t end) {
+    float sums[MOST_TOKENS * BLOCK] ALIGNED;
+    int64_t each = round_up(ceil_div(p->tokens, ceil_div(p->tokens, MOST_TOKENS)), TILE);
+    int64_t width = p->weights->transposed ? MOST_TOKENS / each * BLOCK : BLOCK;
+    for (int64_t at = begin; at < end; at += width) {
+        for (int64_t first = 0; first < p->tokens; first += each) {
+            int64_t tokens = MIN(each, p->tokens - first), last = MIN(at + width, end);
+            memset(sums, 0, tokens * round_up(last - at, BLOCK) * sizeof(float));
+            if (p->weights->transposed) multiply_columns(p->weights, at, last, p->x + first, tokens, sums);
+            else multiply_rows(p, at, p->x + first, tokens, sums, first + tokens == p->tokens);
+            const float *from = sums;
+            for (int64_t n = at; n < last; n += BLOCK) {
+                for (int64_t t = first; t < first + tokens; t++, from += BLOCK) {
+                    float *y = memcpy(p->y[t] + p->column + n, from, 4 * MIN(BLOCK, last - n));
+                    if (p->bias) add_scaled(y, p->bias + p->column + n, 1, MIN(BLOCK, last - n));
                 }
             }
         }
     }
 }
 
-#define FOR_ENCODING(kernel)                                                                       \
-    switch (p->weights->encoding) {                                                                \
-    case F32: kernel(F32, p, begin, end); break;                                                   \
-    case BF16: kernel(BF16, p, begin, end); break;                                                 \
-    case F16: kernel(F16, p, begin, end); break;                                                   \
-    case PACKED: kernel(PACKED, p, begin, end); break;                                             \
-    case INT8: kernel(INT8, p, begin, end); break;                                                 \
-    case INT4: kernel(INT4, p, begin, end); break;                                                 \
-    case FP8: kernel(FP8, p, begin, end); break;                                                   \
-    case MXFP4: kernel(MXFP4, p, begin, end); break;                                               \
-    case GPTQ: kernel(GPTQ, p, begin, end); break;                                                 \
+static void multiply(const product *p, int64_t begin, int64_t end) {
+    const matrix *m = p->weights;
+    const encoding *how = &encodings[m->encoding];
+    if (p->format > PAIRS) {
+        int few = p->tokens <= MOST_STREAMED_LEVELS || how->top_level > cpu.bytes->top_level;
+        (few ? stream_levels : multiply_panels)(p, begin, end);
+    } else if (m->transposed || p->format == PAIRS || p->tokens > MOST_STREAMED) {
+        multiply_panels(p, begin, end);
+    } else {
+        int64_t streamed = how->stream && is_whole(m) ? end - (end - begin) % GROUP : begin;
+        if (begin < streamed) how->stream(p, begin, streamed);
+        if (streamed < end) stream_decoded(p, streamed, end);
     }
-
-static void multiply(const product *p, int64_t begin, int64_t end) { FOR_ENCODING(multiply_as) }
-static void accumulate(const product *p, int64_t begin, int64_t end) { FOR_ENCODING(accumulate_as) }
+}

@@ -1,5 +1,4 @@
-/* 64-bit Arm. isa_portable.c says what each primitive means. */
-#ifdef __aarch64__
+/* 64-bit Arm. portable.h says what each primitive means. */
 #include <arm_neon.h>
 
 #define LANES 4
@@ -30,7 +29,10 @@ INLINE quad sums(vec a, vec b, vec c, vec d) {
     return vpaddq_f32(vpaddq_f32(a, b), vpaddq_f32(c, d));
 }
 
-#define ISA isa_neon
-#define ISA_NAME "neon"
-#include "isa.h"
-#endif
+INLINE halves widen_bytes(const uint8_t *p) { return vmovl_u8(vld1_u8(p)); }
+INLINE vec zip_words_low(vec a, vec b) { return vzip1q_f32(a, b); }
+INLINE vec zip_words_high(vec a, vec b) { return vzip2q_f32(a, b); }
+INLINE vec larger(vec a, vec b) { return vmaxq_f32(a, b); }
+INLINE float largest(vec v) { return vmaxvq_f32(v); }
+INLINE vec gather_quads(const uint8_t *p, int64_t step) { return (void)step, load(p); }
+INLINE vec spread(const float *p, int group) { return (void)group, splat(*p); }

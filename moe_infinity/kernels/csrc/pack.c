@@ -2,6 +2,22 @@
  * commonest. The rare weight whose high byte is not among them is listed as an exception. */
 #include "core.h"
 
+/* Where weight i of a block sits among its 64 low bytes. The order is the one that two byte
+ * interleaves and a shift undo, in every 16-byte lane of a vector of any width. */
+static int packed_position(int i) {
+    int quad = i / 16, lane = i / 4 % 4, word = i % 4;
+    return lane * 16 + quad / 2 * 8 + word * 2 + quad % 2;
+}
+
+/* After a packed matrix's blocks: 16 high bytes, each GROUP's first exception, the exceptions. */
+static int64_t packed_table_at(int64_t rows, int64_t cols) {
+    return rows * (cols / BLOCK) * PACKED_BYTES;
+}
+
+static int64_t packed_exceptions_at(int64_t rows, int64_t cols) {
+    return packed_table_at(rows, cols) + 16 + 4 * (ceil_div(rows, GROUP) + 1);
+}
+
 /* Fill the table, and each high byte's index in it (16: none). Returns how many weights miss. */
 static int64_t choose_table(const uint8_t *weights, int64_t count, uint8_t table[16],
                             uint8_t index[256]) {

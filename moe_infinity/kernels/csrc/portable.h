@@ -30,6 +30,16 @@ INLINE float sum(vec v) { return (v[0] + v[1]) + (v[2] + v[3]); }
 /* The sums of four vectors. */
 INLINE quad sums(vec a, vec b, vec c, vec d) { return (quad){sum(a), sum(b), sum(c), sum(d)}; }
 
-#define ISA isa_portable
-#define ISA_NAME "portable"
-#include "isa.h"
+INLINE halves widen_bytes(const uint8_t *p) { EACH_LANE(halves, 2 * LANES, p[i]); }
+INLINE vec larger(vec a, vec b) { return choose(a > b, a, b); }
+INLINE float largest(vec v) { return MAX(MAX(v[0], v[1]), MAX(v[2], v[3])); }
+
+/* As `zip_low` and `zip_high`, for words of four bytes. */
+INLINE vec zip_words_low(vec a, vec b) { return (vec){a[0], b[0], a[1], b[1]}; }
+INLINE vec zip_words_high(vec a, vec b) { return (vec){a[2], b[2], a[3], b[3]}; }
+
+/* Each 16-byte lane from `step` bytes after the one before. */
+INLINE vec gather_quads(const uint8_t *p, int64_t step) { return (void)step, load(p); }
+
+/* For each word of a vector of bytes, the float of its `group` of bytes. It may read four. */
+INLINE vec spread(const float *p, int group) { return (void)group, splat(*p); }

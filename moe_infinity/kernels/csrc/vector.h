@@ -1,14 +1,21 @@
-/* Vector types of LANES floats. An isa_*.c file sets LANES, includes this, defines the few
- * primitives that compilers do not find alone, and includes isa.h for the kernels themselves. */
-#include "core.h"
+/* Vector types of LANES floats. An instruction set's header sets LANES, includes this, and defines
+ * the few primitives that compilers do not find alone. */
+#include "scalar.h"
 
 typedef float vec __attribute__((vector_size(LANES * 4)));
 typedef int32_t ivec __attribute__((vector_size(LANES * 4)));
 typedef uint32_t uvec __attribute__((vector_size(LANES * 4)));
 typedef uint8_t bytes __attribute__((vector_size(LANES * 4)));
+typedef uint16_t halves __attribute__((vector_size(LANES * 4)));
 typedef float quad __attribute__((vector_size(16)));
 
-enum { VECS = BLOCK / LANES }; /* vectors in a block */
+enum {
+    VECS = BLOCK / LANES,       /* vectors of floats in a block */
+    PARTS = VECS / 4,           /* vectors of bytes in a block */
+    DEPTH = 64,                 /* words of each row in a panel, which then fills half of L1 */
+    WIDE = LANES == 16 ? 4 : 2, /* a tile's vectors of outputs */
+    TILE = 6,                   /* and its tokens: what the registers hold */
+};
 
 INLINE vec load(const void *p) {
     vec v;
@@ -29,3 +36,20 @@ INLINE vec to_float(ivec v) { return __builtin_convertvector(v, vec); }
 INLINE vec choose(ivec mask, vec yes, vec no) {
     return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
 }
+
+INLINE uvec splat_word(const uint8_t *p) { return u32_at(p, 0) + (uvec){0}; }
+
+INLINE void prefetch(lookahead *ahead) {
+    __builtin_prefetch((const void *)ahead->at, 0, 2);
+    ahead->at += ahead->stride;
+}
+
+/* Calls tile(n, first) so as to cover the tokens, with each n a constant. */
+#define EACH_TILE(tokens, tile)                                                                    \
+    for (int64_t first = 0, left; (left = (tokens) - first) > 0;) {                                \
+        if (left >= TILE && left != TILE + 1 && left != TILE + 2) tile(TILE, first), first += TILE; \
+        else if (left >= 4 && left != 5) tile(4, first), first += 4;                               \
+        else if (left >= 3) tile(3, first), first += 3;                                            \
+        else if (left == 2) tile(2, first), first += 2;                                            \
+        else tile(1, first), first += 1;                                                           \
+    }

@@ -1,0 +1,123 @@
+"""Gated delta nets and Mamba-2 mixers, described for the C core. The trial checks them."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moe_infinity.hf.flat_cache import FlatCache
+from moe_infinity.hf.piece_cache import CONV, SCAN, state_name
+from moe_infinity.hf.survey import Mixer
+from moe_infinity.kernels.native import NativeKernels
+from moe_infinity.kernels.recurrent import Rule, Scan
+from moe_infinity.layers.linear import resident_weights
+
+_COMMON_PARTS = {"conv1d", "norm", "out_proj", "A_log", "dt_bias"}
+_LONGEST_RUN = 128  # channels
+
+
+def _as_run_starts(channels: Tensor, *widths: int) -> Tensor:
+    return channels[:: math.gcd(_LONGEST_RUN, *widths)].contiguous()
+
+
+def _common(module: Any) -> dict[str, Any]:
+    conv = module.conv1d
+    return {
+        "conv_weights": conv.weight[:, 0].T.contiguous(),
+        "conv_bias": torch.zeros(conv.in_channels) if conv.bias is None else conv.bias.contiguous(),
+        "step_bias": module.dt_bias.contiguous(),
+        "rates": -module.A_log.exp(),
+        "eps": module.norm.variance_epsilon,
+    }
+
+
+def _delta_net(module: Any, columns: list[Tensor]) -> Scan:
+    if len(columns) == 2:  # Qwen3-Next has the parts of each key head together
+        ordered = module.fix_query_key_value_ordering(*(x[None, None] for x in columns))
+        query, key, value, *rest = (x.flatten() for x in ordered)
+        columns = [torch.cat([query, key, value]), *rest]
+    (channels, gates, betas, steps), width = columns, module.head_v_dim
+    return Scan(
+        Rule.DELTA,
+        heads=module.num_v_heads,
+        groups=module.num_k_heads,
+        key_width=module.head_k_dim,
+        value_width=width,
+        run_columns=_as_run_starts(channels, module.head_k_dim, width),
+        gate_columns=gates[::width].contiguous(),
+        step_columns=steps.contiguous(),
+        beta_columns=betas.contiguous(),
+        norm_weights=module.norm.weight.repeat(module.num_v_heads),
+        norm_width=width,
+        **_common(module),
+    )
+
+
+def _mamba(module: Any, columns: list[Tensor]) -> Scan:
+    heads, width = module.num_heads, module.head_dim
+    gates, channels, steps = columns[0].split([heads * width, module.conv_dim, heads])
+    least, most = module.time_step_limit
+    return Scan(
+        Rule.MAMBA_2,
+        heads=heads,
+        groups=module.n_groups,
+        key_width=module.ssm_state_size,
+        value_width=width,
+        run_columns=_as_run_starts(channels, len(channels)),
+        gate_columns=gates[::width].contiguous(),
+        step_columns=steps,
+        skips=module.D.contiguous(),
+        norm_weights=module.norm.weight.contiguous(),
+        norm_width=getattr(module.norm, "group_size", heads * width),
+        least_step=least,
+        most_step=most,
+        **_common(module),
+    )
+
+
+# By a mixer's own parts, its projections first: how to describe it, from their outputs' columns.
+_KNOWN: dict[tuple[str, ...], Callable[[Any, list[Tensor]], Scan]] = {
+    ("in_proj_qkvz", "in_proj_ba"): _delta_net,
+    ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"): _delta_net,
+    ("in_proj", "D"): _mamba,
+}
+
+
+def _known_as(module: nn.Module) -> tuple[str, ...] | None:
+    parts = {name.partition(".")[0] for name, _ in module.named_parameters()}
+    return next((own for own in _KNOWN if parts == _COMMON_PARTS.union(own)), None)
+
+
+def has_known_parts(module: nn.Module) -> bool:
+    return _known_as(module) is not None
+
+
+class NativeScan:
+    """A mixer's `forward`, for a flat batch."""
+
+    def __init__(self, module: Any, mixer: Mixer) -> None:
+        self._stock, self._module, self._layer = module.forward, module, mixer.states[0].layer
+        self._parts, self._kernels = _known_as(module) or (), NativeKernels()
+        self._projections = [getattr(module, name) for name in self._parts if "proj" in name]
+        unbiased = all(each.bias is None for each in self._projections)
+        self._together = resident_weights(self._projections) if unbiased else None
+
+    @functools.cached_property
+    def _scan(self) -> Scan:
+        widths = [each.out_features for each in self._projections]
+        return _KNOWN[self._parts](self._module, list(torch.arange(sum(widths)).split(widths)))
+
+    def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        cache = kwargs.get("cache")
+        if not isinstance(cache, FlatCache):
+            return self._stock(hidden_states, *args, **kwargs)
+        if self._together:
+            projected = self._kernels.linear(hidden_states, self._together)
+        else:
+            projected = torch.cat([each(hidden_states) for each in self._projections], dim=-1)
+        tensors = cache.batch.memory.tensors
+        conv, state = (tensors[self._layer, state_name(role, 0)] for role in (CONV, SCAN))
+        return self._module.out_proj.forward(self._scan(projected, cache.batch.slots, conv, state))

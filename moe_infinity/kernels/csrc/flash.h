@@ -1,0 +1,131 @@
+/* Attention, a BLOCK of positions at a time, with a running softmax. Keys and values are made into
+ * panels once for all the task's queries. */
+#include "attention.h"
+
+INLINE int64_t element_bytes(const pages *p) { return p->type == F32 ? 4 : 2; }
+
+INLINE void widen_row(int64_t type, const uint8_t *p, int64_t n, float *to) {
+    int64_t i = 0;
+    for (; i + LANES <= n; i += LANES) store(to + i, widen((int)type, p, i));
+    for (; i < n; i++) to[i] = float_at(type, p, i);
+    for (; i < BLOCK; i++) to[i] = 0;
+}
+
+/* Column `col` of a position. Past the task's end, of one of its earlier ones. */
+INLINE const uint8_t *place_of(const attention_task *t, const pages *p, int64_t at, int64_t col) {
+    int64_t page = t->table[MIN(at, t->end - 1) / PAGE];
+    return position_in(p, page, p->heads > 1 ? t->head : 0, at % PAGE) + col * element_bytes(p);
+}
+
+INLINE void prefetch_rows(const uint8_t *row, const pages *p, int64_t rows) {
+    for (int64_t r = 0; r < rows; r++, row += p->position_stride)
+        for (int64_t i = 0; i < BLOCK * element_bytes(p); i += LINE) __builtin_prefetch(row + i, 0, 2);
+}
+
+/* n columns from `col`, of a BLOCK of positions. Those outside the task give any scores. */
+static void fill_keys(const attention_task *t, const pages *p, int64_t first, int64_t col, int64_t n,
+                      float *words) {
+    for (int i = 0; i < BLOCK; i += LANES) {
+        const uint8_t *rows = place_of(t, p, first + i, col);
+        prefetch_rows(place_of(t, p, first + BLOCK + i, col), p, LANES);
+        if (p->type == BF16 && n % 8 == 0) {
+            turn(WIDEN_NEIGHBOURS, rows, p->position_stride, n / 2, words + i);
+        } else if (p->type == F32 && n % 4 == 0) {
+            turn(AS_THEY_ARE, rows, p->position_stride, n, words + i);
+        } else {
+            float wide[LANES][BLOCK] ALIGNED;
+            for (int r = 0; r < LANES; r++) widen_row(p->type, rows + r * p->position_stride, n, wide[r]);
+            turn(AS_THEY_ARE, wide, sizeof *wide, n, words + i);
+        }
+    }
+}
+
+/* The same for values. Positions outside the task may hold anything, so they become zeros. */
+static void fill_values(const attention_task *t, int64_t first, int64_t col, int64_t n, float *words) {
+    const pages *p = &t->attention->values;
+    for (int64_t page = first; page < MIN(first + BLOCK, t->end); page += PAGE) {
+        const uint8_t *row = place_of(t, p, page, col);
+        prefetch_rows(place_of(t, p, page + BLOCK, col), p, PAGE);
+        for (int64_t at = page; at < page + PAGE; at++, row += p->position_stride, words += BLOCK) {
+            if (at < t->begin || at >= t->end) memset(words, 0, BLOCK * sizeof(float));
+            else if (n == BLOCK && p->type == BF16) widen_row(BF16, row, BLOCK, words);
+            else if (n == BLOCK && p->type == F32) widen_row(F32, row, BLOCK, words);
+            else widen_row(p->type, row, n, words);
+        }
+    }
+}
+
+/* Turn one row's scores into e^(score - top), where it sees only places [begin, end) of them. */
+INLINE void weigh(const attention *a, float *scores, int64_t begin, int64_t end, float *top,
+                  vec *total, float *result) {
+    vec s[VECS], tops = splat(*top);
+    ivec lane;
+    UNROLL for (int i = 0; i < LANES; i++) lane[i] = i;
+    UNROLL for (int j = 0; j < VECS; j++) {
+        s[j] = load(scores + j * LANES) * a->scale;
+        if (a->softcap) s[j] = a->softcap * tangent(s[j] / a->softcap);
+        if (begin > 0 || end < BLOCK) {
+            ivec at = lane + j * LANES;
+            s[j] = choose((at >= (int)begin) & (at < (int)end), s[j], splat(-INFINITY));
+        }
+        tops = larger(tops, s[j]);
+    }
+    float new_top = largest(tops);
+    if (new_top > *top) {
+        vec shrink = exponential(splat(*top - new_top));
+        for (int64_t i = 0; i < a->values.width; i += LANES) store(result + i, load(result + i) * shrink);
+        *total *= shrink, *top = new_top;
+    }
+    UNROLL for (int j = 0; j < VECS; j++) {
+        s[j] = exponential(s[j] - new_top);
+        store(scores + j * LANES, s[j]);
+        *total += s[j];
+    }
+}
+
+static int attend(const attention_task *t) {
+    const attention *a = t->attention;
+    const int64_t *starts = t->reach->starts + t->first_token, *ends = t->reach->ends + t->first_token;
+    int64_t group = a->heads / a->keys.heads, rows = t->tokens * group, stride = result_stride(a);
+    float *scores = scratch(rows * (BLOCK * sizeof(float) + sizeof(vec) + 2 * sizeof(input)));
+    if (!scores) return 1;
+    vec *totals = (vec *)(scores + rows * BLOCK);
+    input *queries = (input *)(totals + rows), *shares = queries + rows;
+    for (int64_t r = 0; r < rows; r++) {
+        int64_t token = t->first_token + r / group, head = t->head * group + r % group;
+        queries[r].as[FLOATS] = (void *)(a->queries + token * a->token_stride + head * a->head_stride);
+        shares[r].as[FLOATS] = (void *)(scores + r * BLOCK);
+        t->tops[r] = -0x1p127f, totals[r] = splat(0);
+    }
+    memset(t->results, 0, rows * stride * sizeof(float));
+
+    float words[BLOCK * BLOCK] ALIGNED;
+    lookahead none = {(uintptr_t)words, 0};
+    int64_t from = 0, to = 0; /* the tokens that see any of the block */
+    for (int64_t at = t->begin / PAGE * PAGE; at < t->end; at += BLOCK) {
+        while (from < t->tokens && ends[from] <= at) from++;
+        while (to < t->tokens && starts[to] < at + BLOCK) to++;
+        int64_t first = from * group, count = MAX(0, to - from) * group, done = 0;
+        memset(scores + first * BLOCK, 0, count * BLOCK * sizeof(float));
+        for (const pages *p = &a->keys; p <= &a->shared_keys; done += p++->width) {
+            for (int64_t col = 0; col < p->width; col += BLOCK) {
+                panel keys = {words, .col = done + col, .depth = MIN(BLOCK, p->width - col)};
+                fill_keys(t, p, at, col, keys.depth, words);
+                multiply_floats(&keys, queries + first, count, scores + first * BLOCK, BLOCK, &none);
+            }
+        }
+        for (int64_t token = from, r = first; token < to; token++) {
+            int64_t begin = MAX(starts[token], t->begin) - at, end = MIN(ends[token], t->end) - at;
+            for (int64_t last = r + group; r < last; r++)
+                weigh(a, scores + r * BLOCK, begin, end, t->tops + r, totals + r, t->results + r * stride);
+        }
+        panel values = {words, .depth = MIN(BLOCK, t->end - at)};
+        for (int64_t col = 0; col < a->values.width; col += BLOCK) {
+            fill_values(t, at, col, MIN(BLOCK, a->values.width - col), words);
+            multiply_floats(&values, shares + first, count, t->results + first * stride + col, stride, &none);
+        }
+    }
+    for (int64_t r = 0; r < rows; r++) t->totals[r] = lane_sum(totals[r]);
+    free(scores);
+    return 0;
+}

@@ -1,0 +1,34 @@
+/* The tile kernel for bfloat16, with AVX-512's dot product of pairs. */
+#include "extensions.h"
+#if defined(__x86_64__) && EXTENSIONS
+TARGET("avx512f,avx512bw,avx512bf16")
+#include "avx512.h"
+
+INLINE void pair_tile(int tokens, const panel *w, const input *x, float *sums, lookahead *ahead) {
+    const uint8_t *from[TILE];
+    vec acc[TILE][WIDE], weights[WIDE];
+    UNROLL for (int t = 0; t < tokens; t++) {
+        from[t] = x[t].as[PAIRS] + 2 * w->col;
+        UNROLL for (int j = 0; j < WIDE; j++) acc[t][j] = load(sums + t * BLOCK + j * LANES);
+    }
+    lookahead own = *ahead;
+    const float *words = w->words;
+    for (int64_t k = 0, depth = w->depth; k < depth; k++, words += BLOCK) {
+        prefetch(&own);
+        UNROLL for (int j = 0; j < WIDE; j++) weights[j] = load(words + j * LANES);
+        UNROLL for (int t = 0; t < tokens; t++) {
+            __m512bh pair = (__m512bh)splat_word(from[t] + 4 * k);
+            UNROLL for (int j = 0; j < WIDE; j++)
+                acc[t][j] = _mm512_dpbf16_ps(acc[t][j], (__m512bh)weights[j], pair);
+        }
+    }
+    *ahead = own;
+    UNROLL for (int t = 0; t < tokens; t++)
+        UNROLL for (int j = 0; j < WIDE; j++) store(sums + t * BLOCK + j * LANES, acc[t][j]);
+}
+
+void pairs_avx512(const panel *w, const input *x, int64_t tokens, float *sums, lookahead *ahead) {
+#define PAIR_TILE(n, first) pair_tile(n, w, x + first, sums + first * BLOCK, ahead)
+    EACH_TILE(tokens, PAIR_TILE)
+}
+#endif

@@ -1,0 +1,15 @@
+/* Integer dot products with Arm's SDOT, which takes levels as signed. */
+#include "extensions.h"
+#if defined(__aarch64__) && EXTENSIONS
+TARGET("arch=armv8.2-a+dotprod")
+#include "neon.h"
+
+INLINE ivec dot_add(ivec sums, bytes levels, bytes x) {
+    return vdotq_s32(sums, (int8x16_t)levels, (int8x16_t)x);
+}
+
+INLINE ivec dot_words(ivec sums) { return sums; }
+enum { HALF_SUMS = 0, TOP_LEVEL = 127, TILE_LEVEL = 127 };
+#define DOT bytes_dotprod
+#include "dot.h"
+#endif

@@ -1,0 +1,118 @@
+/* Panels: BLOCK rows turned on their side, so that a token's activations can be broadcast against
+ * them. Turning costs as much as a few tokens, and spares every output a sum across lanes. */
+
+/* What the words of the rows are, and so what the panel gets. */
+enum {
+    AS_THEY_ARE,
+    WIDEN_PAIRS,      /* PAIRS, to floats */
+    WIDEN_NEIGHBOURS, /* plain bfloat16, to floats */
+};
+
+/* `words` of each of LANES rows, a multiple of four, into one vector's place in a panel. */
+INLINE void turn(int how, const void *rows, int64_t stride, int64_t words, float *restrict to) {
+    const uint8_t *p = rows;
+    for (int64_t w = 0; w < words; w += 4, p += 16) {
+        vec in[4], mixed[4], out[4];
+        UNROLL for (int i = 0; i < 4; i++) in[i] = gather_quads(p + i * stride, 4 * stride);
+        UNROLL for (int i = 0; i < 2; i++) {
+            mixed[2 * i] = zip_words_low(in[i], in[i + 2]);
+            mixed[2 * i + 1] = zip_words_high(in[i], in[i + 2]);
+        }
+        UNROLL for (int i = 0; i < 2; i++) {
+            out[2 * i] = zip_words_low(mixed[i], mixed[i + 2]);
+            out[2 * i + 1] = zip_words_high(mixed[i], mixed[i + 2]);
+        }
+        float *at = to + BLOCK * (how == AS_THEY_ARE ? w : how == WIDEN_PAIRS ? w + (w & -16) : 2 * w);
+        UNROLL for (int i = 0; i < 4; i++, at += how == WIDEN_NEIGHBOURS ? 2 * BLOCK : BLOCK) {
+            store(at, how == AS_THEY_ARE ? out[i] : first_of_pair((uvec)out[i]));
+            if (how != AS_THEY_ARE)
+                store(at + (how == WIDEN_PAIRS ? 16 : 1) * BLOCK, second_of_pair((uvec)out[i]));
+        }
+    }
+}
+
+INLINE void float_tile(int tokens, const panel *w, const input *x, float *sums, int64_t stride,
+                       lookahead *ahead) {
+    const float *from[TILE];
+    UNROLL for (int t = 0; t < tokens; t++) from[t] = (const float *)x[t].as[FLOATS] + w->col;
+    lookahead own = *ahead;
+    for (int part = 0; part < BLOCK; part += WIDE * LANES) {
+        vec acc[TILE][WIDE], weights[WIDE];
+        UNROLL for (int t = 0; t < tokens; t++)
+            UNROLL for (int j = 0; j < WIDE; j++)
+                acc[t][j] = load(sums + t * stride + part + j * LANES);
+        const float *words = (const float *)w->words + part;
+        for (int64_t k = 0, depth = w->depth; k < depth; k++, words += BLOCK) {
+            prefetch(&own);
+            UNROLL for (int j = 0; j < WIDE; j++) weights[j] = load(words + j * LANES);
+            UNROLL for (int t = 0; t < tokens; t++)
+                UNROLL for (int j = 0; j < WIDE; j++)
+                    acc[t][j] = madd(weights[j], splat(from[t][k]), acc[t][j]);
+        }
+        UNROLL for (int t = 0; t < tokens; t++)
+            UNROLL for (int j = 0; j < WIDE; j++)
+                store(sums + t * stride + part + j * LANES, acc[t][j]);
+    }
+    *ahead = own;
+}
+
+/* The tile kernel for floats, with any distance between two tokens' sums. */
+static void multiply_floats(const panel *w, const input *x, int64_t tokens, float *sums,
+                            int64_t stride, lookahead *ahead) {
+#define FLOAT_TILE(n, first) float_tile(n, w, x + first, sums + first * stride, stride, ahead)
+    EACH_TILE(tokens, FLOAT_TILE)
+}
+
+/* A tile kernel prefetches so many times for each word of depth. */
+INLINE int64_t prefetches(int64_t tokens) { return ceil_div(tokens, TILE) * (VECS / WIDE); }
+
+/* The panel for columns [begin, end) of BLOCK rows from `row`. `e` has each GROUP's. */
+static void fill_floats(const matrix *m, int64_t row, int64_t begin, int64_t end, exceptions *e,
+                        float *words) {
+    float rows[LANES][DEPTH + 16] ALIGNED;
+    for (int i = 0; i < BLOCK; i += LANES) {
+        for (int r = 0; r < LANES; r += GROUP)
+            decode_group(m, row + i + r, begin, end, e++, rows[r], DEPTH + 16);
+        turn(AS_THEY_ARE, rows, sizeof *rows, end - begin, words + i);
+    }
+}
+
+/* The same from bfloat16, for activations in `format`. */
+static void fill_pairs(const matrix *m, int64_t row, int64_t begin, int64_t end, exceptions *e,
+                       int format, float *words) {
+    float rows[LANES][DEPTH + 16] ALIGNED;
+    for (int i = 0; i < BLOCK; i += LANES) {
+        for (int r = 0; r < LANES; r++)
+            encodings[m->encoding].pair(m, MIN(row + i + r, m->rows - 1), begin, end - begin, rows[r]);
+        for (int r = 0; r < LANES; r += GROUP)
+            patch(PAIRS, e++, begin, end, (uint8_t *)rows[r], sizeof *rows);
+        if (format == PAIRS) turn(AS_THEY_ARE, rows, sizeof *rows, (end - begin) / 2, words + i);
+        else turn(WIDEN_PAIRS, rows, sizeof *rows, (end - begin) / 2, words + i);
+    }
+}
+
+/* The same from levels. `scales` gets DEPTH / 4 groups' scales, and then their offsets. */
+static void fill_levels(const matrix *m, int64_t row, int64_t begin, int64_t end, float *words,
+                        float *scales) {
+    const encoding *how = &encodings[m->encoding];
+    int64_t n = end - begin, groups = n / group_of(how->format);
+    unpacked rows[LANES];
+    for (int i = 0; i < BLOCK; i += LANES) {
+        for (int r = 0; r < LANES; r++)
+            how->unpack(m, MIN(row + i + r, m->rows - 1), begin, n, &rows[r]);
+        turn(AS_THEY_ARE, rows->levels, sizeof *rows, n / 4, words + i);
+        turn(AS_THEY_ARE, rows->scales, sizeof *rows, groups, scales + i);
+        turn(AS_THEY_ARE, rows->offsets, sizeof *rows, groups, scales + DEPTH / 4 * BLOCK + i);
+    }
+}
+
+/* A transposed matrix lies on its side already: rows [begin, end), at BLOCK outputs from `col`. */
+static void fill_transposed(const matrix *m, int64_t col, int64_t begin, int64_t end, float *words) {
+    uintptr_t ahead = (uintptr_t)m->data + end * m->row_bytes + col * m->row_bytes / m->cols;
+    for (int64_t row = begin; row < end; row += GROUP, words += GROUP * BLOCK) {
+        exceptions e = exceptions_of(m, row);
+        for (int r = 0; r < GROUP; r++, ahead += m->row_bytes)
+            UNROLL for (int i = 0; i < 2; i++) __builtin_prefetch((void *)(ahead + i * LINE), 0, 2);
+        decode_group(m, row, col, MIN(col + BLOCK, m->cols), &e, words, BLOCK);
+    }
+}

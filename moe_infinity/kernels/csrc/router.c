@@ -1,0 +1,75 @@
+/* Choose each token's experts. router.py says what the fields mean. */
+#include "core.h"
+
+enum { SOFTMAX = -1 }; /* a scoring, beside the functions of an activation */
+
+typedef struct {
+    linear logits; /* one for each expert, and then one for a shared expert's gate, if it has one */
+    const float *correction; /* may be null */
+    int64_t experts, top_k, scoring, groups, top_groups, group_best, normalise, shared;
+    float scale;
+} router;
+
+typedef struct {
+    const router *router;
+    float *logits, *shares;
+    int64_t *routes;
+} routing;
+
+/* The indices of the k largest, best first. Any k are chosen among scores that are not numbers. */
+static void top(const float *scores, int64_t n, int64_t k, int64_t *best) {
+    for (int64_t i = 0; i < n; i++) {
+        int64_t at = MIN(i, k);
+        for (; at > 0 && scores[i] > scores[best[at - 1]]; at--)
+            if (at < k) best[at] = best[at - 1];
+        if (at < k) best[at] = i;
+    }
+}
+
+static void keep_best_groups(const router *r, float *choice) {
+    int64_t size = r->experts / r->groups, best[MAX(r->groups, r->group_best)];
+    float scores[r->groups];
+    for (int64_t g = 0; g < r->groups; g++) {
+        top(choice + g * size, size, r->group_best, best);
+        scores[g] = 0;
+        for (int64_t i = 0; i < r->group_best; i++) scores[g] += choice[g * size + best[i]];
+    }
+    top(scores, r->groups, r->groups, best);
+    for (int64_t i = r->top_groups; i < r->groups; i++)
+        for (int64_t e = 0; e < size; e++) choice[best[i] * size + e] = -INFINITY;
+}
+
+static void route_tokens(const void *context, int64_t begin, int64_t end) {
+    const routing *work = context;
+    const router *r = work->router;
+    const activation squash = plain((int)r->scoring, 0);
+    float choice[r->experts];
+    for (int64_t t = begin; t < end; t++) {
+        float *scores = work->logits + t * r->logits.outputs, total = 1e-20f;
+        float *shares = work->shares + t * (r->top_k + r->shared);
+        int64_t *routes = work->routes + t * r->top_k;
+        if (r->scoring == SOFTMAX) cpu.vectors->softmax(scores, r->experts);
+        else cpu.vectors->activate(&squash, scores, 0, scores, r->experts);
+        for (int64_t e = 0; e < r->experts; e++)
+            choice[e] = r->correction ? scores[e] + r->correction[e] : scores[e];
+        if (r->top_groups < r->groups) keep_best_groups(r, choice);
+        top(choice, r->experts, r->top_k, routes);
+        for (int64_t k = 0; k < r->top_k; k++) total += shares[k] = scores[routes[k]];
+        for (int64_t k = 0; k < r->top_k; k++) shares[k] *= r->normalise ? r->scale / total : r->scale;
+        int gated = r->logits.outputs > r->experts;
+        if (r->shared) shares[r->top_k] = gated ? 1 / (1 + expf(-scores[r->experts])) : 1;
+    }
+}
+
+/* routes[T, K], best first, and shares[T, K], with one more column for a shared expert. Activations
+ * are never narrowed here: it would tip close choices. */
+int moe_route(const router *r, const float *x, int64_t stride, int64_t tokens, int64_t *routes,
+              float *shares) {
+    float *logits = scratch(tokens * r->logits.outputs * sizeof(float));
+    int64_t narrow = moe_narrow(0);
+    int failed = !logits || moe_linear(&r->logits, x, stride, tokens, logits);
+    moe_narrow(narrow);
+    if (!failed) parallel(route_tokens, &(routing){r, logits, shares, routes}, tokens, 8, 64);
+    free(logits);
+    return failed;
+}

@@ -1,0 +1,177 @@
+/* Share work among threads that may lose their core at any moment.
+ *
+ * A phase ends when its items are done, whichever threads took part. So the caller waits only for
+ * an item that another thread has begun, and it gives up its core if that takes long.
+ *
+ * While torch computes on several threads too, its OpenMP team does the work in place of ours: two
+ * teams would spin on each other's cores. */
+#define _GNU_SOURCE
+#include "core.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <sys/mman.h>
+#include <time.h>
+#ifdef _OPENMP
+#include <omp.h>
+#else
+static int omp_get_max_threads(void) { return 1; }
+static void omp_set_num_threads(int count) { (void)count; }
+#endif
+
+enum {
+    WORKER_PATIENCE = 2000000, /* nanoseconds: longer than the Python between two steps */
+    CALLER_PATIENCE = 150000,
+    HUGE_PAGE = 2 << 20,
+};
+
+typedef struct {
+    _Atomic int64_t unclaimed ALIGNED, least, most, threads;
+    task *work;
+    const void *context;
+    int64_t count;
+    _Atomic int64_t unfinished ALIGNED;
+} job;
+
+static struct {
+    job job;
+    pthread_mutex_t in_use, lock;
+    pthread_cond_t posted, finished;
+    _Atomic int sleepers ALIGNED, caller_sleeps;
+    int64_t workers;
+} pool = {
+    .in_use = PTHREAD_MUTEX_INITIALIZER,
+    .lock = PTHREAD_MUTEX_INITIALIZER,
+    .posted = PTHREAD_COND_INITIALIZER,
+    .finished = PTHREAD_COND_INITIALIZER,
+};
+
+static _Thread_local int own_threads; /* taken from torch */
+
+/* Until it is called with 0, torch computes on the calling thread alone, and the pool gets its
+ * number of threads. Returns whether they were taken before. */
+int64_t moe_take_threads(int64_t take) {
+    int count = (int)thread_count(), before = own_threads > 0;
+    omp_set_num_threads(take ? 1 : count);
+    own_threads = take ? count : 0;
+    return before;
+}
+
+int64_t thread_count(void) { return own_threads ? own_threads : omp_get_max_threads(); }
+
+static int64_t now(void) {
+    struct timespec t;
+    clock_gettime(CLOCK_MONOTONIC, &t);
+    return t.tv_sec * 1000000000 + t.tv_nsec;
+}
+
+static void relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+static void wake(pthread_cond_t *condition) {
+    pthread_mutex_lock(&pool.lock);
+    pthread_cond_broadcast(condition);
+    pthread_mutex_unlock(&pool.lock);
+}
+
+/* Long runs come first, as they stream best, and short ones last, so that the threads end together.
+ * A job cannot end while a run of it is claimed, so only then is the rest of it read. */
+static void take_part(job *j) {
+    for (int64_t left; (left = j->unclaimed) > 0;) {
+        int64_t share = left / (3 * j->threads), least = j->least, most = j->most;
+        int64_t run = MIN(left, MAX(least, MIN(most, share)));
+        if (!atomic_compare_exchange_weak(&j->unclaimed, &left, left - run)) continue;
+        j->work(j->context, j->count - left, j->count - left + run);
+        if (atomic_fetch_sub(&j->unfinished, run) == run && pool.caller_sleeps) wake(&pool.finished);
+    }
+}
+
+static int is_needed(int64_t worker) { return pool.job.unclaimed > 0 && worker < pool.job.threads; }
+
+static void *serve(void *number) {
+    for (int64_t worker = (intptr_t)number;; take_part(&pool.job)) {
+        /* Yielding lets another process in now, when this thread holds no work. */
+        for (int64_t spins = 1, start = now(); !is_needed(worker); spins++, relax()) {
+            if (spins % 64) continue;
+            sched_yield();
+            if (now() - start < WORKER_PATIENCE) continue;
+            pthread_mutex_lock(&pool.lock);
+            pool.sleepers++;
+            if (!is_needed(worker)) pthread_cond_wait(&pool.posted, &pool.lock);
+            pool.sleepers--;
+            pthread_mutex_unlock(&pool.lock);
+            if (worker < pool.job.threads) start = now();
+        }
+    }
+    return 0;
+}
+
+static void start_workers(int64_t count) {
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    for (pthread_t thread; pool.workers < count; pool.workers++) {
+        if (pthread_create(&thread, 0, serve, (void *)(intptr_t)(pool.workers + 1))) break;
+        pthread_detach(thread);
+    }
+    pthread_sigmask(SIG_SETMASK, &before, 0);
+}
+
+static void wait_for_the_rest(void) {
+    for (int64_t spins = 1, start = now(); pool.job.unfinished; spins++, relax()) {
+        if (spins % 64 || now() - start < CALLER_PATIENCE) continue;
+        pthread_mutex_lock(&pool.lock);
+        pool.caller_sleeps = 1;
+        while (pool.job.unfinished) pthread_cond_wait(&pool.finished, &pool.lock);
+        pool.caller_sleeps = 0;
+        pthread_mutex_unlock(&pool.lock);
+    }
+}
+
+void parallel(task *work, const void *context, int64_t count, int64_t least, int64_t most) {
+    int64_t threads = count > least ? thread_count() : 1;
+    if (threads == 1 || !own_threads || pthread_mutex_trylock(&pool.in_use)) {
+        job own = {count, least, most, threads, work, context, count, count};
+        if (threads == 1) {
+            if (count) work(context, 0, count);
+            return;
+        }
+#pragma omp parallel num_threads(threads)
+        take_part(&own);
+        return;
+    }
+    if (pool.workers < threads - 1) start_workers(threads - 1);
+    job *j = &pool.job;
+    j->work = work, j->context = context, j->count = count;
+    j->least = least;
+    j->most = most;
+    j->threads = threads;
+    j->unfinished = count;
+    j->unclaimed = count;
+    if (pool.sleepers > pool.workers - (threads - 1)) wake(&pool.posted);
+    take_part(j);
+    wait_for_the_rest();
+    pthread_mutex_unlock(&pool.in_use);
+}
+
+/* Large buffers come fresh from the system, and small pages would each cost a fault. */
+void prefer_huge_pages(void *start, int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+    int64_t skipped = -(uintptr_t)start % HUGE_PAGE;
+    if (bytes >= 16 * HUGE_PAGE)
+        madvise((char *)start + skipped, (bytes - skipped) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+#endif
+}
+
+void *scratch(int64_t bytes) {
+    void *start = aligned_alloc(LINE, round_up(MAX(bytes, 1), LINE));
+    if (start) prefer_huge_pages(start, bytes);
+    return start;
+}

@@ -1,0 +1,31 @@
+"""The C core's own threads."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from matrices import place, random_matrix
+from moe_infinity.kernels import native
+from moe_infinity.kernels.matrix import Encoding
+from moe_infinity.loading.model import computing
+
+
+def test_callers_may_share_the_pool_and_it_sleeps_when_idle():
+    weights, x = place(random_matrix(Encoding.BF16, 1024, 256)), torch.randn(2, 256)
+    kernels = native.NativeKernels()
+
+    def multiply(threads):
+        with computing(threads, None), native.own_threads(True):
+            assert torch.get_num_threads() == 1
+            return [kernels.linear(x, weights) for _ in range(100)]
+
+    before, expected = torch.get_num_threads(), multiply(1)[0]
+    with ThreadPoolExecutor(2) as pool:
+        results = [y for each in pool.map(multiply, [before] * 4) for y in each]
+    assert all(torch.equal(y, expected) for y in [*results, *multiply(32), *multiply(3)])
+    assert torch.get_num_threads() == before
+    time.sleep(0.5)
+    busy = time.process_time()
+    time.sleep(0.5)
+    assert time.process_time() - busy < 0.05
