@@ -32,7 +32,7 @@ INLINE void stream_bytes_as(int group, int halved, const unpacked *rows, const u
     x += col;
     for (uint64_t i = 0; i < (uint64_t)n; i += sizeof(bytes)) {
         UNROLL for (int r = 0; r < GROUP; r++) {
-            prefetch(&own);
+            if (r % 2) prefetch(&own);
             ivec products = dot_once(halved, (bytes)load(rows[r].levels + i), (bytes)load(x + i));
             acc[r] = madd(to_float(products), spread(scales[r] + i / group, group), acc[r]);
         }

@@ -5,7 +5,7 @@ enum {
     STRIP = 16,           /* outputs in the least item, while weights are streamed */
     WIDE_STRIP = 64,      /* and while they are multiplied as panels */
     MANY_TOKENS = 8,      /* from which the wide ones pay */
-    LONGEST_RUN = 1 << 20 /* weights times tokens: so long a thread may keep the others waiting */
+    LONGEST_RUN = 1 << 22 /* weights times tokens: so long a thread may keep the others waiting */
 };
 
 static _Thread_local int64_t narrow;
@@ -106,7 +106,7 @@ int moe_linear_each(const linear *layers, int64_t count, const float *x, int64_t
     input *inputs = malloc(rows * (sizeof(input) + sizeof(float *)) + matrices * sizeof(product));
     if (!inputs) return 1;
     float **to = (float **)(inputs + rows);
-    product *products = (product *)(to + rows), *next = products;
+    product *products = memset(to + rows, 0, matrices * sizeof(product)), *next = products;
     void *prepared[count];
     for (int64_t i = 0; i < count; next += layers[i++].count) {
         input *own = inputs + i * tokens;
@@ -117,7 +117,7 @@ int moe_linear_each(const linear *layers, int64_t count, const float *x, int64_t
                                      inputs_of(layers[i].matrices), tokens, own);
         failed |= !prepared[i];
     }
-    if (matrices && !failed) run_products(products, matrices);
+    if (!failed) run_products(products, matrices);
     for (int64_t i = 0; i < count; i++) free(prepared[i]);
     free(inputs);
     return (int)failed;

@@ -2,8 +2,9 @@
 
 enum {
     MOST_STREAMED = LANES == 16 ? 8 : 2, /* tokens, past which a panel pays */
-    MOST_STREAMED_LEVELS = 3,
+    MOST_STREAMED_LEVELS = 5,
     MOST_TOKENS = 192, /* that share one panel */
+    LEAD = 2048,       /* bytes that prefetching runs ahead of the next GROUP */
     DECODED = 1024,    /* columns of a GROUP that fill half of L1 as floats */
 };
 
@@ -21,16 +22,27 @@ static void stream_levels(const product *p, int64_t row, int64_t end) {
     const matrix *m = p->weights;
     const encoding *how = &encodings[m->encoding];
     int64_t each = round_up(ceil_div(m->cols, ceil_div(m->cols, MOST_UNPACKED)), 4 * BLOCK);
-    int64_t steps = m->cols / sizeof(bytes) * p->tokens * GROUP;
+    /* Memory is kept busy throughout: a few lines are asked for before each row is unpacked, and
+     * the rest while the rows are multiplied. */
+    int64_t early = each * m->row_bytes / m->cols / (3 * LINE), chunks = ceil_div(m->cols, each);
+    int64_t later = GROUP * (m->row_bytes - chunks * early * LINE);
+    int64_t stride = ceil_div(later, m->cols / sizeof(bytes) * p->tokens * GROUP / 2);
+    int64_t scale_bytes = m->encoding >= Q8_0 ? 0 : m->cols / (m->encoding == MXFP4 ? 32 : 16);
     unpacked rows[GROUP];
     for (; row < end; row += GROUP) {
         quad totals[MOST_STREAMED + MOST_STREAMED_LEVELS];
         for (int64_t t = 0; t < p->tokens; t++) totals[t] = (quad){0};
-        lookahead ahead = {(uintptr_t)m->data + (row + 2 * GROUP) * m->row_bytes,
-                           ceil_div(GROUP * m->row_bytes, steps)};
+        lookahead ahead = {(uintptr_t)m->data + (row + GROUP) * m->row_bytes + LEAD};
+        for (int64_t i = 0; i < GROUP * scale_bytes; i += LINE)
+            __builtin_prefetch((const void *)((uintptr_t)m->scales + (row + 2 * GROUP) * scale_bytes + i));
         for (int64_t col = 0; col < m->cols; col += each) {
             int64_t n = MIN(each, m->cols - col);
-            for (int r = 0; r < GROUP; r++) how->unpack(m, MIN(row + r, m->rows - 1), col, n, &rows[r]);
+            ahead.stride = LINE;
+            for (int r = 0; r < GROUP; r++) {
+                for (int64_t i = 0; i < early; i++) prefetch(&ahead);
+                how->unpack(m, MIN(row + r, m->rows - 1), col, n, &rows[r]);
+            }
+            ahead.stride = stride;
             for (int64_t t = 0; t < p->tokens; t++)
                 cpu.bytes->stream(rows, p->format, how->top_level, p->x[t].as[p->format], m->cols,
                                   col, n, (float *)&totals[t], &ahead);
@@ -68,6 +80,28 @@ static void stream_decoded(const product *p, int64_t row, int64_t end) {
     }
 }
 
+/* Levels are turned as bytes, which takes a quarter of the shuffles, and widened afterwards. */
+static void multiply_widened(const matrix *m, int64_t row, int64_t begin, int64_t end,
+                             const input *x, int64_t tokens, float *sums, lookahead *ahead) {
+    float levels[DEPTH * BLOCK] ALIGNED, scales[DEPTH / 2 * BLOCK] ALIGNED, words[BLOCK * BLOCK] ALIGNED;
+    int64_t words_in_group = group_of(encodings[m->encoding].format) / 4;
+    fill_levels(m, row, begin, end, levels, scales);
+    for (int64_t col = 0; col < end - begin; col += BLOCK) {
+        for (int64_t k = 0; k < BLOCK / 4; k += 4) {
+            const float *own = scales + (col / 4 + k) / words_in_group * BLOCK;
+            for (int i = 0; i < BLOCK; i += LANES) {
+                vec scale = load(own + i), offset = load(own + DEPTH / 4 * BLOCK + i);
+                UNROLL for (int j = 0; j < 16; j++) {
+                    uvec four = (uvec)load(levels + (col / 4 + k + j / 4) * BLOCK + i);
+                    vec level = to_float((ivec)(four >> j % 4 * 8 & 255));
+                    store(words + (4 * k + j) * BLOCK + i, madd(level, scale, offset));
+                }
+            }
+        }
+        multiply_floats(&(panel){words, .col = begin + col, .depth = BLOCK}, x, tokens, sums, BLOCK, ahead);
+    }
+}
+
 /* Add all columns of BLOCK rows to the sums of so many tokens. */
 static void multiply_rows(const product *p, int64_t row, const input *x, int64_t tokens, float *sums,
                           int is_last) {
@@ -82,6 +116,11 @@ static void multiply_rows(const product *p, int64_t row, const input *x, int64_t
                        is_last * MIN(2 * LINE, ceil_div(BLOCK * m->row_bytes, steps))};
     for (int64_t col = 0, end; col < m->cols; col = end) {
         end = MIN(col + DEPTH * in_word, m->cols);
+        if (p->format == FLOATS && how->unpack && is_whole(m)) {
+            end = MIN(col + 4 * DEPTH, m->cols);
+            multiply_widened(m, row, col, end, x, tokens, sums, &ahead);
+            continue;
+        }
         panel w = {words, scales, col, (end - col) / in_word, m->cols, p->format, how->top_level};
         if (p->format > PAIRS) fill_levels(m, row, col, end, words, scales);
         else if (how->pair && is_whole(m)) fill_pairs(m, row, col, end, e, p->format, words);
@@ -110,6 +149,10 @@ static void multiply_panels(const product *p, int64_t begin, int64_t end) {
     float sums[MOST_TOKENS * BLOCK] ALIGNED;
     int64_t each = round_up(ceil_div(p->tokens, ceil_div(p->tokens, MOST_TOKENS)), TILE);
     int64_t width = p->weights->transposed ? MOST_TOKENS / each * BLOCK : BLOCK;
+    /* Panels read across their rows, which memory is slow at. Later rows are prefetched in time. */
+    const matrix *m = p->weights;
+    for (int64_t i = 0; i < BLOCK * m->row_bytes && !m->transposed; i += LINE)
+        __builtin_prefetch((const void *)((uintptr_t)m->data + begin * m->row_bytes + i), 0, 2);
     for (int64_t at = begin; at < end; at += width) {
         for (int64_t first = 0; first < p->tokens; first += each) {
             int64_t tokens = MIN(each, p->tokens - first), last = MIN(at + width, end);

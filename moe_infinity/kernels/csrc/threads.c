@@ -39,7 +39,7 @@ static struct {
     job job;
     pthread_mutex_t in_use, lock;
     pthread_cond_t posted, finished;
-    _Atomic int sleepers ALIGNED, caller_sleeps;
+    _Atomic int sleepers ALIGNED, caller_sleeps, caller_cpu;
     int64_t workers;
 } pool = {
     .in_use = PTHREAD_MUTEX_INITIALIZER,
@@ -93,6 +93,27 @@ static void take_part(job *j) {
     }
 }
 
+static int current_cpu(void) {
+#ifdef __linux__
+    return sched_getcpu();
+#else
+    return -1;
+#endif
+}
+
+/* Linux may wake a worker on its caller's core, and leave it there beside an idle one. */
+static void leave_the_caller_s_core(void) {
+#ifdef __linux__
+    cpu_set_t allowed, others;
+    int own = current_cpu();
+    if (own != pool.caller_cpu || sched_getaffinity(0, sizeof allowed, &allowed)) return;
+    others = allowed;
+    CPU_CLR(own, &others);
+    if (CPU_COUNT(&others) && !sched_setaffinity(0, sizeof others, &others))
+        sched_setaffinity(0, sizeof allowed, &allowed);
+#endif
+}
+
 static int is_needed(int64_t worker) { return pool.job.unclaimed > 0 && worker < pool.job.threads; }
 
 static void *serve(void *number) {
@@ -109,6 +130,7 @@ static void *serve(void *number) {
             pthread_mutex_unlock(&pool.lock);
             if (worker < pool.job.threads) start = now();
         }
+        leave_the_caller_s_core();
     }
     return 0;
 }
@@ -148,6 +170,7 @@ void parallel(task *work, const void *context, int64_t count, int64_t least, int
         return;
     }
     if (pool.workers < threads - 1) start_workers(threads - 1);
+    if (pool.caller_cpu != current_cpu()) pool.caller_cpu = current_cpu();
     job *j = &pool.job;
     j->work = work, j->context = context, j->count = count;
     j->least = least;

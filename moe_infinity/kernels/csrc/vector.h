@@ -12,7 +12,7 @@ typedef float quad __attribute__((vector_size(16)));
 enum {
     VECS = BLOCK / LANES,       /* vectors of floats in a block */
     PARTS = VECS / 4,           /* vectors of bytes in a block */
-    DEPTH = 64,                 /* words of each row in a panel, which then fills half of L1 */
+    DEPTH = 128,                /* words of each row in a panel */
     WIDE = LANES == 16 ? 4 : 2, /* a tile's vectors of outputs */
     TILE = 6,                   /* and its tokens: what the registers hold */
 };
