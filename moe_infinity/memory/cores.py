@@ -8,18 +8,15 @@ from pathlib import Path
 
 import psutil
 
+from moe_infinity.memory.host import cgroup_quotas
+
 
 def available_cores() -> int:
-    """Physical cores that this process may run on, within its cgroup's CPU quota."""
+    """Physical cores that this process may run on, within every CPU quota above it."""
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))
-    root = Path("/sys/fs/cgroup")
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with contextlib.suppress(OSError, ValueError):  # the other version's file, or "max"
-            quota, period = map(int, " ".join((root / name).read_text() for name in names).split())
-            cores = min(cores, -(-quota // period)) if quota > 0 else cores
-    return cores
+    return min([cores, *cgroup_quotas()])
 
 
 def _place(cpu: int) -> list[int]:

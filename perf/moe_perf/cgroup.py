@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from moe_infinity.errors import MoEError
-from moe_infinity.memory.host import memory_cgroups
+from moe_infinity.memory.host import cgroups
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def delegate_memory(parent: Path) -> Path:
 def memory_cgroup(size: int) -> Iterator[Cgroup]:
     with contextlib.ExitStack() as cleanup:
         try:
-            parent = next(memory_cgroups())
+            parent = next(cgroups("memory"))
             v1 = (parent / "memory.limit_in_bytes").exists()
             folder = (
                 parent if v1 else delegate_memory(parent)

@@ -7,13 +7,14 @@ from pathlib import Path
 import pytest
 
 from moe_infinity.memory.cores import pinned, starting_batch_threads
-from moe_infinity.memory.host import cgroup_headroom
+from moe_infinity.memory.host import cgroup_headroom, cgroup_quotas
 
 
 @pytest.mark.parametrize(
     ("membership", "mount", "files"),
     [
         ("0::/a/b", "cgroup2 cgroup2 rw", ("memory.max", "memory.current", "", "max")),
+        ("0::/a/b", "cgroup2 cgroup2 rw", ("memory.high", "memory.current", "", "max")),
         (
             "4:memory:/a/b\n0::/",
             "cgroup cgroup rw,memory",
@@ -33,6 +34,35 @@ def test_a_parent_cgroup_s_limit_counts_and_its_page_cache_does_not(
         for name, content in {limit: most, usage: 700, "memory.stat": stat}.items():
             (tmp_path / folder / name).write_text(str(content))
     assert min(cgroup_headroom(tmp_path)) == 450
+
+
+@pytest.mark.parametrize(
+    ("membership", "mount", "files"),
+    [
+        (
+            "0::/a/b",
+            "cgroup2 cgroup2 rw",
+            {"a/cpu.max": "150000 100000", "a/b/cpu.max": "max 100000"},
+        ),
+        (
+            "3:cpu,cpuacct:/a/b\n2:cpuset:/",
+            "cgroup cgroup rw,cpu,cpuacct",
+            {
+                "cpu.cfs_quota_us": -1,
+                "cpu.cfs_period_us": 10,
+                "a/b/cpu.cfs_quota_us": 20,
+                "a/b/cpu.cfs_period_us": 10,
+            },
+        ),
+    ],
+)
+def test_a_nested_cgroup_s_cpu_quota_counts(tmp_path, membership, mount, files):
+    (tmp_path / "cgroup").write_text(membership)
+    (tmp_path / "mountinfo").write_text(f"30 25 0:26 / {tmp_path}/sys rw shared:9 - {mount}\n")
+    (tmp_path / "sys/a/b").mkdir(parents=True)
+    for name, content in files.items():
+        (tmp_path / "sys" / name).write_text(str(content))
+    assert list(cgroup_quotas(tmp_path)) == [2]
 
 
 def test_a_rank_keeps_to_its_own_cores_until_it_closes():
