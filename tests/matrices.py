@@ -1,16 +1,14 @@
 """Random matrices in every encoding."""
 
+import functools
+
+import numpy as np
 import torch
 
+from moe_infinity.kernels.decode import decode
 from moe_infinity.kernels.encode import encode
-from moe_infinity.kernels.matrix import (
-    FLOAT_TYPES,
-    BufferMatrix,
-    Encoding,
-    MatrixFormat,
-    WeightBuffer,
-    ceil_div,
-)
+from moe_infinity.kernels.encodings import FLOAT_TYPES, TRAITS, Encoding
+from moe_infinity.kernels.matrix import BufferMatrix, MatrixFormat, WeightBuffer, ceil_div
 
 
 def as_bytes(tensor):
@@ -19,6 +17,40 @@ def as_bytes(tensor):
 
 def _noise(size):
     return torch.randint(256, (size,), dtype=torch.uint8)
+
+
+def _random_blocks(encoding, rows, cols, transposed):
+    cols = ceil_div(cols, TRAITS[encoding].cols) * TRAITS[encoding].cols
+    options = {
+        Encoding.UINT4: (Encoding.BF16, 1, 32) if rows % 2 else (Encoding.F16, 1, cols),
+        Encoding.NVFP4: (Encoding.F32, 1, 1, rows % 2),
+        Encoding.AWQ: (Encoding.F16, 16),
+    }
+    matrix = MatrixFormat(encoding, rows, cols, transposed, *options.get(encoding, ()))
+    data, *rest = map(_noise, matrix.part_sizes())
+    if encoding is Encoding.NVFP4:
+        return matrix, [data, rest[0] % 32 + 32, as_bytes(torch.tensor(0.7))]
+    if rest:
+        scales = torch.rand(len(rest[0]) // 2).to(FLOAT_TYPES[matrix.scale_type])
+        return matrix, [data, as_bytes(scales), *rest[1:]]
+    return matrix, [_tame_blocks(encoding, len(data))]
+
+
+@functools.cache
+def _block_pool(encoding):
+    """Blocks of noise whose scales happen to be of a usual size."""
+    traits = TRAITS[encoding]
+    blocks = torch.randint(
+        256, (6000, traits.size), generator=torch.Generator().manual_seed(0)
+    ).byte()
+    with np.errstate(all="ignore"):
+        sizes = decode(MatrixFormat(encoding, 6000, traits.cols), [blocks]).abs().amax(dim=1)
+    return blocks[(sizes > 0.2) & (sizes < 4)]
+
+
+def _tame_blocks(encoding, size):
+    pool = _block_pool(encoding)
+    return pool[torch.randint(len(pool), (size // pool.shape[1],))].flatten()
 
 
 def random_matrix(encoding, rows, cols, transposed=False):
@@ -45,6 +77,8 @@ def random_matrix(encoding, rows, cols, transposed=False):
         groups = as_bytes((torch.randperm(rows) // 16).int())
         parts = [_noise(data), as_bytes(torch.rand(scales // 2).half()), _noise(zeros)]
         return matrix, parts + [groups] * shuffled
+    if encoding > Encoding.E8M0:
+        return _random_blocks(encoding, rows, cols, transposed)
     values = torch.randn(rows, ceil_div(cols, 64) * 64)
     values[torch.rand_like(values) < 0.01] *= 1e-9  # exceptions, when packed
     plain = MatrixFormat(Encoding.BF16, *values.shape, transposed)

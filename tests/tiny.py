@@ -190,12 +190,18 @@ def load_stock(folder, dtype=torch.float32, **options):
     return auto_class(config).from_pretrained(folder, dtype=dtype, use_kernels=False, **options)
 
 
-def save_byte_tokenizer(folder):
+def save_byte_tokenizer(folder, byte_fallback=False):
     """One token for each byte, so that most characters are split across tokens."""
     alphabet = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    tokenizer = Tokenizer(models.BPE({token: at for at, token in enumerate(alphabet)}, []))
+    tokenizer = Tokenizer(
+        models.BPE(
+            {token: at for at, token in enumerate(alphabet)}, [], byte_fallback=byte_fallback
+        )
+    )
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.decoder = (
+        decoders.Sequence([decoders.ByteLevel()]) if byte_fallback else decoders.ByteLevel()
+    )
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
         pad_token="<pad>",

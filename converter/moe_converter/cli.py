@@ -8,7 +8,9 @@ import typer
 from moe_client.wire import STREAM_SUFFIX
 from moe_converter.options import explaining_errors, new_app, with_config_flags
 from moe_converter.repository import convert
+from moe_infinity.checkpoint.locate import find
 from moe_infinity.config import Config
+from moe_infinity.loading.preflight import check
 
 app = new_app()
 
@@ -18,7 +20,7 @@ app = new_app()
 @with_config_flags
 def main(
     config: Config,
-    model: Annotated[str, typer.Option(help="A hub name, a folder or a state-dict file.")],
+    model: Annotated[str, typer.Option(help="A hub name, a folder, or a GGUF or state-dict file.")],
     output: Annotated[Path, typer.Option(help="The repository.")] = Path("model_repository"),
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Write nothing: say if it would run, and how fast.")
@@ -30,5 +32,7 @@ def main(
 
         describe(model, config)
         return
+    if (checkpoint := find(model, config.revision, with_code=config.trust_remote_code)).missing:
+        check(checkpoint, config, on_this_machine=False)
     name = convert(model, config, output.expanduser())
     print(f"Wrote {name} and {name}{STREAM_SUFFIX} to {output}")

@@ -1,17 +1,13 @@
 """`moe-convert --dry-run`: will it run here, and how fast? From config and headers alone."""
 
-import dataclasses
 import os
 import tempfile
 from pathlib import Path
 
-import huggingface_hub as hub
-
-from moe_infinity.checkpoint import locate
-from moe_infinity.checkpoint.tensors import StoredTensor, parse_safetensors, read_headers
+from moe_infinity.checkpoint.headers import bytes_to_download, headers_of, spans_of
+from moe_infinity.checkpoint.locate import find
 from moe_infinity.config import Config, default_stores
 from moe_infinity.distributed.ranks import Ranks
-from moe_infinity.errors import CheckpointError
 from moe_infinity.kernels.native import best_kernels
 from moe_infinity.loading.inventory import ExpertLayer
 from moe_infinity.loading.plan import Plan
@@ -27,17 +23,18 @@ _READ_SECONDS = 0.05e-3, 0.3e-3
 
 def describe(model: str, config: Config) -> None:
     """Print the plan that `moe-serve` would follow, or raise if there is none."""
-    folder, tensors = _headers(model, config)
-    skeleton = build_skeleton(model, folder, tensors, config.trust_remote_code)
-    plan = Plan.of(skeleton, config, Ranks(), default_store=default_stores() / "new.store")
+    checkpoint = find(model, config.revision, with_code=config.trust_remote_code)
+    headers = headers_of(checkpoint)
+    skeleton = build_skeleton(checkpoint, headers, config.trust_remote_code)
+    default_store = None if checkpoint.is_gguf else default_stores() / "new.store"
+    plan = Plan.of(skeleton, config, Ranks(), default_store)
     plan.check()
-    files = sorted({tensor.span.path for tensor in tensors.values()})
-    disk, memory = _disk_speed(files[0], folder), memory_bandwidth()
+    disk, memory = _disk_speed(checkpoint.files[0], checkpoint.folder), memory_bandwidth()
     slowest, fastest = decode_rates(plan, disk, memory)
-    missing = sum(t.span.size for t in tensors.values() if not t.span.path.exists())
+    missing = bytes_to_download(headers)
     store = sum(unit.stored_size for unit in plan.inventory.units) if plan.stored else 0
     experts = sum(unit.size for moe in plan.inventory.expert_layers for unit in moe.units)
-    dense = sum(tensor.span.size for tensor in tensors.values()) - experts
+    dense = sum(span.size for span in spans_of(headers)) - experts
     streaming = plan.streaming().least_limit
     rows = {
         "checkpoint": f"{mib(experts)} of experts, {mib(dense)} dense",
@@ -68,30 +65,6 @@ def decode_rates(plan: Plan, disk: float, memory: float) -> tuple[float, float]:
     worst = 1.5 * streaming + layers * _LAYER_SECONDS[1]
     worst += many * (_READ_SECONDS[1] + plan.slot_size / disk)
     return 1 / worst, 1 / best
-
-
-def _headers(model: str, config: Config) -> tuple[Path, dict[str, StoredTensor]]:
-    """From the files if they are here, and else by asking the hub for each one's first bytes."""
-    if locate.local_path(model) is not None:
-        checkpoint = locate.locate(model)
-        return checkpoint.folder, read_headers(checkpoint.files)
-    folder = locate.download(
-        model, config.revision, with_code=config.trust_remote_code, weights=False
-    )
-    tensors: dict[str, StoredTensor] = {}
-    with locate.hub_errors_explained(model):
-        for name in locate.weight_files(
-            folder, locate.hub_entry_file(model, config.revision, folder)
-        ):
-            if (folder / name).exists():
-                tensors |= read_headers([folder / name])
-            elif name.endswith(".safetensors"):
-                found = hub.parse_safetensors_file_metadata(model, name, revision=folder.name)
-                header = {key: dataclasses.asdict(info) for key, info in found.tensors.items()}
-                tensors |= parse_safetensors(folder / name, header, start=0)
-            else:
-                raise CheckpointError(f"{name} has no header to ask for; download {model} first")
-    return folder, tensors
 
 
 def _disk_speed(weights: Path, folder: Path) -> float:

@@ -11,7 +11,7 @@ from pathlib import Path
 import jinja2
 
 from moe_client.wire import STREAM_SUFFIX
-from moe_infinity.checkpoint.locate import download, local_path, locate
+from moe_infinity.checkpoint.locate import find, local_path
 from moe_infinity.config import Config
 from moe_infinity.errors import ConfigError, StorageError
 
@@ -36,7 +36,8 @@ def quoted(text: str) -> str:
 
 
 def served_name(model: str) -> str:
-    """`org/name` is served as `org--name`, and a local checkpoint under its folder's name.
+    """`org/name` is served as `org--name`, a GGUF file under its own name, and any other local
+    checkpoint under its folder's.
 
     Triton puts the name, unquoted, in a shell command, so only harmless characters are kept.
     """
@@ -44,6 +45,8 @@ def served_name(model: str) -> str:
     name = (
         model.replace("/", "--") if path is None else (path if path.is_dir() else path.parent).name
     )
+    if path is not None and path.suffix == ".gguf":
+        name = re.sub(r"-\d{5}-of-\d{5}$", "", path.stem)
     return re.sub(r"^\.|^$|[^\w.+=@,:-]", "_", name)
 
 
@@ -85,12 +88,13 @@ def convert(model: str, config: Config, output: Path) -> str:
 
     The checkpoint must exist, but no weight is read or downloaded.
     """
-    if local_path(model) is None:
-        download(model, config.revision, weights=False)
-    else:
-        folder = locate(model).folder.resolve()
-        if folder in (output.resolve(), (output / served_name(model)).resolve()):
-            raise ConfigError(f"the output would be written into the checkpoint {folder}")
+    checkpoint = find(model, config.revision, with_code=config.trust_remote_code)
+    folder = checkpoint.folder.resolve()
+    if not checkpoint.is_gguf and folder in (
+        output.resolve(),
+        (output / served_name(model)).resolve(),
+    ):
+        raise ConfigError(f"the output would be written into the checkpoint {folder}")
     try:
         output.mkdir(parents=True, exist_ok=True)
         _install(render(model, config), output)

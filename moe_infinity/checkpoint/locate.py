@@ -1,10 +1,11 @@
 """From a hub name, a folder or a file to the files of a checkpoint. Needs no torch."""
 
+import glob
 import hashlib
 import json
 import os
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils.tqdm import tqdm
 
+from moe_infinity.checkpoint.gguf_names import choose_gguf, parts_of
 from moe_infinity.errors import CheckpointError
 
 # In order of preference.
@@ -35,18 +37,29 @@ _SMALL_FILES = (
     "*.tiktoken",
     "chat_template.*",
 )
-_GGUF = "is a GGUF checkpoint, which is not supported; use the model's safetensors release"
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     name: str
-    folder: Path  # holds config.json
+    folder: Path  # holds config.json, unless the files are GGUF
     files: tuple[Path, ...]  # the weights
+    repository: str | None = None  # on the hub
+
+    @property
+    def is_gguf(self) -> bool:
+        return self.files[0].suffix == ".gguf"
+
+    @property
+    def missing(self) -> list[Path]:
+        return [file for file in self.files if not file.exists()]
+
+    def on_hub(self, file: Path) -> str:
+        return str(file.relative_to(self.folder))
 
     def identity(self) -> str:
         """Changes when the weights do: it covers each file's size, time and sampled bytes."""
-        digest = hashlib.sha256((self.folder / "config.json").read_bytes())
+        digest = hashlib.sha256(b"" if self.is_gguf else (self.folder / "config.json").read_bytes())
         for path in self.files:
             stat = path.stat()
             digest.update(repr((path.name, stat.st_size, stat.st_mtime_ns)).encode())
@@ -61,8 +74,10 @@ def local_path(model: str | os.PathLike[str]) -> Path | None:
     path = Path(model).expanduser()
     if str(model) and os.path.exists(path):
         return Path(os.path.abspath(path))
-    if isinstance(model, str) and model[:1] not in "./~" and model.count("/") < 2:
-        return None
+    if isinstance(model, str) and model[:1] not in "./~":
+        repository = model.partition(":")[0]
+        if repository.count("/") < 2 and not repository.endswith(".gguf"):
+            return None
     raise CheckpointError(f"no checkpoint at {str(model)!r}: the path does not exist")
 
 
@@ -70,14 +85,19 @@ def locate(
     model: str | os.PathLike[str], revision: str | None = None, *, with_code: bool = False
 ) -> Checkpoint:
     """The checkpoint that `model` names, downloaded first if need be."""
+    return download(find(model, revision, with_code=with_code))
+
+
+def find(
+    model: str | os.PathLike[str], revision: str | None = None, *, with_code: bool = False
+) -> Checkpoint:
+    """The same, but weights that are still on the hub stay there."""
     path = local_path(model)
     if path is None:
-        path = download(str(model), revision, with_code=with_code)
-    if path.suffix == ".gguf":
-        raise CheckpointError(f"{path} {_GGUF}")
+        return _find_on_hub(str(model), revision, with_code)
     folder = path if path.is_dir() else path.parent
     entry = _entry_file(str(model), os.listdir(folder)) if path.is_dir() else path.name
-    if not (folder / "config.json").is_file():
+    if not entry.endswith(".gguf") and not (folder / "config.json").is_file():
         raise CheckpointError(f"{folder} has no config.json; copy the model's beside its weights")
     files = tuple(folder / name for name in weight_files(folder, entry))
     for file in files:
@@ -86,31 +106,40 @@ def locate(
     return Checkpoint(str(model), folder, files)
 
 
-def download(
-    name: str, revision: str | None, *, with_code: bool = False, weights: bool = True
-) -> Path:
+def _find_on_hub(name: str, revision: str | None, with_code: bool) -> Checkpoint:
+    repository, _, quantisation = name.partition(":")
+    with hub_errors_explained(repository):
+        folder = _snapshot(repository, revision, [*_SMALL_FILES, *["*.py"] * with_code])
+        entry = hub_entry_file(repository, revision, folder, quantisation)
+        files = tuple(folder / file for file in weight_files(folder, entry))
+    return Checkpoint(name, folder, files, repository)
+
+
+def download(checkpoint: Checkpoint) -> Checkpoint:
     """Fetch the files that are needed and no others. A cached model needs no network."""
-    small = [*_SMALL_FILES, *["*.py"] * with_code]
-    with hub_errors_explained(name):
-        folder = _snapshot(name, revision, small)
-        if not weights and (folder / "config.json").exists():
-            return folder
-        entry = hub_entry_file(name, revision, folder)
-        missing = [file for file in weight_files(folder, entry) if not (folder / file).exists()]
-        return _snapshot(name, folder.name, missing, shown=True) if missing else folder
+    if checkpoint.repository and checkpoint.missing:
+        names = [glob.escape(checkpoint.on_hub(file)) for file in checkpoint.missing]
+        with hub_errors_explained(checkpoint.repository):
+            _snapshot(checkpoint.repository, checkpoint.folder.name, names, shown=True)
+    return checkpoint
 
 
-def hub_entry_file(name: str, revision: str | None, snapshot: Path) -> str:
-    """Which of WEIGHT_FILES a repository is read from. The hub is asked only when in doubt."""
-    cached = os.listdir(snapshot) if snapshot.is_dir() else []
+def hub_entry_file(name: str, revision: str | None, snapshot: Path, quantisation: str = "") -> str:
+    """The file that a repository is read from. The hub is asked only when in doubt."""
+    cached = [str(path.relative_to(snapshot)) for path in snapshot.rglob("*")]
+    if quantisation:
+        with suppress(CheckpointError):
+            return choose_gguf(name, cached, quantisation)
+        return choose_gguf(name, hub.list_repo_files(name, revision=revision), quantisation)
     if any(entry in cached for entry in WEIGHT_FILES[:3]):
         return _entry_file(name, cached)
     try:
-        return _entry_file(name, hub.list_repo_files(name, revision=revision))
+        listed = hub.list_repo_files(name, revision=revision)
     except Exception:  # offline, in any of the HTTP client's ways
-        if WEIGHT_FILES[3] in cached:
-            return WEIGHT_FILES[3]
+        with suppress(CheckpointError):
+            return _entry_file(name, cached)
         raise
+    return _entry_file(name, listed)
 
 
 class Quiet(tqdm):
@@ -154,14 +183,14 @@ def _entry_file(model: str, names: Collection[str]) -> str:
     if len(others) == 1 and "-of-" not in others[0]:
         return others[0]
     if any(name.endswith(".gguf") for name in names):
-        raise CheckpointError(f"{model} {_GGUF}")
+        return choose_gguf(model, names)
     raise CheckpointError(f"{model} holds no weights: expected one of {', '.join(WEIGHT_FILES)}")
 
 
 def weight_files(folder: Path, entry: str) -> list[str]:
     """The shards that an index names, or the single file itself."""
     if not entry.endswith(".index.json"):
-        return [entry]
+        return parts_of(entry)
     try:
         names = sorted(set(json.loads((folder / entry).read_bytes())["weight_map"].values()))
         outside = [name for name in names if Path(name).is_absolute() or ".." in Path(name).parts]

@@ -82,7 +82,7 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
         if start.startswith(b"version https://git-lfs"):
             raise CheckpointError(f"{path} is a Git LFS pointer, not weights; run `git lfs pull`")
         if start.startswith(b"GGUF"):
-            raise CheckpointError(f"{path} is GGUF; use the model's safetensors release")
+            raise CheckpointError(f"{path} is GGUF, which is read only under a name in .gguf")
         if path.suffix != ".safetensors":
             return _read_pytorch(path, is_zip=start.startswith(b"PK"))
         length = int.from_bytes(start[:8], "little")

@@ -16,7 +16,7 @@ from transformers import LlamaConfig
 from moe_infinity.checkpoint.matrices import DiskMatrix
 from moe_infinity.distributed.ranks import Ranks
 from moe_infinity.errors import ConfigError
-from moe_infinity.kernels.matrix import FLOAT_TYPES
+from moe_infinity.kernels.encodings import FLOAT_TYPES
 
 
 class Cut(enum.Enum):

@@ -1,19 +1,13 @@
 """Every encoding, decoded in plain torch: the definition that the C core is tested against."""
 
+import importlib
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from moe_infinity.kernels.matrix import (
-    BLOCK,
-    FLOAT_TYPES,
-    GROUP,
-    SCALE_GROUP,
-    Encoding,
-    MatrixFormat,
-    ceil_div,
-)
+from moe_infinity.kernels.encodings import BLOCK, FLOAT_TYPES, GROUP, SCALE_GROUP, TRAITS, Encoding
+from moe_infinity.kernels.matrix import MatrixFormat, ceil_div
 
 # Where weight i of a packed block sits among its 64 low bytes: `packed_position` in csrc/core.h.
 PACKED_POSITIONS = [i // 4 % 4 * 16 + i // 32 * 8 + i % 4 * 2 + i // 16 % 2 for i in range(BLOCK)]
@@ -22,7 +16,7 @@ FP4_VALUES = [sign * value for sign in (1, -1) for value in (0, 0.5, 1, 1.5, 2, 
 
 def decode(matrix: MatrixFormat, parts: Sequence[Tensor]) -> Tensor:
     """float32 [outputs, inputs] from a matrix's uint8 parts."""
-    stored = _DECODERS.get(matrix.encoding, _plain)(matrix, *parts).float()
+    stored = _DECODERS[matrix.encoding](matrix, *parts).float()
     stored = stored.reshape(matrix.rows, matrix.cols)
     return stored.T if matrix.transposed else stored
 
@@ -93,7 +87,35 @@ def _gptq(
     return (levels.float() - zero[group]) * _floats(scales, m.scale_type).view(-1, m.cols)[group]
 
 
+def _uint4(m: MatrixFormat, data: Tensor, scales: Tensor) -> Tensor:
+    levels = _nibbles(data).view(-1, m.scale_cols).float()
+    return (levels - 8) * _floats(scales, m.scale_type)[:, None]
+
+
+def _nvfp4(m: MatrixFormat, data: Tensor, scales: Tensor, whole: Tensor) -> Tensor:
+    values = torch.tensor(FP4_VALUES, device=data.device)[_nibbles(data).int()].view(-1, 16)
+    each, whole = scales.view(torch.float8_e4m3fn).float()[:, None], _floats(whole, Encoding.F32)
+    return values * (each / whole if m.zero_offset else each * whole)
+
+
+def _awq(m: MatrixFormat, data: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
+    levels, zero = (_nibbles(x).view(-1, 2, 4).mT.reshape(-1, m.cols) for x in (data, zeros))
+    group = torch.arange(m.rows, device=data.device) // m.scale_rows
+    return (levels.float() - zero[group]) * _floats(scales, m.scale_type).view(-1, m.cols)[group]
+
+
+def _ggml(m: MatrixFormat, data: Tensor) -> Tensor:
+    gguf = importlib.import_module("gguf")
+    kind = gguf.GGMLQuantizationType(TRAITS[m.encoding].ggml_type)
+    return torch.from_numpy(gguf.dequantize(data.numpy().reshape(m.rows, -1), kind))
+
+
 _DECODERS: dict[Encoding, Callable[..., Tensor]] = {
+    **{encoding: _ggml for encoding, traits in TRAITS.items() if traits.ggml_type},
+    **dict.fromkeys(FLOAT_TYPES, _plain),
+    Encoding.UINT4: _uint4,
+    Encoding.NVFP4: _nvfp4,
+    Encoding.AWQ: _awq,
     Encoding.PACKED: _packed,
     Encoding.INT8: _int8,
     Encoding.INT4: _int4,

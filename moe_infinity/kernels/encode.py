@@ -7,7 +7,8 @@ from torch import Tensor
 
 from moe_infinity.kernels import native
 from moe_infinity.kernels.decode import reinterpret
-from moe_infinity.kernels.matrix import BLOCK, FLOAT_TYPES, SCALE_GROUP, Encoding, MatrixFormat
+from moe_infinity.kernels.encodings import BLOCK, FLOAT_TYPES, SCALE_GROUP, Encoding
+from moe_infinity.kernels.matrix import MatrixFormat
 
 _WEIGHTS_AT_ONCE = 1 << 18  # bounds the float32 copies that quantising makes
 

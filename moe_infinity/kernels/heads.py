@@ -11,10 +11,13 @@ from moe_infinity.kernels.native import allocated, core, require, rows_of
 _LINEAR_BYTES = len(bytes(abi.Linear()))
 
 
-def _find(weights: WeightBuffer, outputs: range) -> tuple[BufferMatrix, range] | None:
+def _find(weights: WeightBuffer, outputs: range) -> tuple[BufferMatrix, range | None] | None:
+    """The matrix that has these outputs, and its rows if they are not all of it."""
     first = 0
     for placed in weights.placed:
         rows = range(outputs.start - first, outputs.stop - first)
+        if rows == range(placed.matrix.outputs):
+            return placed, None
         if not placed.matrix.transposed and placed.can_cut(rows):
             return placed, rows
         first += placed.matrix.outputs

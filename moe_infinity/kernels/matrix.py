@@ -1,41 +1,23 @@
 """A weight matrix as encoded bytes. The cache moves them; only the kernels know what they mean."""
 
 from dataclasses import dataclass, replace
-from enum import IntEnum
 from functools import cached_property
 from typing import Any
 
 import torch
 
 from moe_infinity.kernels import abi
+from moe_infinity.kernels.encodings import (
+    FLOAT_ENCODINGS,
+    FLOAT_TYPES,
+    GROUP,
+    SCALE_GROUP,
+    TRAITS,
+    Encoding,
+    grid_of,
+)
 
-BLOCK = 64  # weights of a row that are decoded together
-GROUP = 4  # rows of a packed matrix that share a list of exceptions
-SCALE_GROUP = 32  # weights that share a scale in int8, int4 and MXFP4
 PARTS = "data", "scales", "zeros", "row_groups"  # of a matrix, in order
-
-
-class Encoding(IntEnum):
-    """The numbers are those of csrc/core.h. Stores hold the names."""
-
-    F32 = 0
-    BF16 = 1
-    F16 = 2
-    PACKED = 3
-    INT8 = 4
-    INT4 = 5
-    FP8 = 6
-    MXFP4 = 7
-    GPTQ = 8
-    E8M0 = 9  # a power of two in one byte; only ever a scale
-
-
-FLOAT_TYPES = {
-    Encoding.F32: torch.float32,
-    Encoding.BF16: torch.bfloat16,
-    Encoding.F16: torch.float16,
-}
-FLOAT_ENCODINGS = {dtype: encoding for encoding, dtype in FLOAT_TYPES.items()}
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -54,7 +36,7 @@ class MatrixFormat:
     scale_type: Encoding = Encoding.F32
     scale_rows: int = 1  # FP8 and GPTQ: the block of weights that shares a scale
     scale_cols: int = 1
-    zero_offset: int = 0  # GPTQ: added to each stored zero point
+    zero_offset: int = 0  # GPTQ: added to each stored zero point. NVFP4: its last scale divides
 
     @property
     def inputs(self) -> int:
@@ -67,30 +49,31 @@ class MatrixFormat:
     @property
     def row_bytes(self) -> int:
         """Of the first part."""
-        if self.encoding is Encoding.PACKED:
-            return self.cols * 3 // 2
-        return self.part_sizes()[0] // self.rows
+        traits = TRAITS[self.encoding]
+        return self.cols // traits.cols * traits.size
 
     def part_sizes(self) -> tuple[int, ...]:
         """Bytes in each part. A packed matrix's exceptions come on top."""
-        count = self.rows * self.cols
+        data, count = self.rows * self.row_bytes, self.rows * self.cols
         scales = ceil_div(self.rows, self.scale_rows) * ceil_div(self.cols, self.scale_cols)
         scale_size = FLOAT_TYPES.get(self.scale_type, torch.uint8).itemsize
         match self.encoding:
             case Encoding.PACKED:
-                return (count * 3 // 2 + 16 + 4 * (ceil_div(self.rows, GROUP) + 1),)
-            case Encoding.INT8:
-                return count, 2 * count // SCALE_GROUP
-            case Encoding.INT4:
-                return count // 2, 2 * count // SCALE_GROUP
-            case Encoding.FP8:
-                return count, scales * scale_size
+                return (data + 16 + 4 * (ceil_div(self.rows, GROUP) + 1),)
+            case Encoding.INT8 | Encoding.INT4:
+                return data, 2 * count // SCALE_GROUP
+            case Encoding.FP8 | Encoding.UINT4:
+                return data, scales * scale_size
             case Encoding.MXFP4:
-                return count // 2, count // SCALE_GROUP
+                return data, count // SCALE_GROUP
+            case Encoding.NVFP4:
+                return data, count // 16, 4
+            case Encoding.AWQ:
+                return data, scales * scale_size, scales // 2
             case Encoding.GPTQ:
-                return count // 2, scales * scale_size, scales // 2, 4 * self.rows
+                return data, scales * scale_size, scales // 2, 4 * self.rows
             case _:
-                return (count * FLOAT_TYPES[self.encoding].itemsize,)
+                return (data,)
 
     def check(self, sizes: tuple[int, ...]) -> None:
         """Raise ValueError unless the kernels would stay inside parts of these sizes."""
@@ -102,27 +85,22 @@ class MatrixFormat:
             raise ValueError(f"{self} has an unknown kind of zero point")
         if self.encoding is Encoding.E8M0 or self.scale_type not in (*FLOAT_TYPES, Encoding.E8M0):
             raise ValueError(f"{self} is no encoding of weights")
-        row_step, col_step = _SHAPE_STEPS.get(self.encoding, (1, 1))
+        row_step, col_step = TRAITS[self.encoding].rows, TRAITS[self.encoding].cols
         if self.rows % row_step or self.cols % col_step:
             raise ValueError(f"{self} needs a shape in multiples of [{row_step}, {col_step}]")
         expected = self.part_sizes()
+        by_column = self.scale_cols == 1 and self.scale_type in FLOAT_TYPES
+        if self.encoding in (Encoding.GPTQ, Encoding.AWQ) and not by_column:
+            raise ValueError(f"{self} needs one floating-point scale per column and group")
+        uneven = self.scale_rows > 1 or self.scale_cols % SCALE_GROUP or self.cols % self.scale_cols
+        if self.encoding is Encoding.UINT4 and uneven:
+            raise ValueError(f"{self} needs equal groups of a multiple of {SCALE_GROUP} weights")
         if self.encoding is Encoding.GPTQ:
-            if self.scale_cols != 1 or self.scale_type not in FLOAT_TYPES:
-                raise ValueError(f"{self} needs one floating-point scale per column and group")
             expected = expected[: max(len(sizes), 3)]  # the rows' groups are optional
         if self.encoding is Encoding.PACKED and len(sizes) == 1 and sizes[0] >= expected[0]:
             return
         if sizes != expected:
             raise ValueError(f"{self} needs parts of {expected} bytes, not {sizes}")
-
-
-_SHAPE_STEPS = {
-    Encoding.PACKED: (1, BLOCK),
-    Encoding.INT8: (1, BLOCK),
-    Encoding.INT4: (1, BLOCK),
-    Encoding.MXFP4: (1, SCALE_GROUP),
-    Encoding.GPTQ: (8, 8),
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -158,6 +136,8 @@ class BufferMatrix:
             parts |= {"scales": table, "zeros": parts["data"] + size}
             parts["row_groups"] = table + 16 + 4 * (rows.start // GROUP)
             fields["exceptions"] = (self.sizes[0] - size) // 4
+        elif (grid := grid_of(m.encoding)) is not None:
+            parts["scales"] = grid.data_ptr()
         elif rows.start and "scales" in parts:
             parts["scales"] += replace(m, rows=rows.start).part_sizes()[1]
         parts["data"] += rows.start * m.row_bytes
@@ -168,7 +148,7 @@ class BufferMatrix:
         m = self.matrix
         step = GROUP if m.encoding is Encoding.PACKED else m.scale_rows
         inside = rows.start >= 0 and rows.stop <= m.rows
-        return inside and m.encoding is not Encoding.GPTQ and not rows.start % step
+        return inside and m.encoding not in (Encoding.GPTQ, Encoding.AWQ) and not rows.start % step
 
 
 @dataclass(frozen=True, eq=False)

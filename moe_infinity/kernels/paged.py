@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from moe_infinity.kernels import abi
-from moe_infinity.kernels.matrix import FLOAT_ENCODINGS, WeightBuffer
+from moe_infinity.kernels.encodings import FLOAT_ENCODINGS
+from moe_infinity.kernels.matrix import WeightBuffer
 from moe_infinity.kernels.native import address, allocated, core, floats, require, rows_of
 
 PAGE_SIZE = 16  # as in csrc/attention.h

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from moe_infinity.kernels.matrix import Encoding
+from moe_infinity.kernels.encodings import Encoding
 
 F32, BF16, F16, PACKED, INT8, INT4, FP8, MXFP4, GPTQ, E8M0 = (
     tl.constexpr(e.value) for e in Encoding

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from moe_infinity.cache.pager import Pager
-from moe_infinity.checkpoint.matrices import CheckpointWeight
-from moe_infinity.checkpoint.tensors import StoredTensor
+from moe_infinity.checkpoint.matrices import CheckpointWeight, DiskMatrix
 from moe_infinity.distributed.ranks import Ranks
 from moe_infinity.distributed.sharding import Cut
 from moe_infinity.errors import CheckpointError, ConfigError, RequestError
@@ -44,6 +43,20 @@ class Resident:
 
     def matrix(self) -> Tensor:
         return _decoded(self.weights)
+
+
+@dataclass(frozen=True)
+class Reordered:
+    """A `Projection` whose file has its inputs in another order."""
+
+    stored: Projection
+    inputs: Tensor  # the layer's input that each stored one stands for
+
+    def __call__(self, input: Tensor, bias: Tensor | None = None) -> Tensor:
+        return self.stored(input.index_select(-1, self.inputs), bias)
+
+    def matrix(self) -> Tensor:
+        return self.stored.matrix()[:, self.inputs.argsort()]
 
 
 def resident_weights(linears: Sequence[Any]) -> WeightBuffer | None:
@@ -114,19 +127,20 @@ class DiskTable:
     """An embedding table. A step needs a few rows of it, so it is never loaded."""
 
     source: CheckpointSource
-    stored: StoredTensor
+    stored: DiskMatrix
 
     def lookup(self, ids: Tensor) -> Tensor:
-        (size, width), wanted = self.stored.shape, ids.flatten().tolist()
+        table, wanted = self.stored.matrix, ids.flatten().tolist()
         index = {row: at for at, row in enumerate(dict.fromkeys(wanted))}
         for row in index:
-            if not 0 <= row < size:
-                raise RequestError(f"token id {row} is outside the vocabulary of {size}")
-        rows = torch.empty(len(index), width, dtype=self.stored.dtype)
-        self.source.read_rows(self.stored.span, list(index), rows.view(torch.uint8))
+            if not 0 <= row < table.rows:
+                raise RequestError(f"token id {row} is outside the vocabulary of {table.rows}")
+        data = torch.empty(len(index), table.row_bytes, dtype=torch.uint8)
+        self.source.read_rows(self.stored.parts[0], list(index), data)
+        rows = decode(replace(table, rows=len(index)), [data])
         if len(index) < len(wanted):
             rows = rows[[index[row] for row in wanted]]
-        return rows.view(*ids.shape, width)
+        return rows.view(*ids.shape, table.cols)
 
     def matrix(self) -> Tensor:
         return self.stored.read()

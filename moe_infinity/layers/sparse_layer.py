@@ -13,8 +13,10 @@ from torch import Tensor, nn
 from moe_infinity.cache.directory import Directory, PagedLayer
 from moe_infinity.cache.pager import Pager, host_cache
 from moe_infinity.checkpoint.locate import Checkpoint, locate
-from moe_infinity.checkpoint.matrices import CheckpointWeight, find_weights, read_quantization
+from moe_infinity.checkpoint.matrices import CheckpointWeight
+from moe_infinity.checkpoint.quantization import read_scheme
 from moe_infinity.checkpoint.tensors import read_headers
+from moe_infinity.checkpoint.weights import find_weights
 from moe_infinity.config import Config
 from moe_infinity.errors import CheckpointError, ConfigError, RequestError
 from moe_infinity.kernels.experts import ExpertSpec
@@ -132,7 +134,7 @@ def _check_routing(experts: int, topk: int, groups: int | None, kept: int | None
 def _find_experts(
     checkpoint: Checkpoint, prefix: str, count: int, projections: tuple[str, str, str]
 ) -> tuple[LoadUnit, ...]:
-    weights = find_weights(read_headers(checkpoint.files), read_quantization(checkpoint.folder))
+    weights = find_weights(read_headers(checkpoint.files), read_scheme(checkpoint.folder))
     units = tuple(_expert(weights, f"{prefix}.{e}", projections) for e in range(count))
     gate = units[0].matrices[0].matrix
     wide, narrow = (gate.outputs, gate.inputs), (gate.inputs, gate.outputs)

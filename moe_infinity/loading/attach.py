@@ -26,6 +26,7 @@ from moe_infinity.layers.linear import (
     HollowWeight,
     OnDisk,
     Projection,
+    Reordered,
     Resident,
     Sharded,
     Streamed,
@@ -89,6 +90,8 @@ class Attachment:
         for at, layer in enumerate(self._plan.paged):
             if isinstance(layer, DenseLayer):
                 found[layer.path] = Streamed(self._kernels, self._pager, at)
+        for path, order in self._plan.inventory.input_orders.items():
+            found[path] = Reordered(found[path], torch.tensor(order, device=self._device))
         for path, cut in self._plan.inventory.cuts.items():
             outputs = len(self._model.get_parameter(f"{path}.weight"))
             found[path] = Sharded(found[path], cut, self._ranks, outputs)

@@ -1,7 +1,7 @@
 """Sort a model's parameters by how they will be held, from their headers alone."""
 
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,13 +9,12 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from moe_infinity.checkpoint.matrices import CheckpointWeight, DiskMatrix
-from moe_infinity.checkpoint.tensors import StoredTensor
+from moe_infinity.checkpoint.matrices import CheckpointWeight, DiskMatrix, Joined
 from moe_infinity.distributed.ranks import Ranks
 from moe_infinity.distributed.sharding import Cut, plan_cuts
 from moe_infinity.errors import ConfigError
 from moe_infinity.hf.families import Family, family_of
-from moe_infinity.kernels.matrix import Encoding
+from moe_infinity.kernels.encodings import FLOAT_TYPES, Encoding
 from moe_infinity.layers.experts import ExpertsFunction
 from moe_infinity.loading.skeleton import Skeleton
 from moe_infinity.memory.units import MIB
@@ -63,10 +62,11 @@ class Inventory:
     """Any parameter not named here is small, and transformers loads it as usual."""
 
     layers: list[ExpertLayer | DenseLayer] = field(default_factory=list)  # in the modules' order
-    tables: dict[str, StoredTensor] = field(default_factory=dict)  # embeddings, by module
+    tables: dict[str, DiskMatrix] = field(default_factory=dict)  # embeddings, by module
     towers: dict[str, CheckpointWeight] = field(default_factory=dict)  # for images and audio
     hollow: set[str] = field(default_factory=set)  # the names of all their weights
     cuts: dict[str, Cut] = field(default_factory=dict)  # dense layers that the ranks divide
+    input_orders: dict[str, tuple[int, ...]] = field(default_factory=dict)  # see `Joined`
     piece_size: int = 0  # bytes that a dense layer's pieces aim for
 
     @property
@@ -99,33 +99,51 @@ def take_inventory(skeleton: Skeleton, quantize: str | None, ranks: Ranks) -> In
             (inventory.towers[name],) = skeleton.origin(name).weights.values()
             inventory.hollow.add(name)
     vocabulary = model.config.get_text_config().vocab_size
-    matrices: dict[str, DiskMatrix] = {}
+    matrices: dict[str, tuple[DiskMatrix, ...]] = {}
     for path, module in modules.items():
         name = f"{path}.weight"
         if name in inventory.hollow or name in routers:
             continue
         if isinstance(module, nn.Linear | Conv1D) and (weight := skeleton.whole(name)):
-            matrices[path] = weight.matrix().flipped(isinstance(module, Conv1D))
+            matrices[path] = tuple(m.flipped(isinstance(module, Conv1D)) for m in weight.matrices())
+            if isinstance(weight, Joined) and weight.inputs:
+                inventory.input_orders[path] = weight.inputs
             inventory.hollow.add(name)
         elif isinstance(module, nn.Embedding) and module.num_embeddings >= vocabulary:
             weight = skeleton.whole(name)
-            if weight and weight.plain and weight.plain.strides is None and not module.max_norm:
-                inventory.tables[path] = weight.plain
+            table = weight.matrix() if weight and not module.max_norm else None
+            if table and len(table.parts) == 1 and not table.matrix.transposed:
+                inventory.tables[path] = table
                 inventory.hollow.add(name)
 
     if expert_layers:
         inventory.piece_size = max(moe.units[0].size for moe in expert_layers.values())
     elif matrices:
-        usual = statistics.median_high(matrix.size for matrix in matrices.values())
+        usual = statistics.median_high(each[0].size for each in matrices.values())
         inventory.piece_size, for_dense = min(usual, _MOST_DENSE_PIECE), for_experts
-    inventory.cuts = plan_cuts(model, matrices, ranks.size)
+    whole = {
+        p: x[0] for p, x in matrices.items() if len(x) == 1 and p not in inventory.input_orders
+    }
+    inventory.cuts = plan_cuts(model, whole, ranks.size)
     for path in modules:
         if path in expert_layers:
             inventory.layers.append(expert_layers[path])
         elif path in matrices:
             units = _pieces(path, matrices[path], inventory, for_dense, ranks)
             inventory.layers.append(DenseLayer(path, units))
+    if quantize:
+        _check_unquantised(inventory, quantize)
     return inventory
+
+
+def _check_unquantised(inventory: Inventory, quantize: str) -> None:
+    layers = inventory.expert_layers or inventory.dense_layers
+    found = {matrix.encoding for layer in layers for matrix in layer.units[0].shapes}
+    if already := sorted(encoding.name for encoding in found - FLOAT_TYPES.keys()):
+        raise ConfigError(
+            f"`quantize` cannot make {quantize} of weights that are {', '.join(already)} already; "
+            "leave it out, or start from the unquantised release"
+        )
 
 
 def _tower_parameters(model: Any) -> Iterator[str]:
@@ -137,15 +155,15 @@ def _tower_parameters(model: Any) -> Iterator[str]:
 
 
 def _pieces(
-    path: str, whole: DiskMatrix, inventory: Inventory, target: Encoding, ranks: Ranks
+    path: str, matrices: Sequence[DiskMatrix], inventory: Inventory, target: Encoding, ranks: Ranks
 ) -> tuple[LoadUnit, ...]:
     cut, columns = inventory.cuts.get(path), None
     if cut is Cut.INPUTS:
-        columns = ranks.share(whole.matrix.cols)
+        columns = ranks.share(matrices[0].matrix.cols)
     elif cut is not None:
-        rows = ranks.share(whole.matrix.rows)
-        whole = whole.rows(rows.start, rows.stop)
-    pieces = enumerate(whole.split(inventory.piece_size))
+        rows = ranks.share(matrices[0].matrix.rows)
+        matrices = [matrices[0].rows(rows.start, rows.stop)]
+    pieces = enumerate(piece for each in matrices for piece in each.split(inventory.piece_size))
     return tuple(LoadUnit(f"{path}[{at}]", (piece,), target, columns) for at, piece in pieces)
 
 

@@ -15,8 +15,8 @@ from moe_infinity.cache.history import History
 from moe_infinity.cache.pager import Pager, host_cache
 from moe_infinity.cache.routes import RouteRecorder
 from moe_infinity.cache.trace import TraceBook
-from moe_infinity.checkpoint.locate import Checkpoint, locate
-from moe_infinity.checkpoint.tensors import read_headers
+from moe_infinity.checkpoint.headers import headers_of
+from moe_infinity.checkpoint.locate import Checkpoint
 from moe_infinity.config import Config, default_stores
 from moe_infinity.distributed.ranks import Ranks
 from moe_infinity.gpu.device import Gpu, wants_gpu
@@ -28,6 +28,7 @@ from moe_infinity.hf.padding import padding_is_harmless
 from moe_infinity.hf.runner import FlatRunner, Runner
 from moe_infinity.hf.trial import NotFlatError, flatten
 from moe_infinity.kernels import native
+from moe_infinity.kernels.encodings import TRAITS
 from moe_infinity.layers.linear import load_resident
 from moe_infinity.loading import blocks
 from moe_infinity.loading.attach import Attachment
@@ -35,6 +36,7 @@ from moe_infinity.loading.inventory import ExpertLayer
 from moe_infinity.loading.model import Flat, LoadedModel, NotFlat, Statistics, computing
 from moe_infinity.loading.parameters import load_parameters
 from moe_infinity.loading.plan import Plan
+from moe_infinity.loading.preflight import obtain
 from moe_infinity.loading.sizing import size_up
 from moe_infinity.loading.skeleton import Skeleton, build_skeleton
 from moe_infinity.memory.budget import Budget, DeviceBudget, WorkingMemory
@@ -50,21 +52,30 @@ def load(
     model: str | os.PathLike[str], config: Config, *, prefer_store: bool = False
 ) -> LoadedModel:
     """With `prefer_store`, a config that does not mention `offload_path` gets a store in the user's
-    cache folder, if that would shrink the weights and the disk has room."""
-    checkpoint = locate(model, config.revision, with_code=config.trust_remote_code)
-    return load_checkpoint(checkpoint, config, prefer_store=prefer_store)
+    cache folder, if that would shrink the weights and the disk has room. GGUF gets none."""
+    return load_checkpoint(obtain(model, config), config, prefer_store=prefer_store)
 
 
 def load_checkpoint(
     checkpoint: Checkpoint, config: Config, *, prefer_store: bool = False
 ) -> LoadedModel:
-    on_gpu = wants_gpu(config)
+    with _BUILDING:
+        skeleton = build_skeleton(checkpoint, headers_of(checkpoint), config.trust_remote_code)
+    on_gpu = wants_gpu(config) and _gpu_can_read(skeleton)
     with ExitStack() as resources:
         ranks = Ranks(config.tensor_parallel_size, on_gpus=on_gpu)
         resources.callback(ranks.close)
         gpu = Gpu((config.gpu_index or 0) + ranks.index % ranks.on_this_host) if on_gpu else None
         with computing(config.num_threads or ranks.cores, gpu):
-            return _Loader(checkpoint, config, ranks, gpu, resources).load(prefer_store)
+            return _Loader(checkpoint, config, ranks, gpu, resources).load(
+                skeleton, prefer_store and not checkpoint.is_gguf
+            )
+
+
+def _gpu_can_read(skeleton: Skeleton) -> bool:
+    if others := sorted(each.name for each in skeleton.encodings if not TRAITS[each].on_gpu):
+        log.warning("Running on the CPU, as the GPU has no kernel for %s", ", ".join(others))
+    return not others
 
 
 class _Loader:
@@ -83,8 +94,8 @@ class _Loader:
         self._device = gpu.device if gpu else torch.device("cpu")
         self._kernels = gpu.kernels if gpu else native.best_kernels()
 
-    def load(self, prefer_store: bool) -> LoadedModel:
-        skeleton, plan, module = self._build(prefer_store)
+    def load(self, skeleton: Skeleton, prefer_store: bool) -> LoadedModel:
+        plan, module = self._build(skeleton, prefer_store)
         origin = self._own(CheckpointSource(self._checkpoint.files))
         source = self._open_store(plan, origin) if plan.stored else origin
         resident = load_resident([x.units for x in plan.resident], source, self._device)
@@ -154,17 +165,12 @@ class _Loader:
     def _own(self, closable: Any) -> Any:
         return self._resources.enter_context(contextlib.closing(closable))
 
-    def _build(self, prefer_store: bool) -> tuple[Skeleton, Plan, Any]:
-        checkpoint, config = self._checkpoint, self._config
+    def _build(self, skeleton: Skeleton, prefer_store: bool) -> tuple[Plan, Any]:
         with _BUILDING:
-            tensors = read_headers(checkpoint.files)
-            skeleton = build_skeleton(
-                checkpoint.name, checkpoint.folder, tensors, config.trust_remote_code
-            )
             default_store = self._store_path() if prefer_store else None
-            plan = Plan.of(skeleton, config, self._ranks, default_store, self._gpu)
+            plan = Plan.of(skeleton, self._config, self._ranks, default_store, self._gpu)
             plan.check()
-            return skeleton, plan, load_parameters(skeleton, plan.inventory, checkpoint.folder)
+            return plan, load_parameters(skeleton, plan.inventory)
 
     def _store_path(self) -> Path:
         config, ranks = self._config, self._ranks

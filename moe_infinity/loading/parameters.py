@@ -1,13 +1,11 @@
 """Have transformers load the small parameters: norms, routers, biases."""
 
-import json
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from moe_infinity.checkpoint.locate import Quiet
 from moe_infinity.errors import CheckpointError
@@ -15,7 +13,7 @@ from moe_infinity.loading.inventory import Inventory
 from moe_infinity.loading.skeleton import Skeleton
 
 
-def load_parameters(skeleton: Skeleton, inventory: Inventory, folder: Path) -> PreTrainedModel:
+def load_parameters(skeleton: Skeleton, inventory: Inventory) -> PreTrainedModel:
     """The model in float32, with a placeholder of no size for each hollow weight."""
     state: dict[str, Tensor] = {}
     for name, origin in skeleton.origins.items():
@@ -42,10 +40,7 @@ def load_parameters(skeleton: Skeleton, inventory: Inventory, folder: Path) -> P
     model: PreTrainedModel = loaded
     for name in sorted(report["missing_keys"]):
         raise CheckpointError(f"{skeleton.name} lacks the tensor for {name}; download it again")
-    if (path := folder / "generation_config.json").exists():
-        try:
-            model.generation_config = GenerationConfig.from_dict(json.loads(path.read_bytes()))
-        except (ValueError, TypeError) as error:
-            raise CheckpointError(f"cannot use {path}: {error}") from None
+    model.generation_config = skeleton.generation_config or model.generation_config
+    skeleton.adapt(model)
     model.requires_grad_(False)
     return model

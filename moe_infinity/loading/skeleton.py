@@ -4,26 +4,39 @@ The names come from transformers' own weight mappings, so a family needs no tabl
 """
 
 import json
+import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    GenerationConfig,
+    PreTrainedModel,
+)
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from moe_infinity.checkpoint.matrices import (
-    CheckpointWeight,
-    DiskMatrix,
-    find_weights,
-    read_quantization,
-)
-from moe_infinity.checkpoint.tensors import StoredTensor
+from moe_infinity.checkpoint.gguf import Gguf
+from moe_infinity.checkpoint.headers import Headers
+from moe_infinity.checkpoint.locate import Checkpoint
+from moe_infinity.checkpoint.matrices import CheckpointWeight, DiskMatrix
+from moe_infinity.checkpoint.quantization import read_scheme
+from moe_infinity.checkpoint.weights import find_weights
 from moe_infinity.errors import CheckpointError
+from moe_infinity.hf.gguf_config import config_of, generation_config_of
+from moe_infinity.hf.gguf_weights import Translation
+from moe_infinity.kernels.encodings import Encoding
+
+log = logging.getLogger(__name__)
+
+_SAME_AS = {"kimi_k2": "deepseek_v3"}  # families whose own code is a copy of transformers'
 
 
 @dataclass
@@ -48,6 +61,13 @@ class Skeleton:
     name: str
     model: PreTrainedModel  # on the meta device
     origins: dict[str, Origin]
+    generation_config: GenerationConfig | None
+    adapt: Callable[[PreTrainedModel], None] = lambda _: None  # the model, once it has parameters
+
+    @property
+    def encodings(self) -> set[Encoding]:
+        weights = (weight for origin in self.origins.values() for weight in origin.weights.values())
+        return {stored.matrix.encoding for weight in weights for stored in weight.matrices()}
 
     def origin(self, parameter: str) -> Origin:
         if parameter not in self.origins:
@@ -61,7 +81,7 @@ class Skeleton:
         weight, shape = self.origin(parameter).only, self.model.get_parameter(parameter).shape
         if weight is not None and weight.shape != tuple(shape):
             raise self._misshapen(parameter, weight.shape)
-        return weight if weight is not None and weight.stack is not None else None
+        return weight if weight is not None and weight.matrices() else None
 
     def matrix(self, parameter: str) -> DiskMatrix:
         weight = self.whole(parameter)
@@ -118,28 +138,68 @@ class Skeleton:
         )
 
 
-def build_skeleton(
-    name: str, folder: Path, tensors: Mapping[str, StoredTensor], trust_remote_code: bool
-) -> Skeleton:
-    weights = find_weights(tensors, read_quantization(folder))
-    config = _read_config(folder, trust_remote_code)
-    vars(config).pop("quantization_config", None)  # ours to handle, not transformers'
+def build_skeleton(checkpoint: Checkpoint, headers: Headers, trust_remote_code: bool) -> Skeleton:
+    name, folder = checkpoint.name, checkpoint.folder
+    if isinstance(headers, Gguf):
+        return _from_gguf(name, headers)
+    weights = find_weights(headers, read_scheme(folder))
+    model = _on_meta(name, _read_config(folder, trust_remote_code), trust_remote_code)
+    origins = _trace_origins(model, weights)
+    used = {key for origin in origins.values() for key in origin.weights}
+    if unused := [key for key in weights if key not in used]:
+        log.warning("Nothing in %s uses %s", name, _some_of(unused))
+    return Skeleton(name, model, origins, _read_generation_config(folder))
+
+
+def _from_gguf(name: str, file: Gguf) -> Skeleton:
+    try:
+        model = _on_meta(name, config_of(file), trust_remote_code=False)
+        translation = Translation(file, model)
+        origins = {key: Origin([], {None: translation.weights(key)}) for key in model.state_dict()}
+        generation = generation_config_of(file)
+    except CheckpointError as error:
+        raise CheckpointError(f"cannot use {name}: {error}") from None
+    except Exception as error:  # each family validates its config in its own way
+        raise CheckpointError(f"cannot use the metadata of {name}: {error!r}") from error
+    if unused := translation.unused():
+        raise CheckpointError(f"{name} is not supported: nothing here uses {_some_of(unused)}")
+    return Skeleton(name, model, origins, generation, translation.adapt)
+
+
+def _some_of(names: Sequence[str]) -> str:
+    kinds = list(dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in names))
+    return ", ".join(kinds[:6]) + (f" and {len(kinds) - 6} more" if len(kinds) > 6 else "")
+
+
+def _on_meta(name: str, config: Any, trust_remote_code: bool) -> PreTrainedModel:
+    for each in (config, config.get_text_config()):
+        vars(each).pop("quantization_config", None)  # ours to handle, not transformers'
     auto: Any = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
     dtype = config.dtype
     try:
         with torch.device("meta"):
-            model = auto.from_config(config, trust_remote_code=trust_remote_code)
+            model: PreTrainedModel = auto.from_config(config, trust_remote_code=trust_remote_code)
     except ValueError as error:
         reason = str(error).partition("\n")[0]
         raise CheckpointError(f"{name} is not a model that generates text: {reason}") from None
     model.config.dtype = dtype
-    return Skeleton(name, model, _trace_origins(model, weights))
+    return model
+
+
+def _read_generation_config(folder: Path) -> GenerationConfig | None:
+    path = folder / "generation_config.json"
+    try:
+        return GenerationConfig.from_dict(json.loads(path.read_bytes())) if path.exists() else None
+    except (ValueError, TypeError) as error:
+        raise CheckpointError(f"cannot use {path}: {error}") from None
 
 
 def _read_config(folder: Path, trust_remote_code: bool) -> Any:
     path = folder / "config.json"
     try:
         raw = json.loads(path.read_bytes())
+        if raw.get("model_type") in _SAME_AS and not trust_remote_code:
+            raw["model_type"] = _SAME_AS[raw["model_type"]]
         known = raw.get("model_type") in transformers.CONFIG_MAPPING
         if "auto_map" in raw and not (known or trust_remote_code):
             raise ValueError("the model brings its own code; read it, then set trust_remote_code")

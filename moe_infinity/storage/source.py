@@ -11,7 +11,8 @@ from moe_infinity.checkpoint.matrices import DiskMatrix
 from moe_infinity.checkpoint.tensors import Span
 from moe_infinity.errors import StorageError
 from moe_infinity.kernels.encode import encoded_size
-from moe_infinity.kernels.matrix import BufferMatrix, Encoding, MatrixFormat
+from moe_infinity.kernels.encodings import Encoding
+from moe_infinity.kernels.matrix import BufferMatrix, MatrixFormat
 from moe_infinity.memory.arena import Arena
 from moe_infinity.memory.units import round_up
 from moe_infinity.storage.reader import ALIGNMENT, FileReader
@@ -105,6 +106,9 @@ class CheckpointSource:
             at += size
         for path in {span.path for span in spans}:
             self._check_unchanged(path)
+        if any(stored.shuffle for stored in unit.matrices):
+            for stored, placed in zip(unit.matrices, layout_in_place(unit).placed, strict=True):
+                stored.put_in_order(placed.parts(buffer)[0])
 
     def _read_columns(self, whole: LoadUnit, columns: range, buffer: Tensor) -> None:
         layout = layout_in_place(whole)

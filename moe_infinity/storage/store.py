@@ -34,7 +34,7 @@ _MOST_DIRTY_BYTES = 32 * MIB  # unwritten pages count against a cgroup's limit
 
 def store_path(folder: Path, checkpoint: Checkpoint, variant: str) -> Path:
     """Models can share a folder: the name comes from where the checkpoint is."""
-    if folder.resolve() == checkpoint.folder.resolve():
+    if folder.resolve() == checkpoint.folder.resolve() and not checkpoint.is_gguf:
         raise ConfigError(f"offload_path is the checkpoint's own folder, {folder}; choose another")
     place = hashlib.sha256(os.fsencode(checkpoint.folder.resolve() / checkpoint.files[0].name))
     home = checkpoint.folder.resolve()

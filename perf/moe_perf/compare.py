@@ -16,12 +16,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
-
 from moe_infinity.checkpoint.locate import Checkpoint
 from moe_infinity.config import Config, cache_folder, default_stores
 from moe_infinity.errors import ConfigError
 from moe_infinity.gpu.device import Gpu, wants_gpu
+from moe_infinity.hf.tokenizer import load_tokenizer
 from moe_infinity.loading.load import load_checkpoint
 from moe_infinity.storage.reader import advise
 from moe_perf import llama_bench, llama_build
@@ -130,19 +129,21 @@ class Bench:
             ratio = min(1, gpu_memory / Gpu(0).free_bytes())
             self._device = {"device": "cuda", "device_memory_ratio": ratio}
         self.checkpoint, self.threads = checkpoint, threads
-        self._tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder)
+        self._tokenizer = load_tokenizer(checkpoint)
         self._stores = default_stores()
         self._prepared: dict[str, Path] = {}
         self.demands: dict[str, Demand] = {}  # of our own systems
 
     def options(self, name: str) -> dict[str, Any]:
-        return {"offload_path": str(self._stores)} | self._device | self._contenders[name].options
+        store = {} if self.checkpoint.is_gguf else {"offload_path": str(self._stores)}
+        return store | self._device | self._contenders[name].options
 
     def prepare(self, name: str) -> Path:
         """Build what a system reads, outside any measurement. Returns what to give it."""
         contender = self._contenders[name]
         if name not in self._prepared:
-            self._prepared[name] = self.checkpoint.folder
+            files, folder = self.checkpoint.files, self.checkpoint.folder
+            self._prepared[name] = files[0] if self.checkpoint.is_gguf else folder
             if contender.gguf:
                 self._prepared[name] = llama_build.gguf(self.checkpoint, contender.gguf)
             elif contender.is_ours:

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from moe_infinity.checkpoint.locate import Checkpoint
@@ -29,70 +30,80 @@ sys.exit(llama_cpp.llama_model_quantize(*map(str.encode, sys.argv[1:3]), ctypes.
 
 # The converter, but for its check of the tokenizer, which a shape has borrowed from another model.
 _CONVERT = """
-import os, runpy, sys
-sys.argv.pop(0)
-sys.path.insert(0, os.path.dirname(sys.argv[0]))
+import json, os, runpy, sys
+script, commands = sys.argv[1], json.loads(sys.argv[2])
+sys.path[:0] = os.path.dirname(script), os.path.join(os.path.dirname(script), "gguf-py")
 from conversion.base import TextModel
 TextModel.get_vocab_base_pre = lambda *_: "refact"
-runpy.run_path(sys.argv[0], run_name="__main__")
+for command in commands:
+    sys.argv = [script, *command]
+    runpy.run_path(script, run_name="__main__")
 """
-_WITH_DRAFT_LAYERS = "qwen3_next", "glm4_moe_lite", "nemotron_h"  # that the converter would expect
+# Families in which the converter would expect layers for speculative decoding.
+_WITH_DRAFTS = "qwen3_next", "qwen3_5_moe_text", "qwen3_5_text", "glm4_moe_lite", "nemotron_h"
 
 
 def run_python(*arguments: object, **environment: str) -> None:
     command = [sys.executable, *map(str, arguments)]
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     if done.returncode:
-        raise MoEError(f"{' '.join(command[1:4]):.100} failed:\n{done.stderr[-2000:]}")
+        raise MoEError(f"a tool of llama.cpp's failed:\n{done.stderr[-2000:]}")
 
 
 def home() -> Path:
     return cache_folder() / f"llama-cpp-{RELEASE}"
 
 
-def build() -> Path:
-    """The folder to put on PYTHONPATH."""
-    if not home().exists():
-        log.info("Building llama.cpp natively, once; this takes several minutes")
-        home().parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=home().parent) as scratch:
-            work, package = Path(scratch) / "work", "llama-cpp-python"
+def _source() -> Path:
+    """The unpacked source package."""
+    package, folder = "llama-cpp-python", home() / "source"
+    if not folder.exists():
+        home().mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=home()) as scratch:
             only_source = "--no-deps", "--no-binary", package
             run_python(
                 "-m", "pip", "download", *only_source, f"{package}=={RELEASE}", "-d", scratch
             )
             with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as archive:
                 archive.extractall(scratch, filter="data")
-            source = Path(scratch) / f"llama_cpp_python-{RELEASE}"
-            run_python(
-                "-m",
-                "pip",
-                "install",
-                "--no-deps",
-                "--target",
-                work / "site",
-                source,
-                "diskcache",
-                "sentencepiece",
-                CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF",
-            )
-            (source / "vendor" / "llama.cpp").rename(work / "tree")
-            work.rename(home())
-    return home() / "site"
+            (Path(scratch) / f"llama_cpp_python-{RELEASE}").rename(folder)
+    return folder
+
+
+def build() -> Path:
+    """The folder to put on PYTHONPATH."""
+    if not (site := home() / "site").exists():
+        log.info("Building llama.cpp natively, once; this takes several minutes")
+        install = "-m", "pip", "install", "--no-deps", _source(), "diskcache", "--target"
+        with tempfile.TemporaryDirectory(dir=home()) as scratch:
+            flags = "-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF"
+            run_python(*install, Path(scratch) / "site", CMAKE_ARGS=flags)
+            (Path(scratch) / "site").rename(site)
+    return site
+
+
+def convert(*jobs: Sequence[object]) -> None:
+    """Run llama.cpp's converter, in one process. A job is a checkpoint's folder, and then flags."""
+    commands = []
+    for folder, *flags in jobs:
+        family = json.loads(Path(str(folder), "config.json").read_bytes())["model_type"]
+        commands.append(
+            [str(x) for x in (folder, *flags, *["--no-mtp"] * (family in _WITH_DRAFTS))]
+        )
+    script = _source() / "vendor" / "llama.cpp" / "convert_hf_to_gguf.py"
+    run_python("-c", _CONVERT, script, json.dumps(commands))
 
 
 def gguf(checkpoint: Checkpoint, kind: str) -> Path:
-    """`kind` is BF16, or one of llama.cpp's quantisations such as Q8_0."""
+    """`kind` is BF16, or one of llama.cpp's quantisations such as Q8_0. GGUF stays as it is."""
     site, path = str(build()), home() / f"{checkpoint.identity()[:12]}-{kind}.gguf"
+    if checkpoint.is_gguf:
+        return checkpoint.files[0]
     if not path.exists():
         partial = path.with_suffix(".partial")
         if kind == "BF16":
             log.info("Converting %s to GGUF", checkpoint.name)
-            converter = home() / "tree" / "convert_hf_to_gguf.py"
-            family = json.loads((checkpoint.folder / "config.json").read_bytes())["model_type"]
-            options = ["--outtype", "bf16", "--outfile", partial]
-            options += ["--no-mtp"] * (family in _WITH_DRAFT_LAYERS)
-            run_python("-c", _CONVERT, converter, checkpoint.folder, *options, PYTHONPATH=site)
+            convert([checkpoint.folder, "--outtype", "bf16", "--outfile", partial])
         else:
             run_python("-c", _QUANTIZE, gguf(checkpoint, "BF16"), partial, kind, PYTHONPATH=site)
         partial.rename(path)

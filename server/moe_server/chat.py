@@ -1,19 +1,18 @@
 """A checkpoint's tokenizer and chat template, with the limits that a server needs."""
 
 import logging
-from pathlib import Path
 from typing import Any
 
 import jinja2
-from transformers import AutoTokenizer
 
 from moe_client.wire import NO_CHAT_TEMPLATE
+from moe_infinity.checkpoint.locate import Checkpoint
 from moe_infinity.errors import RequestError
+from moe_infinity.hf.tokenizer import load_tokenizer
 
 log = logging.getLogger(__name__)
 
 MOST_CHARACTERS_PER_TOKEN = 16  # on average; longer text is refused without being tokenized
-_FILES = "tokenizer.json", "tokenizer_config.json", "vocab.json", "tokenizer.model", "spiece.model"
 
 
 class Tokenizer:
@@ -21,12 +20,10 @@ class Tokenizer:
         self._tokenizer = tokenizer
 
     @classmethod
-    def load(cls, folder: Path, trust_remote_code: bool) -> "Tokenizer | None":
+    def load(cls, checkpoint: Checkpoint, trust_remote_code: bool) -> "Tokenizer | None":
         """Without one, a model still serves token ids."""
         try:
-            if not any((folder / name).exists() for name in _FILES):
-                raise FileNotFoundError("the checkpoint has no tokenizer files")
-            return cls(AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code))
+            return cls(load_tokenizer(checkpoint, trust_remote_code))
         except Exception as error:  # each kind of tokenizer fails in its own way
             log.warning("Serving token ids only: %s", error)
             return None

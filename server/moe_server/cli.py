@@ -9,9 +9,9 @@ import typer
 
 from moe_converter.options import explaining_errors, new_app, with_config_flags
 from moe_converter.repository import convert
-from moe_infinity.checkpoint.locate import locate
 from moe_infinity.config import Config
 from moe_infinity.errors import ConfigError
+from moe_infinity.loading.preflight import obtain
 from moe_server.launcher import Endpoints, listen, stop_signal, triton_server
 
 app = new_app()
@@ -46,7 +46,7 @@ def main(
         front = None if openai_port is None else stack.enter_context(listen(host, openai_port))
         repository = model_repository or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         if model is not None:
-            locate(model, config.revision, with_code=config.trust_remote_code)  # shows progress
+            obtain(model, config, apart=True)  # shows progress
             convert(model, config, repository)
         stop = stop_signal()
         server = stack.enter_context(

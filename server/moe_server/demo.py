@@ -10,8 +10,8 @@ import typer
 from moe_client import Client
 from moe_converter.options import explaining_errors, new_app, with_config_flags
 from moe_converter.repository import convert
-from moe_infinity.checkpoint.locate import locate
 from moe_infinity.config import Config
+from moe_infinity.loading.preflight import obtain
 from moe_server.launcher import Endpoints, stop_signal, triton_server
 
 QUESTIONS = (
@@ -26,7 +26,7 @@ app = new_app()
 @explaining_errors
 @with_config_flags
 def main(config: Config, model: Annotated[str, typer.Option()]) -> None:
-    locate(model, config.revision)
+    obtain(model, config, apart=True)
     endpoints, stop = Endpoints.unused(), stop_signal()
     with tempfile.TemporaryDirectory() as repository:
         convert(model, config, Path(repository))

@@ -44,7 +44,7 @@ class StreamModel:
             )
             self._followers = Followers(parameters["checkpoint"], config)
             # The tokenizer comes first, so that the memory budget counts it.
-            self._tokenizer = Tokenizer.load(checkpoint.folder, config.trust_remote_code)
+            self._tokenizer = Tokenizer.load(checkpoint, config.trust_remote_code)
             model = load_checkpoint(checkpoint, config, prefer_store=True)
         except MoEError as error:
             log.error("error: %s", error)

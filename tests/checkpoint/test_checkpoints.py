@@ -115,14 +115,14 @@ DAMAGE = {
     "Git LFS pointer.*git lfs pull": only(
         "model.safetensors", b"version https://git-lfs.github.com/spec/v1\n"
     ),
-    "GGUF.*safetensors": only("model-Q4_K_M.gguf", b"GGUF"),
+    "as GGUF: its header is truncated": only("model-Q4_K_M.gguf", b"GGUF"),
     "outside its folder": only("model.safetensors.index.json", b'{"weight_map": {"a": "../x"}}'),
     "model-1.safetensors is missing": lose_a_shard,
     f"lacks the tensor {EXPERT}": without(EXPERT),
     "lacks the tensor for model.norm.weight": without("model.norm.weight"),
     "lacks the tensor for .*0.self_attn.q_proj": without("model.layers.0.self_attn.q_proj.weight"),
     "does not match its config.json": lambda folder: edit_config(folder, intermediate_size=54),
-    "'awq' is not supported": lambda f: edit_config(f, quantization_config={"quant_method": "awq"}),
+    "'hqq' is not supported": lambda f: edit_config(f, quantization_config={"quant_method": "hqq"}),
     "could run code": pickled_object,
 }
 

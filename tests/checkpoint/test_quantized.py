@@ -47,7 +47,7 @@ def mxfp4(name, weight):
     return {name + "_blocks": blocks, name + "_scales": scales}, plain
 
 
-def gptq(shuffled, form):
+def gptq(shuffled, form, key="checkpoint_format"):
     """As the format is defined: weight = scale * (level - zero), eight levels to an int32 along
     the inputs, eight zeros along the outputs, and in version 1 each zero stored less one."""
 
@@ -71,11 +71,103 @@ def gptq(shuffled, form):
         plain = scales.float()[groups].T * (levels - zeros[groups].T)
         return {name.removesuffix("weight") + key: value for key, value in tensors.items()}, plain
 
-    options = {"bits": 4, "group_size": 32, "desc_act": shuffled, "checkpoint_format": form}
+    options = {"bits": 4, "group_size": 32, "desc_act": shuffled, key: form}
     return {"quant_method": "gptq", **options}, quantize
 
 
+def pairs(nibbles):
+    return (nibbles[..., ::2] | nibbles[..., 1::2] << 4).byte()
+
+
+def fp4_values(codes):
+    return torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes % 8] * (1 - 2 * (codes // 8))
+
+
+def compressed(**weights):
+    groups = {"group_0": {"targets": ["Linear"], "weights": {"symmetric": True} | weights}}
+    return {"quant_method": "compressed-tensors", "config_groups": groups}
+
+
+def fp8_by_channel(name, weight):
+    data, scales = (weight * 100).to(torch.float8_e4m3fn), (1 + torch.rand(len(weight), 1)) / 150
+    return {name: data, name + "_scale": scales}, data.float() * scales
+
+
+def packed_int4(name, weight):
+    """Levels are stored plus eight, eight to an int32 along the inputs."""
+    levels = torch.randint(-8, 8, weight.shape)
+    scales = ((1 + torch.rand(len(weight), weight.shape[1] // 32)) / 60).bfloat16()
+    tensors = {"packed": pairs(levels + 8).view(torch.int32), "scale": scales}
+    tensors["shape"] = torch.tensor(weight.shape)
+    plain = levels * scales.float().repeat_interleave(32, dim=1)
+    return {f"{name}_{key}": value for key, value in tensors.items()}, plain
+
+
+def nvfp4(data, whole, power):
+    """ModelOpt's scale for the matrix multiplies, and compressed-tensors' divides."""
+
+    def quantize(name, weight):
+        codes = torch.randint(16, weight.shape)
+        scales = (1 + torch.rand(len(weight), weight.shape[1] // 16)).to(torch.float8_e4m3fn)
+        tensors = {data: pairs(codes), "_scale": scales, whole: torch.tensor(0.03**power)}
+        plain = fp4_values(codes) * scales.float().repeat_interleave(16, dim=1) * 0.03
+        return {name + key: value for key, value in tensors.items()}, plain
+
+    return quantize
+
+
+def deepseek_v4(name, weight):
+    """Experts are FP4 and the rest FP8, each with powers of two in `.scale`."""
+    is_expert = ".experts." in name
+    grid = (len(weight), weight.shape[1] // 32) if is_expert else (1, 1)
+    exponents, codes = torch.randint(-6, -3, grid), torch.randint(16, weight.shape)
+    data = pairs(codes).view(torch.int8) if is_expert else (weight * 30).to(torch.float8_e4m3fn)
+    scales = (exponents + 127).byte().view(torch.float8_e8m0fnu)
+    each = 2.0 ** exponents.repeat_interleave(32 if is_expert else 1, dim=1)
+    plain = (fp4_values(codes) if is_expert else data.float()) * each
+    return {name: data, name.removesuffix("weight") + "scale": scales}, plain
+
+
+def awq(name, weight):
+    """Eight outputs to an int32, in the order 0, 2, 4, 6, 1, 3, 5, 7."""
+
+    def words(levels):
+        return pairs(levels.unflatten(1, (-1, 8))[..., [0, 2, 4, 6, 1, 3, 5, 7]].flatten(1)).view(
+            torch.int32
+        )
+
+    levels = torch.randint(16, weight.T.shape)
+    zeros = torch.randint(6, 10, (len(levels) // 32, len(weight)))
+    scales = ((1 + torch.rand(zeros.shape)) / 60).half()
+    tensors = {"qweight": words(levels), "qzeros": words(zeros), "scales": scales}
+    plain = (levels - zeros.repeat_interleave(32, 0)) * scales.float().repeat_interleave(32, 0)
+    return {name.removesuffix("weight") + key: value for key, value in tensors.items()}, plain.T
+
+
 FORMATS = {
+    "FP8 by channel": ("qwen3_moe", compressed(type="float", num_bits=8), fp8_by_channel),
+    "packed int4": ("qwen3_moe", compressed(type="int", num_bits=4, group_size=32), packed_int4),
+    "NVFP4": (
+        "qwen3_moe",
+        compressed(type="float", num_bits=4),
+        nvfp4("_packed", "_global_scale", -1),
+    ),
+    "ModelOpt": (
+        "qwen3_moe",
+        {"quant_method": "modelopt", "quant_algo": "NVFP4"},
+        nvfp4("", "_scale_2", 1),
+    ),
+    "DeepSeek-V4's": (
+        "qwen3_moe",
+        {"quant_method": "fp8", "weight_block_size": [128, 128]},
+        deepseek_v4,
+    ),
+    "AWQ": (
+        "qwen3_moe",
+        {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"},
+        awq,
+    ),
+    "GPTQ v2 by its newer key": ("qwen3_moe", *gptq(False, "gptq_v2", "format")),
     "FP8 in blocks": ("qwen3_moe", *fp8([48, 64])),
     "FP8 in narrow blocks": ("qwen3_moe", *fp8([16, 24])),
     "FP8 per tensor": ("qwen3_moe", *fp8(None)),
@@ -115,6 +207,36 @@ def test_quantised_checkpoint(tmp_path, kind):
     with engine_for(quantised, offload_path=tmp_path / "store") as engine:
         assert Job(engine, *PROMPTS).answers() == [greedy(stock, prompt) for prompt in PROMPTS]
         assert engine.stats()["budget"]["slot_size"] < 3 * 128 * 64 * 1.3  # still quantised
+
+
+@pytest.mark.parametrize(
+    ("kind", "change", "cause"),
+    [
+        ("FP8 in narrow blocks", {"weight_block_size": [128, 128]}, "do not tile .* block size"),
+        ("GPTQ", {"format": "gptq_v2"}, "two formats"),
+        ("AWQ", {"version": "gemv"}, "4-bit gemv"),
+        ("packed int4", compressed(type="int", num_bits=4, symmetric=False), "asymmetric 4-bit"),
+        ("packed int4", {"transform_config": {"config_groups": {}}}, "transforms"),
+    ],
+)
+def test_what_might_be_misread_is_refused(tmp_path, kind, change, cause):
+    quantised, _ = write_pair(tmp_path, kind)
+    config = json.loads((quantised / "config.json").read_text())
+    config["quantization_config"] |= change
+    (quantised / "config.json").write_text(json.dumps(config))
+    with pytest.raises(MoEError, match=cause):
+        MoE(quantised)
+
+
+def test_what_is_ignored_is_named(tmp_path, caplog):
+    quantised, _ = write_pair(tmp_path, "GPTQ")
+    config = json.loads((quantised / "config.json").read_text())
+    config["quantization_config"]["rotation"] = "hadamard"
+    (quantised / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 3}))
+    with pytest.raises(MoEError, match="cannot make int4 of weights that are GPTQ already"):
+        MoE(quantised, {"quantize": "int4"})
+    assert "ignored: rotation" in caplog.text
+    assert "uses model.layers.*." in caplog.text
 
 
 def test_quantize_makes_a_smaller_store_and_a_near_model(packable, tmp_path):

@@ -5,7 +5,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from moe_infinity.kernels import programs
-from moe_infinity.kernels.matrix import Encoding
+from moe_infinity.kernels.encodings import Encoding
 
 
 def build(program, types, *constants):

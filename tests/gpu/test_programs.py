@@ -11,7 +11,8 @@ from harness import assert_close, run
 from matrices import place, random_matrix
 from moe_infinity.kernels import paged
 from moe_infinity.kernels.device import DeviceKernels
-from moe_infinity.kernels.matrix import Encoding, WeightBuffer
+from moe_infinity.kernels.encodings import Encoding
+from moe_infinity.kernels.matrix import WeightBuffer
 from moe_infinity.kernels.reference import Kernels
 
 WHERE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from harness import ROOT, assert_close, run
 from matrices import place, random_matrix
-from moe_infinity.kernels.matrix import Encoding
+from moe_infinity.kernels.encodings import Encoding
 from moe_infinity.kernels.reference import Kernels
 
 CSRC = ROOT / "moe_infinity" / "kernels" / "csrc"

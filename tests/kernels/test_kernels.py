@@ -10,15 +10,10 @@ from matrices import as_bytes, place, random_matrix
 from moe_infinity.kernels import native, paged
 from moe_infinity.kernels.decode import decode
 from moe_infinity.kernels.encode import encode
+from moe_infinity.kernels.encodings import FLOAT_TYPES, Encoding
 from moe_infinity.kernels.experts import Activation, ExpertSpec, Function, SharedExpert
 from moe_infinity.kernels.heads import HeadMatrices
-from moe_infinity.kernels.matrix import (
-    FLOAT_TYPES,
-    BufferMatrix,
-    Encoding,
-    MatrixFormat,
-    WeightBuffer,
-)
+from moe_infinity.kernels.matrix import BufferMatrix, MatrixFormat, WeightBuffer
 from moe_infinity.kernels.reference import Kernels
 from moe_infinity.kernels.router import Router
 from moe_infinity.layers.attention import Scoring, allowed_by

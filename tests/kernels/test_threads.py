@@ -7,7 +7,7 @@ import torch
 
 from matrices import place, random_matrix
 from moe_infinity.kernels import native
-from moe_infinity.kernels.matrix import Encoding
+from moe_infinity.kernels.encodings import Encoding
 from moe_infinity.loading.model import computing
 
 

@@ -8,7 +8,15 @@ INLINE ivec widen_i8(const uint8_t *p) { return (ivec)_mm256_cvtepi8_epi32(_mm_l
 INLINE uvec widen_u16(const uint8_t *p) { return (uvec)_mm256_cvtepu16_epi32(load16(p)); }
 INLINE vec widen_f16(const uint8_t *p) { return _mm256_cvtph_ps(load16(p)); }
 INLINE halves widen_bytes(const uint8_t *p) { return (halves)_mm256_cvtepu8_epi16(load16(p)); }
-INLINE bytes nibbles(const uint8_t *p, int part) { return (bytes)((uvec)load(p) >> 4 * part) & 15; }
+
+INLINE bytes shifted_twice(const uint8_t *p, int part, int a, int b) {
+    return (bytes)((uvec)load(p) >> (part ? b : a));
+}
+
+INLINE bytes block_nibbles(const uint8_t *p, int64_t step, int part) {
+    uvec both = (uvec)_mm256_broadcastsi128_si256(load16(p + part * step));
+    return (bytes)(both >> (uvec){0, 0, 0, 0, 4, 4, 4, 4}) & 15;
+}
 
 INLINE bytes lookup(const uint8_t *table, bytes index) {
     return (bytes)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load16(table)), (__m256i)index);

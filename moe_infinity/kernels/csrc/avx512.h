@@ -10,10 +10,16 @@ INLINE uvec widen_u16(const uint8_t *p) { return (uvec)_mm512_cvtepu16_epi32(loa
 INLINE vec widen_f16(const uint8_t *p) { return _mm512_cvtph_ps(load32(p)); }
 INLINE halves widen_bytes(const uint8_t *p) { return (halves)_mm512_cvtepu8_epi16(load32(p)); }
 
-INLINE bytes nibbles(const uint8_t *p, int part) {
+INLINE bytes shifted_twice(const uint8_t *p, int part, int a, int b) {
     (void)part;
     uvec both = (uvec)_mm512_broadcast_i64x4(load32(p));
-    return (bytes)(both >> (uvec){0, 0, 0, 0, 0, 0, 0, 0, 4, 4, 4, 4, 4, 4, 4, 4}) & 15;
+    return (bytes)(both >> (uvec){a, a, a, a, a, a, a, a, b, b, b, b, b, b, b, b});
+}
+
+INLINE bytes block_nibbles(const uint8_t *p, int64_t step, int part) {
+    (void)part;
+    __m512i both = _mm512_mask_broadcast_i32x4(_mm512_broadcast_i32x4(load16(p)), 0xff00, load16(p + step));
+    return (bytes)((uvec)both >> (uvec){0, 0, 0, 0, 4, 4, 4, 4, 0, 0, 0, 0, 4, 4, 4, 4}) & 15;
 }
 
 INLINE bytes lookup(const uint8_t *table, bytes index) {

@@ -26,7 +26,12 @@ INLINE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 /* ---- Weights ---- */
 
 /* The same numbers as `Encoding` in matrix.py. docs/storage.md describes the layouts. */
-enum { F32, BF16, F16, PACKED, INT8, INT4, FP8, MXFP4, GPTQ, E8M0, ENCODINGS };
+enum {
+    F32, BF16, F16, PACKED, INT8, INT4, FP8, MXFP4, GPTQ, E8M0, UINT4, NVFP4, AWQ,
+    Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, IQ4_NL, GGML_MXFP4,
+    Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_XS, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, IQ1_S, IQ1_M,
+    ENCODINGS
+};
 
 enum {
     LINE = 64,         /* bytes in a cache line */
@@ -42,7 +47,7 @@ typedef struct {
     int64_t encoding, rows, cols;
     int64_t transposed;                         /* rows are inputs, not outputs */
     int64_t scale_type, scale_rows, scale_cols; /* weights that share a scale */
-    int64_t zero_offset;                        /* GPTQ: added to each stored zero point */
+    int64_t zero_offset;                        /* GPTQ: added to each zero; NVFP4: divide */
     int64_t row_bytes, exceptions;
     const uint8_t *data, *scales, *zeros, *row_groups;
 } matrix;

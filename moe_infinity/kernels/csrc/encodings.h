@@ -8,6 +8,7 @@ typedef struct {
     /* An integer one: */
     void (*unpack)(const matrix *, int64_t row, int64_t col, int64_t n, unpacked *to);
     int format, top_level;
+    int block; /* weights that it unpacks together, if that is more than BLOCK */
 } encoding;
 
 #define DECODER(name)                                                                              \
@@ -21,7 +22,8 @@ typedef struct {
         stream_as(name, p, row, end);                                                              \
     }
 
-STREAMED(F32) STREAMED(BF16) STREAMED(F16) STREAMED(PACKED) STREAMED(FP8) DECODER(GPTQ)
+STREAMED(F32) STREAMED(BF16) STREAMED(F16) STREAMED(PACKED) STREAMED(FP8)
+DECODER(GPTQ) DECODER(AWQ)
 
 static const encoding encodings[ENCODINGS] = {
     [F32] = {decode_F32, stream_F32},
@@ -30,10 +32,51 @@ static const encoding encodings[ENCODINGS] = {
     [PACKED] = {decode_PACKED, stream_PACKED, pair_packed},
     [FP8] = {decode_FP8, stream_FP8},
     [GPTQ] = {decode_GPTQ},
+    [AWQ] = {decode_AWQ},
     [INT8] = {.unpack = unpack_int8, BYTES_32, 255},
     [INT4] = {.unpack = unpack_int4, BYTES_32, 15},
     [MXFP4] = {.unpack = unpack_mxfp4, BYTES_32, 24},
+    [UINT4] = {.unpack = unpack_uint4, BYTES_32, 15},
+    [NVFP4] = {.unpack = unpack_nvfp4, BYTES_16, 24},
+    [Q8_0] = {.unpack = unpack_q8_0, BYTES_32, 255},
+    [Q4_0] = {.unpack = unpack_q4_0, BYTES_32, 15},
+    [Q4_1] = {.unpack = unpack_q4_1, BYTES_32, 15},
+    [Q5_0] = {.unpack = unpack_q5_0, BYTES_32, 31},
+    [Q5_1] = {.unpack = unpack_q5_1, BYTES_32, 31},
+    [IQ4_NL] = {.unpack = unpack_iq4_nl, BYTES_32, 241},
+    [GGML_MXFP4] = {.unpack = unpack_ggml_mxfp4, BYTES_32, 24},
+    [Q2_K] = {.unpack = unpack_q2_k, BYTES_16, 3, SUPER},
+    [Q3_K] = {.unpack = unpack_q3_k, BYTES_16, 7, SUPER},
+    [Q4_K] = {.unpack = unpack_q4_k, BYTES_32, 15, SUPER},
+    [Q5_K] = {.unpack = unpack_q5_k, BYTES_32, 31, SUPER},
+    [Q6_K] = {.unpack = unpack_q6_k, BYTES_16, 63, SUPER},
+    [IQ4_XS] = {.unpack = unpack_iq4_xs, BYTES_32, 241, SUPER},
+    [IQ2_XXS] = {.unpack = unpack_iq2_xxs, BYTES_32, 86, SUPER},
+    [IQ2_XS] = {.unpack = unpack_iq2_xs, BYTES_16, 86, SUPER},
+    [IQ2_S] = {.unpack = unpack_iq2_s, BYTES_16, 86, SUPER},
+    [IQ3_XXS] = {.unpack = unpack_iq3_xxs, BYTES_32, 124, SUPER},
+    [IQ3_S] = {.unpack = unpack_iq3_s, BYTES_32, 30, SUPER},
+    [IQ1_S] = {.unpack = unpack_iq1_s, BYTES_32, 18, SUPER},
+    [IQ1_M] = {.unpack = unpack_iq1_m, BYTES_16, 18, SUPER},
 };
+
+/* As `decode`, for an integer encoding. */
+static void decode_levels(const matrix *m, int64_t row, int64_t col, int64_t n, float *to) {
+    const encoding *how = &encodings[m->encoding];
+    int64_t block = MAX(BLOCK, how->block), skipped = col % block;
+    unpacked levels;
+    how->unpack(m, row, col - skipped, round_up(skipped + n, block), &levels);
+    if (how->format == BYTES_32) levels_to_floats(32, &levels, skipped, n, to);
+    else levels_to_floats(16, &levels, skipped, n, to);
+}
+
+/* A row of GGUF's small blocks may end in half a BLOCK, which is unpacked from a padded copy. */
+static void decode_last_levels(const matrix *m, int64_t row, float *to) {
+    uint8_t padded[2 * BLOCK] = {0};
+    int64_t size = m->row_bytes / (m->cols / 32);
+    memcpy(padded, m->data + (row + 1) * m->row_bytes - size, size);
+    decode_levels(&(matrix){m->encoding, 1, BLOCK, .data = padded}, 0, 0, BLOCK, to);
+}
 
 /* Columns [begin, end) of the GROUP at `row`, as floats, with zeros to the end of the last block
  * and for rows that the matrix lacks. The stride counts floats. */
@@ -45,15 +88,9 @@ static void decode_group(const matrix *m, int64_t row, int64_t begin, int64_t en
         float *to = rows + r * stride;
         if (row + r >= m->rows || n % BLOCK) memset(to, 0, round_up(n, BLOCK) * sizeof(float));
         if (row + r >= m->rows) continue;
-        if (how->unpack) {
-            unpacked levels;
-            how->unpack(m, row + r, begin, whole, &levels);
-            if (how->format == BYTES_32) levels_to_floats(32, &levels, whole, to);
-            else levels_to_floats(16, &levels, whole, to);
-        } else {
-            how->decode(m, row + r, begin, whole, to);
-        }
-        for (int64_t i = whole; i < n; i++) to[i] = decode_one(m, row + r, begin + i);
+        if (whole) (how->unpack ? decode_levels : how->decode)(m, row + r, begin, whole, to);
+        if (whole < n && m->encoding >= Q8_0) decode_last_levels(m, row + r, to + whole);
+        else for (int64_t i = whole; i < n; i++) to[i] = decode_one(m, row + r, begin + i);
     }
     patch(FLOATS, e, begin, end, (uint8_t *)rows, stride * sizeof(float));
 }

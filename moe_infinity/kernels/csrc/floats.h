@@ -1,6 +1,9 @@
 /* The encodings whose weights are decoded to float32. `encoding` is a constant wherever these are
  * inlined. */
 
+/* Vector `part` of the 64 nibbles in 32 bytes: the low ones first, then the high ones. */
+INLINE bytes nibbles(const uint8_t *p, int part) { return shifted_twice(p, part, 0, 4) & 15; }
+
 /* Bytes that BLOCK weights of a row take at `data`. */
 INLINE int64_t block_bytes(int encoding) {
     switch (encoding) {
@@ -28,7 +31,12 @@ INLINE int64_t gptq_group(const matrix *m, int64_t row) {
     return MIN(group, ceil_div(m->rows, m->scale_rows) - 1);
 }
 
-/* One weight, for the ragged edge of a matrix. Packed and integer matrices have no such edge. */
+/* Each word has eight columns: the even ones, and then the odd ones. */
+INLINE int awq_nibble(const uint8_t *p, int64_t i) {
+    return u32_at(p, i / 8) >> (i % 2 * 16 + i % 8 / 2 * 4) & 15;
+}
+
+/* One weight, for the ragged edge of a matrix. */
 static float decode_one(const matrix *m, int64_t row, int64_t col) {
     int64_t i = row * m->cols + col;
     switch (m->encoding) {
@@ -42,6 +50,11 @@ static float decode_one(const matrix *m, int64_t row, int64_t col) {
         int level = u32_at(m->data, row / 8 * m->cols + col) >> row % 8 * 4 & 15;
         int zero = ((m->zeros[at / 2] >> at % 2 * 4) + m->zero_offset) & 15;
         return (float)(level - zero) * float_at(m->scale_type, m->scales, at);
+    }
+    case AWQ: {
+        int64_t at = row / m->scale_rows * m->cols + col;
+        int level = awq_nibble(m->data, i) - awq_nibble(m->zeros, at);
+        return (float)level * float_at(m->scale_type, m->scales, at);
     }
     default: return float_at(m->encoding, m->data, i);
     }
@@ -82,6 +95,24 @@ INLINE void decode_gptq(const matrix *m, int64_t row, int64_t col, vec w[VECS]) 
     }
 }
 
+INLINE ivec awq_nibbles(const uint8_t *p, int64_t first) {
+    uvec words, shifts;
+    UNROLL for (int i = 0; i < LANES; i++) {
+        int at = (int)(first % 8) + i;
+        words[i] = u32_at(p, first / 8 + at / 8), shifts[i] = at % 2 * 16 + at % 8 / 2 * 4;
+    }
+    return (ivec)(words >> shifts & 15);
+}
+
+INLINE void decode_awq(const matrix *m, int64_t row, int64_t col, vec w[VECS]) {
+    int64_t at = row / m->scale_rows * m->cols + col;
+    const uint8_t *data = m->data + (row * m->cols + col) / 2, *zeros = m->zeros + at / 2;
+    UNROLL for (int j = 0; j < VECS; j++) {
+        ivec level = awq_nibbles(data, j * LANES) - awq_nibbles(zeros, j * LANES);
+        w[j] = to_float(level) * widen((int)m->scale_type, m->scales, at + j * LANES);
+    }
+}
+
 /* The BLOCK weights from [row][col]. A packed matrix's exceptions are left to the caller. */
 INLINE void decode_block(int encoding, const matrix *m, int64_t row, int64_t col, vec w[VECS]) {
     uint64_t i = row * m->cols + col;
@@ -106,6 +137,7 @@ INLINE void decode_block(int encoding, const matrix *m, int64_t row, int64_t col
         break;
     }
     case GPTQ: decode_gptq(m, row, col, w); break;
+    case AWQ: decode_awq(m, row, col, w); break;
     default: UNROLL for (int j = 0; j < VECS; j++) w[j] = widen(encoding, m->data, i + j * LANES);
     }
 }

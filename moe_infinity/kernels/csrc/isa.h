@@ -2,6 +2,9 @@
 #include "elementwise.h"
 #include "floats.h"
 #include "levels.h"
+
+#include "ggml.h"
+#include "ggml_grids.h"
 #include "stream.h"
 
 #include "encodings.h"

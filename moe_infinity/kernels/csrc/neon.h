@@ -13,9 +13,12 @@ INLINE ivec widen_i8(const uint8_t *p) {
 INLINE uvec widen_u16(const uint8_t *p) { return vmovl_u16(vreinterpret_u16_u8(vld1_u8(p))); }
 INLINE vec widen_f16(const uint8_t *p) { return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(p))); }
 
-INLINE bytes nibbles(const uint8_t *p, int part) {
-    bytes both = vld1q_u8(p + part % 2 * 16);
-    return part / 2 ? both >> 4 : both & 15;
+INLINE bytes shifted_twice(const uint8_t *p, int part, int a, int b) {
+    return (bytes)((uvec)load(p + part % 2 * 16) >> (part / 2 ? b : a));
+}
+
+INLINE bytes block_nibbles(const uint8_t *p, int64_t step, int part) {
+    return (bytes)((uvec)load(p + part / 2 * step) >> part % 2 * 4) & 15;
 }
 
 INLINE bytes lookup(const uint8_t *table, bytes index) {

@@ -13,13 +13,21 @@ INLINE ivec widen_i8(const uint8_t *p) { EACH_LANE(ivec, LANES, (int8_t)p[i]); }
 INLINE uvec widen_u16(const uint8_t *p) { EACH_LANE(uvec, LANES, u16_at(p, i)); }
 INLINE vec widen_f16(const uint8_t *p) { EACH_LANE(vec, LANES, from_f16(u16_at(p, i))); }
 
-/* Vector `part` of the 64 nibbles in 32 bytes: the low ones first, then the high ones. */
-INLINE bytes nibbles(const uint8_t *p, int part) {
-    return (bytes)load(p + part % 2 * 16) >> (part / 2 * 4) & 15;
+/* Vector `part` of 64 bytes: 32 shifted right by a, then the same by b. The bits that are shifted in
+ * may be anything. */
+INLINE bytes shifted_twice(const uint8_t *p, int part, int a, int b) {
+    return (bytes)((uvec)load(p + part % 2 * 16) >> (part / 2 ? b : a));
+}
+
+/* Vector `part` of the nibbles of two blocks of 16 bytes, `step` apart: each one's low ones first. */
+INLINE bytes block_nibbles(const uint8_t *p, int64_t step, int part) {
+    return (bytes)((uvec)load(p + part / 2 * step) >> part % 2 * 4) & 15;
 }
 
 /* table[index], for a table of 16 bytes. */
-INLINE bytes lookup(const uint8_t *table, bytes index) { EACH_LANE(bytes, 16, table[index[i]]); }
+static __attribute__((noinline, unused)) bytes lookup(const uint8_t *table, bytes index) {
+    EACH_LANE(bytes, 16, table[index[i]]);
+}
 
 /* a0 b0 a1 b1 ..., from the first or the second half of each 16-byte lane. */
 INLINE bytes zip_low(bytes a, bytes b) { EACH_LANE(bytes, 16, (i % 2 ? b : a)[i / 2]); }

@@ -1,0 +1,113 @@
+"""How weights may be encoded. csrc/encodings.h has their kernels, decode.py their reference."""
+
+import functools
+import importlib
+from dataclasses import dataclass
+from enum import IntEnum
+
+import torch
+
+BLOCK = 64  # weights of a row that are decoded together
+GROUP = 4  # rows of a packed matrix that share a list of exceptions
+SCALE_GROUP = 32  # weights that share a scale in int8, int4 and MXFP4
+
+
+class Encoding(IntEnum):
+    """The numbers are those of csrc/core.h. Stores hold the names."""
+
+    F32 = 0
+    BF16 = 1
+    F16 = 2
+    PACKED = 3
+    INT8 = 4
+    INT4 = 5
+    FP8 = 6
+    MXFP4 = 7
+    GPTQ = 8
+    E8M0 = 9  # a power of two in one byte; only ever a scale
+    UINT4 = 10  # compressed-tensors' packed int4
+    NVFP4 = 11
+    AWQ = 12
+    # The rest are GGUF's.
+    Q8_0 = 13
+    Q4_0 = 14
+    Q4_1 = 15
+    Q5_0 = 16
+    Q5_1 = 17
+    IQ4_NL = 18
+    GGML_MXFP4 = 19
+    Q2_K = 20
+    Q3_K = 21
+    Q4_K = 22
+    Q5_K = 23
+    Q6_K = 24
+    IQ4_XS = 25
+    IQ2_XXS = 26
+    IQ2_XS = 27
+    IQ2_S = 28
+    IQ3_XXS = 29
+    IQ3_S = 30
+    IQ1_S = 31
+    IQ1_M = 32
+
+
+@dataclass(frozen=True)
+class Traits:
+    cols: int  # weights in a block; a row has whole blocks
+    size: int  # a block's bytes in the first part
+    rows: int = 1  # a matrix has a multiple of so many
+    ggml_type: int | None = None  # its number in a GGUF file
+    on_gpu: bool = False  # the GPU's programs read it
+
+
+TRAITS = {
+    Encoding.F32: Traits(1, 4, ggml_type=0, on_gpu=True),
+    Encoding.BF16: Traits(1, 2, ggml_type=30, on_gpu=True),
+    Encoding.F16: Traits(1, 2, ggml_type=1, on_gpu=True),
+    Encoding.PACKED: Traits(BLOCK, 96, on_gpu=True),
+    Encoding.INT8: Traits(BLOCK, 64, on_gpu=True),
+    Encoding.INT4: Traits(BLOCK, 32, on_gpu=True),
+    Encoding.FP8: Traits(1, 1, on_gpu=True),
+    Encoding.MXFP4: Traits(32, 16, on_gpu=True),
+    Encoding.GPTQ: Traits(8, 4, rows=8, on_gpu=True),
+    Encoding.UINT4: Traits(BLOCK, 32),
+    Encoding.NVFP4: Traits(BLOCK, 32),
+    Encoding.AWQ: Traits(8, 4),
+    Encoding.Q8_0: Traits(32, 34, ggml_type=8),
+    Encoding.Q4_0: Traits(32, 18, ggml_type=2),
+    Encoding.Q4_1: Traits(32, 20, ggml_type=3),
+    Encoding.Q5_0: Traits(32, 22, ggml_type=6),
+    Encoding.Q5_1: Traits(32, 24, ggml_type=7),
+    Encoding.IQ4_NL: Traits(32, 18, ggml_type=20),
+    Encoding.GGML_MXFP4: Traits(32, 17, ggml_type=39),
+    Encoding.Q2_K: Traits(256, 84, ggml_type=10),
+    Encoding.Q3_K: Traits(256, 110, ggml_type=11),
+    Encoding.Q4_K: Traits(256, 144, ggml_type=12),
+    Encoding.Q5_K: Traits(256, 176, ggml_type=13),
+    Encoding.Q6_K: Traits(256, 210, ggml_type=14),
+    Encoding.IQ4_XS: Traits(256, 136, ggml_type=23),
+    Encoding.IQ2_XXS: Traits(256, 66, ggml_type=16),
+    Encoding.IQ2_XS: Traits(256, 74, ggml_type=17),
+    Encoding.IQ2_S: Traits(256, 82, ggml_type=22),
+    Encoding.IQ3_XXS: Traits(256, 98, ggml_type=18),
+    Encoding.IQ3_S: Traits(256, 110, ggml_type=21),
+    Encoding.IQ1_S: Traits(256, 50, ggml_type=19),
+    Encoding.IQ1_M: Traits(256, 56, ggml_type=29),
+}
+FLOAT_TYPES = {
+    Encoding.F32: torch.float32,
+    Encoding.BF16: torch.bfloat16,
+    Encoding.F16: torch.float16,
+}
+FLOAT_ENCODINGS = {dtype: encoding for encoding, dtype in FLOAT_TYPES.items()}
+
+
+@functools.cache
+def grid_of(encoding: Encoding) -> torch.Tensor | None:
+    """The table that one of GGUF's smallest encodings looks its weights up in, as bytes."""
+    if encoding < Encoding.IQ2_XXS:
+        return None
+    kind = getattr(importlib.import_module("gguf.quants"), encoding.name)
+    kind.init_grid()
+    grid = torch.tensor(kind.grid)
+    return (8 * (grid + 1) if encoding >= Encoding.IQ1_S else grid).to(torch.uint8)

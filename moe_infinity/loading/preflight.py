@@ -1,0 +1,47 @@
+"""Refuse a model that could not run before its weights are downloaded. Imports torch only then."""
+
+import multiprocessing
+import os
+import shutil
+from concurrent.futures import ProcessPoolExecutor
+
+from moe_infinity.checkpoint.locate import Checkpoint, download, find
+from moe_infinity.config import Config
+from moe_infinity.errors import StorageError
+from moe_infinity.memory.units import mib
+
+
+def obtain(model: str | os.PathLike[str], config: Config, *, apart: bool = False) -> Checkpoint:
+    """`apart` checks in another process, so that this one stays small."""
+    checkpoint = find(model, config.revision, with_code=config.trust_remote_code)
+    if checkpoint.missing and apart:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            pool.submit(check, checkpoint, config).result()
+    elif checkpoint.missing:
+        check(checkpoint, config)
+    return download(checkpoint)
+
+
+def check(checkpoint: Checkpoint, config: Config, *, on_this_machine: bool = True) -> None:
+    """From the config and the tensors' headers. PyTorch's files have none to ask for."""
+    from moe_infinity.checkpoint.headers import bytes_to_download, has_remote_headers, headers_of
+    from moe_infinity.distributed.ranks import Ranks
+    from moe_infinity.loading.inventory import take_inventory
+    from moe_infinity.loading.plan import Plan
+    from moe_infinity.loading.skeleton import build_skeleton
+
+    if not has_remote_headers(checkpoint):
+        return
+    headers = headers_of(checkpoint)
+    skeleton = build_skeleton(checkpoint, headers, config.trust_remote_code)
+    if on_this_machine and config.tensor_parallel_size == 1 and config.gpu_index is None:
+        Plan.of(skeleton, config, Ranks()).check()
+    else:
+        take_inventory(skeleton, config.quantize, Ranks())
+    existing = next(folder for folder in checkpoint.files[0].parents if folder.exists())
+    size, free = bytes_to_download(headers), shutil.disk_usage(existing).free
+    if on_this_machine and size > free:
+        raise StorageError(
+            f"{checkpoint.name} needs {mib(size)} to download, and {existing} has {mib(free)} "
+            "free; make room, or set HF_HOME to a larger disk"
+        )

@@ -1,0 +1,203 @@
+"""GGUF files, written by llama.cpp's own converter, give the logits of their source."""
+
+import json
+import random
+import shutil
+import time
+
+import gguf
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from harness import PROMPTS, Job, assert_close, engine_for, greedy, random_prompts, shrink_cache
+from moe_client import Client
+from moe_infinity import MoE, MoEError
+from moe_infinity.checkpoint.gguf import read_gguf
+from moe_infinity.checkpoint.gguf_names import choose_gguf
+from moe_infinity.checkpoint.locate import locate
+from moe_infinity.hf.tokenizer import load_tokenizer
+from moe_infinity.kernels.encodings import TRAITS
+from moe_perf import llama_build
+from serving import serve
+from tiny import load_stock, save_byte_tokenizer, save_tiny
+
+IDS = torch.tensor(random_prompts(40))
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 4.0,
+    "original_max_position_embeddings": 128,
+}
+LLAMA_3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 32.0, "low_freq_factor": 1.0}
+LLAMA_3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
+DELTA = {"linear_num_value_heads": 6, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
+# What GGUF leaves unsaid is as the real models have it.
+FAMILIES = {
+    "llama": {"rope_parameters": LLAMA_3, "max_position_embeddings": 16384, "attention_bias": True},
+    "mixtral": {"sliding_window": None},
+    "qwen2": {"tie_word_embeddings": True},
+    "qwen3": {"rope_parameters": YARN},
+    "qwen2_moe": {"use_sliding_window": False},
+    "qwen3_moe": {"norm_topk_prob": True},
+    "qwen3_next": DELTA,
+    "qwen3_5_moe_text": DELTA,
+    "gpt_oss": {},
+    "deepseek_v2": {
+        "q_lora_rank": None,
+        "topk_method": "group_limited_greedy",
+        "rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7},
+    },
+    "deepseek_v3": {"qk_nope_head_dim": 32, "v_head_dim": 32},
+    "glm4_moe": {"use_qk_norm": True, "head_dim": 64, "attention_bias": True},
+    "granitemoe": {"attention_multiplier": 0.1, "embedding_multiplier": 3.0},
+    "granitemoeshared": {"attention_multiplier": 0.1},
+    "gemma4_text": {
+        "num_kv_shared_layers": 0,
+        "global_head_dim": 32,
+        "attention_k_eq_v": True,
+        "vocab_size": 262,
+    },
+}
+QUANTISED = ["mixtral", "qwen3_next", "qwen3_5_moe_text", "deepseek_v3", "gpt_oss"]
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    """Each family's folder, with its .gguf beside it."""
+    root, jobs = tmp_path_factory.mktemp("gguf"), []
+
+    def job(family, name, *flags):
+        jobs.append([root / family, "--outfile", root / f"{name}.gguf", "--outtype", *flags])
+
+    for family, options in FAMILIES.items():
+        folder = save_tiny(root / family, family, wide=True, **{"vocab_size": 272} | options)
+        save_byte_tokenizer(folder, byte_fallback=family == "gemma4_text")
+        if family == "glm4_moe":
+            tokenizer = AutoTokenizer.from_pretrained(folder)
+            tokenizer.add_tokens(["[gMASK]", "<|endoftext|>", "<|user|>", "<|observation|>"])
+            tokenizer.save_pretrained(folder)
+        job(family, family, "f32")
+    generation = {"temperature": 0.6, "top_k": 20, "do_sample": True, "eos_token_id": 2}
+    (root / "mixtral" / "generation_config.json").write_text(json.dumps(generation))
+    for family in QUANTISED:
+        job(family, f"{family}-Q8_0", "q8_0")
+    job("qwen3_moe", "split", "f32", "--split-max-tensors", 20)
+    job("qwen3_moe", "fused", "f32", "--fuse-qkv")
+    llama_build.convert(*jobs)
+    return root
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_architecture(files, family):
+    stock = load_stock(files / family)
+    with shrink_cache(MoE(files / f"{family}.gguf"), 2) as model:
+        assert_close(model(IDS).logits, stock(IDS).logits)
+        assert greedy(model, PROMPTS[0], 4) == greedy(stock, PROMPTS[0], 4)
+        assert "one by one" not in str(model.stats()["blocks"])
+
+
+@pytest.mark.parametrize("family", QUANTISED)
+def test_quantised_rows_are_put_in_order_too(files, family):
+    stock = load_stock(files / family)
+    with MoE(files / f"{family}-Q8_0.gguf", {"dtype": "float32"}) as model:
+        for name, ours in model._model.generator.module.named_parameters():
+            if ".experts." not in name:
+                assert_close(ours.clone(), stock.get_parameter(name), 0.01)
+                stock.get_parameter(name).copy_(ours.clone())
+        exact = stock(IDS).logits[0]  # but for its experts' rounding
+        errors = (model(IDS).logits[0] - exact).norm(dim=1) / exact.norm(dim=1)
+    assert 1e-4 < errors.median() < 0.1
+
+
+@pytest.mark.parametrize("name", ["split-00002-of-00003.gguf", "fused.gguf"])
+def test_other_forms_of_one_model(files, name):
+    stock = load_stock(files / "qwen3_moe")
+    with engine_for(files / name) as engine:
+        assert Job(engine, *PROMPTS).answers() == [greedy(stock, prompt) for prompt in PROMPTS]
+
+
+def test_the_file_has_the_tokenizer_the_template_and_the_defaults(files):
+    path, chat = files / "mixtral.gguf", [{"role": "user", "content": "Grüße, 世界 123"}]
+    stock = AutoTokenizer.from_pretrained(files / "mixtral")
+    prompt = stock.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    assert load_tokenizer(locate(path)).decode(prompt) == stock.decode(prompt)
+    with MoE(path) as model:
+        defaults = model._model.generator.module.generation_config
+    assert (defaults.temperature, defaults.top_k, defaults.eos_token_id) == (0.6, 20, [2])
+    with serve("mixtral", "--model", path) as served, Client(served.url, "mixtral") as client:
+        answer = client.generate(chat, max_tokens=6, temperature=0, ignore_eos=True)
+    assert answer.token_ids == greedy(load_stock(files / "mixtral"), prompt, 6)
+
+
+def test_a_missing_swapped_or_cut_part_is_named(files, tmp_path):
+    parts = [shutil.copy(part, tmp_path) for part in sorted(files.glob("split-*"))]
+    with open(parts[2], "r+b") as last:
+        last.truncate(last.seek(0, 2) - 100)
+    with pytest.raises(MoEError, match=r"00003-of-00003\.gguf is truncated"):
+        MoE(parts[0])
+    shutil.copy(parts[1], parts[2])
+    with pytest.raises(MoEError, match=r"00003-of-00003\.gguf should be part 3 of 3"):
+        MoE(parts[0])
+    (tmp_path / "split-00002-of-00003.gguf").unlink()
+    with pytest.raises(MoEError, match=r"00002-of-00003\.gguf is missing"):
+        MoE(tmp_path)
+
+
+def test_a_damaged_header_is_read_or_refused_quickly(files, tmp_path):
+    whole, path, draw = (files / "qwen2.gguf").read_bytes(), tmp_path / "a.gguf", random.Random(0)
+    header = min(x.span.offset for x in read_gguf([files / "qwen2.gguf"]).tensors.values())
+    outcomes, start = set(), time.monotonic()
+    for _ in range(300):
+        damaged = bytearray(whole[: draw.choice([len(whole), draw.randrange(header)])] or b"G")
+        at = draw.randrange(min(header, len(damaged)))
+        damaged[at : at + 4] = draw.choice([b"\xff" * 4, bytes(4), draw.randbytes(4)])
+        path.write_bytes(damaged)
+        try:
+            outcomes.add(bool(read_gguf([path]).tensors))
+        except MoEError as error:
+            outcomes.add("named" if "a.gguf" in str(error) else error)
+    assert outcomes == {True, "named"}
+    assert time.monotonic() - start < 60
+
+
+def test_an_unknown_architecture_or_tensor_is_refused_by_name(files, tmp_path):
+    whole = (files / "llama.gguf").read_bytes()
+    changes = {
+        "architecture 'llamb'": (b"llama", b"llamb"),
+        "uses outpux": (b"\0output.w", b"\0outpux.w"),
+    }
+    for cause, change in changes.items():
+        (tmp_path / "a.gguf").write_bytes(whole.replace(*change))
+        with pytest.raises(MoEError, match=cause):
+            MoE(tmp_path / "a.gguf")
+
+
+@pytest.mark.parametrize(
+    ("quantisation", "chosen"),
+    [
+        ("q4_k_m", "m-Q4_K_M.gguf"),
+        ("Q2_K", "m.Q2_K.gguf"),
+        ("Q8_0", "Q8_0/m-Q8_0-00001-of-00002.gguf"),
+    ],
+)
+def test_a_quantisation_is_chosen_by_its_name(quantisation, chosen):
+    names = [
+        "m-Q4_K_M.gguf",
+        "m-UD-Q4_K_M.gguf",
+        "m.Q2_K.gguf",
+        "m-Q2_K_L.gguf",
+        "mmproj-Q8_0.gguf",
+    ]
+    names += [f"Q8_0/m-Q8_0-0000{part}-of-00002.gguf" for part in (2, 1)]
+    assert choose_gguf("org/m", names, quantisation) == chosen
+    with pytest.raises(MoEError, match=r"several GGUF models.*org/m:Q4_K_M.*m-Q2_K_L"):
+        choose_gguf("org/m", names)
+
+
+def test_each_type_has_the_gguf_package_s_number_and_size():
+    for encoding, traits in TRAITS.items():
+        if traits.ggml_type is not None:
+            kind = gguf.GGMLQuantizationType(traits.ggml_type)
+            assert kind.name == encoding.name.removeprefix("GGML_")
+            assert gguf.GGML_QUANT_SIZES[kind] == (traits.cols, traits.size)
