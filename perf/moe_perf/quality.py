@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from moe_infinity import MoE
 from moe_infinity.checkpoint.locate import Checkpoint, locate
@@ -25,13 +25,16 @@ Text = tuple[list[int], list[int]]  # a prompt and its answer
 
 
 def answer_logits(model: Any, prompt: list[int], answer: list[int]) -> Tensor:
-    """[answer, V]: what the model predicts for each token of a given answer. The cache is passed
-    in so that keys and values are rounded as they are when generating."""
+    """[answer, V]: what the model predicts for each token of a given answer, a step at a time, so
+    that all is rounded as it is when generating."""
+    output = model(torch.tensor([prompt]), use_cache=True, logits_to_keep=1)
+    rest = [model(torch.tensor([[token]]), cache=output.cache).logits for token in answer[:-1]]
+    return torch.cat([output.logits, *rest], dim=1)[0].float()
+
+
+def logits_at_once(model: Any, prompt: list[int], answer: list[int]) -> Tensor:
     ids = torch.tensor([prompt + answer[:-1]])
-    config = model._model.generator.module.config if isinstance(model, MoE) else model.config
-    logits: Tensor = model(
-        ids, cache=DynamicCache(config=config), logits_to_keep=len(answer)
-    ).logits
+    logits: Tensor = model(ids, use_cache=True, logits_to_keep=len(answer)).logits
     return logits[0].float()
 
 
@@ -63,17 +66,28 @@ def main(model: str = DEFAULT_MODEL) -> None:
             )
             texts.append((prompt, ids[0, len(prompt) :].tolist()))
 
-    def logits(system: Any) -> list[Tensor]:
-        return [answer_logits(system, *text) for text in texts]
+    def at_once(system: Any) -> list[Tensor]:
+        return [logits_at_once(system, *text) for text in texts]
 
-    exact, found = logits(stock(model, dtype=torch.float32)), {"transformers": logits(stock(model))}
-    for quantize in (None, "int8", "int4"):
-        with MoE(model, {"offload_path": default_stores(), "quantize": quantize}) as ours:
-            found[f"ours {quantize or 'lossless'}"] = logits(ours)
+    exact = at_once(stock(model, dtype=torch.float32))
+    rows = [["transformers", *[f"{mean_kl(exact, at_once(stock(model))):.5f}"] * 2]]
+    stored = {"offload_path": default_stores()}
+    ours: dict[str, tuple[Any, dict[str, Any]]] = {
+        **{
+            each or "lossless": (model, stored | {"quantize": each})
+            for each in (None, "int8", "int4")
+        },
+        "Q4_K_M": (llama_build.gguf(checkpoint, "Q4_K_M"), {}),
+    }
+    for name, (weights, config) in ours.items():
+        with MoE(weights, config | {"dtype": "float32"}) as wide, MoE(weights, config) as narrow:
+            same, found = at_once(wide), [answer_logits(narrow, *text) for text in texts]
+        rows.append([f"ours {name}", *(f"{mean_kl(each, found):.5f}" for each in (exact, same))])
     for kind in ("BF16", "Q8_0", "Q4_K_M"):
-        found[f"llama.cpp {kind}"] = _llama_logits(checkpoint, kind, texts)
-    rows = ([name, f"{mean_kl(exact, each):.5f}"] for name, each in found.items())
-    print_table(["", "mean KL to float32"], rows, f"Over {sum(map(len, exact))} tokens")
+        found = _llama_logits(checkpoint, kind, texts)
+        rows.append([f"llama.cpp {kind}", f"{mean_kl(exact, found):.5f}", ""])
+    columns = "mean KL", "to the float32 model", "to float32 arithmetic on the same weights"
+    print_table(columns, rows, f"Over {sum(map(len, exact))} tokens")
 
 
 if __name__ == "__main__":
