@@ -3,7 +3,7 @@ LIMIT ?= 1536MiB
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo serve test test-cpu test-stand-in test-tools gpu lint setup
+.PHONY: demo serve test test-models test-rest test-stand-in test-tools gpu lint setup
 
 demo: setup
 	$(BIN)/python -m moe_server.demo --model "$(MODEL)" --memory-limit "$(LIMIT)"
@@ -13,10 +13,16 @@ serve: setup
 
 # Two things run at a time, so threads must not spin.
 test: test-tools setup .venv/triton-language
-	OMP_WAIT_POLICY=passive $(MAKE) -j2 --output-sync test-cpu lint test-stand-in
+	OMP_WAIT_POLICY=passive $(MAKE) -j2 --output-sync test-rest test-models test-stand-in lint
 
-test-cpu:
-	$(BIN)/pytest --durations=10
+# These compute on tiny tensors, for which a second thread costs more than it gives.
+MODEL_TESTS := tests/hf tests/kernels tests/checkpoint
+
+test-models:
+	OMP_NUM_THREADS=1 $(BIN)/pytest -p no:cacheprovider --durations=10 $(MODEL_TESTS)
+
+test-rest:
+	$(BIN)/pytest --durations=10 $(addprefix --ignore=,$(MODEL_TESTS))
 
 test-stand-in:
 	$(BIN)/pytest -p no:cacheprovider tests/gpu

@@ -30,11 +30,11 @@ class Runner:
     def run(
         self, forward: Callable[[], T], tokens: int, sequences: int, stock_mixers: bool = True
     ) -> tuple[T, Routes]:
-        """With `stock_mixers`, torch has work that is worth its threads, if the tokens are many."""
+        """With `stock_mixers`, torch has work that is worth its threads."""
         self._pager.begin_step(tokens, sequences)
         start = self._clock()
         kind = "memory" if tokens <= _MEMORY_BOUND_TOKENS else "compute"
-        threads = native.own_threads(kind == "memory" or not stock_mixers)
+        threads = native.own_threads(not stock_mixers)
         with threads, self._ranks.in_step(), self._recorder.recording() as routes:
             output = forward()
         self.seconds[kind] += self._clock() - start

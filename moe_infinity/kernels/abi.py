@@ -81,6 +81,7 @@ class Core:
         self.isa_name = self._function("isa_name", c_char_p, index=Count)
         self.use_isa = self._function("use_isa", None, index=Count)
         self.take_threads = self._function("take_threads", Count, take=Count)
+        self.shared_time = self._function("shared_time", Count)
         self.narrow = self._function("narrow", Count, allowed=Count)
         self.pack = self._function(
             "pack", Count, weights=Address, rows=Count, cols=Count, out=Address

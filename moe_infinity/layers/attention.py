@@ -68,7 +68,9 @@ def attend(
     outputs, done, gpu = [], 0, batch.memory.gpu
     if batch.singles and gpu and expand is None and how.softcap is None:
         done, reach = batch.singles, batch.reach(layer, 0, batch.singles)
-        outputs.append(gpu.kernels.attend(query, keys, values, reach, how.scale, how.sinks))
+        outputs.append(
+            gpu.kernels.attend(query[:, :, :done], keys, values, reach, how.scale, how.sinks)
+        )
     for index in range(done, len(batch.segments)):
         own = query[:, :, batch.bounds[index] : batch.bounds[index + 1]]
         outputs.append(_attend_segment(batch, index, layer, own, how, expand).transpose(1, 2))

@@ -3,11 +3,13 @@
 import asyncio
 import json
 import os
+import random
 import sys
 import tempfile
 import threading
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +51,32 @@ def second_turn(model: str, config: Config, tokenizer: Any) -> None:
         f"Second turn: first token in {cached:.2f} s, against {fresh:.2f} s; "
         f"same output: {one == other}"
     )
+
+
+def dead_prefixes(model: str, config: Config, tokenizer: Any) -> None:
+    """One stream's hit rate, before and after 500 unrelated prompts and a minute of decoding."""
+    questions, draw = short_prompts(tokenizer), random.Random(0)
+    with serving(model, config) as server, Client(server.url) as client:
+
+        def counts() -> list[float]:
+            time.sleep(1)  # until the metrics are next published
+            return [server.endpoints.metric(f"moe_expert_{x}_total") for x in ("hits", "misses")]
+
+        def hit_rate() -> float:
+            client.generate(questions[0], max_tokens=48, **GREEDY)
+            before = counts()
+            for question in questions[1:4]:
+                client.generate(question, max_tokens=48, **GREEDY)
+            hits, misses = (b - a for a, b in zip(before, counts(), strict=True))
+            return hits / (hits + misses)
+
+        fresh, prompts = hit_rate(), [draw.sample(range(100, 40000), 24) for _ in range(500)]
+        with ThreadPoolExecutor(16) as pool:
+            list(pool.map(lambda prompt: client.generate(prompt, max_tokens=1), prompts))
+        held, start = server.endpoints.metric("moe_prefix_cache_bytes"), time.monotonic()
+        while time.monotonic() < start + 60:
+            client.generate(draw.choice(questions[4:]), max_tokens=96, **GREEDY)
+        print(f"Hit rate: {fresh:.3f} fresh, {hit_rate():.3f} after {mib(int(held))} of prefixes")
 
 
 async def _tokens_per_second(url: str, prompts: list[list[int]]) -> float:
@@ -105,6 +133,7 @@ def _baseline(model: str, config: Config, data: Path) -> float:
 def main(model: str = DEFAULT_MODEL, limit: str = "1536MiB") -> None:
     config, tokenizer = Config.parse(memory_limit=limit), AutoTokenizer.from_pretrained(model)
     second_turn(model, config, tokenizer)
+    dead_prefixes(model, config, tokenizer)
     with tempfile.NamedTemporaryFile(suffix=".json") as file:
         data, prompts = Path(file.name), short_prompts(tokenizer)
         data.write_text(json.dumps(input_data(tokenizer, PROMPT_TOKENS, NEW_TOKENS, False)))

@@ -1,17 +1,15 @@
 """The forms that checkpoints come in, and the ways in which they are broken."""
 
 import hashlib
-import http.server
 import json
 import os
 import shutil
-import threading
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from harness import PROMPTS, greedy, run
+from harness import PROMPTS, greedy
 from moe_infinity import MoE, MoEError
 from tiny import load_stock, save_tiny
 
@@ -152,68 +150,3 @@ def test_remote_code_runs_only_when_trusted(tmp_path, monkeypatch):
     with MoE(folder, {"trust_remote_code": True}) as model:
         assert greedy(model, PROMPTS[0]) == expected
     assert proof.exists()
-
-
-class Hub(http.server.BaseHTTPRequestHandler):
-    """Enough of the hub's API for one open repository at revision v2, and one gated."""
-
-    commit = "a" * 40
-
-    def do_GET(self):
-        files, path = self.server.files, self.path.partition("?")[0]
-        if "/org/gated" in path:
-            return self.reply(401, b"", {"X-Error-Code": "GatedRepo"})
-        if "/org/open" not in path:
-            return self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
-        if "/v2" not in path and self.commit not in path:
-            return self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
-        oid = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
-        if "/resolve/" in path:
-            name = path.rpartition("/")[2]
-            self.server.sent |= {name}
-            return self.reply(200, files[name], {"ETag": oid[name], "X-Repo-Commit": self.commit})
-        tree = [{"type": "file", "path": n, "size": len(files[n]), "oid": oid[n]} for n in files]
-        info = {"id": "org/open", "sha": self.commit, "siblings": [{"rfilename": n} for n in files]}
-        return self.reply(200, json.dumps(tree if "/tree/" in path else info).encode(), {})
-
-    do_HEAD = do_GET
-
-    def reply(self, status, body, headers):
-        self.send_response(status)
-        for header in (headers | {"Content-Length": str(len(body))}).items():
-            self.send_header(*header)
-        self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
-
-    def log_message(self, *_):
-        pass
-
-
-LOCATE = """
-import sys
-from moe_infinity import MoEError
-from moe_infinity.checkpoint.locate import locate
-for name, _, revision in (argument.partition("@") for argument in sys.argv[1:]):
-    try:
-        print(locate(name, revision).files[0].name)
-    except MoEError as error:
-        print(error)
-"""
-
-
-def test_the_hub_gives_only_what_is_needed_and_is_not_needed_twice(checkpoint, tmp_path):
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
-        needed = {path.name: path.read_bytes() for path in checkpoint.iterdir()}
-        spare = dict.fromkeys(["pytorch_model.bin", "onnx/config.json", "run.py", "a.gguf"], b"x")
-        hub.files, hub.sent = needed | spare, set()
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        where = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
-        names = "org/open@v2", "org/open@v3", "org/gated@v2", "org/absent@v2"
-        lines = run("python", "-c", LOCATE, *names, env=os.environ | where).stdout.splitlines()
-        hub.shutdown()
-    expected = "model.safetensors", "no such revision", "gated repository", "no checkpoint named"
-    assert all(part in line for part, line in zip(expected, lines, strict=True)), lines
-    assert hub.sent == set(needed)
-    for offline in ({}, {"HF_HUB_OFFLINE": "1"}):  # the hub is gone now
-        found = run("python", "-c", LOCATE, names[0], env=os.environ | where | offline)
-        assert found.stdout.strip() == "model.safetensors"

@@ -5,7 +5,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from moe_infinity.kernels import programs
-from moe_infinity.kernels.encodings import Encoding
+from moe_infinity.kernels.encodings import TRAITS, Encoding
 
 
 def build(program, types, *constants):
@@ -16,7 +16,7 @@ def build(program, types, *constants):
     print(program.__name__, constants, len(code), "bytes of machine code")
 
 
-for encoding in list(Encoding)[:-1]:
+for encoding in (each for each, traits in TRAITS.items() if traits.on_gpu):
     transposed = encoding in (Encoding.GPTQ, Encoding.F16)
     variant = (
         encoding.value,

@@ -11,10 +11,11 @@ from harness import assert_close, run
 from matrices import place, random_matrix
 from moe_infinity.kernels import paged
 from moe_infinity.kernels.device import DeviceKernels
-from moe_infinity.kernels.encodings import Encoding
+from moe_infinity.kernels.encodings import TRAITS, Encoding
 from moe_infinity.kernels.matrix import WeightBuffer
 from moe_infinity.kernels.reference import Kernels
 
+ENCODINGS = [encoding for encoding, traits in TRAITS.items() if traits.on_gpu]
 WHERE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -35,7 +36,7 @@ def in_one_arena(experts, aligned):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("encoding", list(Encoding)[:-1], ids=lambda encoding: encoding.name)
+@pytest.mark.parametrize("encoding", ENCODINGS, ids=lambda encoding: encoding.name)
 def test_grouped_gemm(encoding, transposed):
     torch.manual_seed(0)
     for rows, cols, counts, aligned in [(37, 150, [1, 19, 2], False), (72, 128, [70, 1], True)]:
@@ -59,16 +60,16 @@ def test_experts_of_different_encodings_in_one_call():
 @pytest.mark.parametrize(("window", "has_sinks"), [(0, False), (7, True)])
 def test_paged_attention(dtype, window, has_sinks):
     torch.manual_seed(0)
-    memory, query = torch.randn(6, 2 * 16 * (22 + 10)).to(dtype), torch.randn(1, 4, 5, 22)
+    memory, query = torch.randn(6, 2 * 16 * (22 + 10)).to(dtype), torch.randn(1, 4, 3, 22)
     tables, lengths = torch.tensor([[4, 1, 5], [2, 0, 0], [3, 0, 0]]), torch.tensor([37, 1, 16])
     starts = (lengths - (window or lengths)).clamp(min=0)
 
     def attend(function, where):
         parts = memory.to(where).split([2 * 16 * 22, 2 * 16 * 10], dim=1)
         keys, values = (paged.Pages(part.view(6, 2, 16, -1)) for part in parts)
-        decoding = paged.Decoding(tables.to(where), starts.to(where), lengths.to(where))
+        reach = paged.Reach(*(x.to(where) for x in (tables, torch.arange(4), starts, lengths)))
         sinks = torch.arange(4.0, device=where) if has_sinks else None
-        return function(query.to(where), keys, values, decoding, 0.3, sinks).cpu()
+        return function(query.to(where), keys, values, reach, 0.3, sinks).cpu()
 
     assert_close(attend(DeviceKernels().attend, WHERE), attend(paged.attend, "cpu"), 1e-5)
 
@@ -81,4 +82,4 @@ def test_the_programs_compile_for_a_gpu(tmp_path):
         "PYTHONPATH": os.pathsep.join(sys.path),
     }
     done = run("python", Path(__file__).with_name("compile_programs.py"), env=environment)
-    assert done.stdout.count("bytes of machine code") == len(Encoding) + 2
+    assert done.stdout.count("bytes of machine code") == len(ENCODINGS) + 3

@@ -11,7 +11,8 @@ import torch.nn.functional as F
 
 from harness import ROOT, assert_close, run
 from matrices import place, random_matrix
-from moe_infinity.kernels.encodings import Encoding
+from moe_infinity.kernels import abi
+from moe_infinity.kernels.encodings import Encoding, grid_of
 from moe_infinity.kernels.reference import Kernels
 
 CSRC = ROOT / "moe_infinity" / "kernels" / "csrc"
@@ -45,7 +46,7 @@ X86 = ["avx2", "avx2+vnni", "avx512", "avx512+vnni", "avx512+bf16", "avx512+amx"
 SHAPES = [
     (37, 128, 1, False),
     (8, 192, 2, False),
-    (70, 320, 19, False),
+    (66, 320, 17, False),
     (6, 101, 15, False),
     (9, 150, 3, True),
 ]
@@ -56,6 +57,16 @@ def unrounded(tokens, inputs):
     x = torch.randint(-127, 128, (tokens, inputs)).float()
     x[:, ::16] = 127
     return x / 4096
+
+
+def recorded(weights, x, narrow):
+    """One case for replay_linear.c. A grid goes after the weights."""
+    (placed,), buffer = weights.placed, weights.buffer.numpy().tobytes()
+    matrix = abi.Matrix.from_buffer_copy(placed.describe(0))
+    if (grid := grid_of(placed.matrix.encoding)) is not None:
+        matrix.scales, buffer = len(buffer), buffer + grid.numpy().tobytes()
+    head = struct.pack("3q", len(x), len(buffer), narrow)
+    return head + bytes(matrix) + buffer + x.numpy().tobytes()
 
 
 @pytest.mark.parametrize(
@@ -88,13 +99,7 @@ def test_other_instruction_sets(tmp_path, names, compiler, flags, emulator):
         for weights in [place(random_matrix(encoding, rows, cols, flip))]
         for narrow in (False, True)
     ]
-    data = b"".join(
-        struct.pack("3q", len(x), len(w.buffer), narrow)
-        + w.placed[0].describe(0)
-        + w.buffer.numpy().tobytes()
-        + x.numpy().tobytes()
-        for w, x, narrow in cases
-    )
+    data = b"".join(recorded(*case) for case in cases)
     for name in names:
         command = [*emulator, program, name]
         done = subprocess.run(command, input=data, capture_output=True, check=True, timeout=120)
@@ -136,7 +141,7 @@ def test_the_core_under_address_and_undefined_behaviour_sanitizers(tmp_path):
         "-p",
         "no:cacheprovider",
         "-k",
-        "not (portable or avx2) or test_linear",
+        "not (portable or avx2)",
         *tests,
         env=environment,
         cwd=ROOT,

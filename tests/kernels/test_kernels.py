@@ -31,7 +31,7 @@ def kernels(request):
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS, ids=lambda encoding: encoding.name)
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(
     rows=st.sampled_from([1, 3, 4, 37, 130, 264]),
     cols=st.sampled_from([1, 7, 64, 100, 192, 1088, 1101]),

@@ -7,16 +7,17 @@ import re
 
 import pytest
 import torch
-from test_quantized import write_pair
 
 from moe_infinity import MoE, MoEError
 from moe_infinity.cache.trace import read_traces
-from moe_infinity.checkpoint.matrices import find_weights
+from moe_infinity.checkpoint.quantization import read_scheme
 from moe_infinity.checkpoint.tensors import read_headers
+from moe_infinity.checkpoint.weights import find_weights
 from moe_infinity.kernels.matrix import WeightBuffer
 from moe_infinity.kernels.native import NativeKernels
 from moe_infinity.storage import store_format
 from moe_infinity.storage.source import LoadUnit, layout_in_place
+from quantising import write_pair
 
 CASES = 400
 NUMBERS = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 63, 64, 4096, -1, -64, 2**31, 2**63, 10**30, 1.5]
@@ -67,22 +68,27 @@ def test_store_index(packable, tmp_path):
     assert 0 < opened < CASES
 
 
-@pytest.mark.parametrize("kind", ["FP8 in blocks", "MXFP4", "GPTQ v2 in activation order"])
+@pytest.mark.parametrize(
+    "kind", ["FP8 in blocks", "MXFP4", "GPTQ v2 in activation order", "AWQ", "NVFP4", "packed int4"]
+)
 def test_tensor_offsets(tmp_path, kind):
     folder, _ = write_pair(tmp_path, kind)
     path = folder / "model.safetensors"
-    options = json.loads((folder / "config.json").read_text())["quantization_config"]
+    scheme = read_scheme(folder)
     data = path.read_bytes()
     end = 8 + int.from_bytes(data[:8], "little")
     stem = "layers.0.mlp.experts." + ("down_proj" if kind == "MXFP4" else "0.down_proj")
     kept = {name: entry for name, entry in json.loads(data[8:end]).items() if stem in name}
     text, opened = json.dumps(kept, separators=(",", ":")).encode(), 0
-    for draw in map(random.Random, range(CASES)):
-        damaged = draw.choice([with_other_numbers, with_other_bytes])(text, draw)
+    draws = map(random.Random, range(CASES))
+    for damaged in (
+        text,
+        *(d.choice([with_other_numbers, with_other_bytes])(text, d) for d in draws),
+    ):
         with path.open("r+b") as file:
             file.write(len(damaged).to_bytes(8, "little") + damaged)
         with contextlib.suppress(MoEError):
-            for weight in find_weights(read_headers([path]), options).values():
+            for weight in find_weights(read_headers([path]), scheme).values():
                 multiply(layout_in_place(LoadUnit("", (weight.matrix(),))))
                 opened += 1
     assert 0 < opened < CASES

@@ -1,4 +1,7 @@
-/* Any CPU. */
+/* Any CPU. Its loops over lanes would take minutes to optimise in full. */
+#ifdef __OPTIMIZE__
+#pragma GCC optimize("O1")
+#endif
 #include "portable.h"
 
 #define ISA isa_portable

@@ -49,6 +49,10 @@ static struct {
 };
 
 static _Thread_local int own_threads; /* taken from torch */
+static _Thread_local int64_t shared_time;
+
+/* Nanoseconds that the calling thread has spent in phases that the pool took part in. */
+int64_t moe_shared_time(void) { return shared_time; }
 
 /* Until it is called with 0, torch computes on the calling thread alone, and the pool gets its
  * number of threads. Returns whether they were taken before. */
@@ -171,6 +175,7 @@ void parallel(task *work, const void *context, int64_t count, int64_t least, int
     }
     if (pool.workers < threads - 1) start_workers(threads - 1);
     if (pool.caller_cpu != current_cpu()) pool.caller_cpu = current_cpu();
+    int64_t start = now();
     job *j = &pool.job;
     j->work = work, j->context = context, j->count = count;
     j->least = least;
@@ -181,6 +186,7 @@ void parallel(task *work, const void *context, int64_t count, int64_t least, int
     if (pool.sleepers > pool.workers - (threads - 1)) wake(&pool.posted);
     take_part(j);
     wait_for_the_rest();
+    shared_time += now() - start;
     pthread_mutex_unlock(&pool.in_use);
 }
 
