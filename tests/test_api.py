@@ -114,6 +114,13 @@ def test_dtype_is_that_of_logits_and_kv(packable, dtype):
     assert errors[0] <= max(errors[1], 1e-4)
 
 
+def test_integer_weights_get_float16_kv_unless_dtype_is_set(packable, tmp_path):
+    for dtype, kv in ((None, torch.float16), ("bfloat16", torch.bfloat16)):
+        with MoE(packable, {"quantize": "int8", "offload_path": tmp_path, "dtype": dtype}) as model:
+            output = model(IDS, use_cache=True)
+        assert (output.logits.dtype, output.cache.layers[0].keys.dtype) == (torch.bfloat16, kv)
+
+
 def test_stats_count_every_expert_that_was_needed(checkpoint):
     with MoE(checkpoint, {"prefetch": False}) as model:
         for _ in range(2):

@@ -11,7 +11,7 @@ import triton.language as tl
 from moe_infinity.kernels.encodings import Encoding
 
 F32, BF16, F16, PACKED, INT8, INT4, FP8, MXFP4, GPTQ, E8M0 = (
-    tl.constexpr(e.value) for e in Encoding
+    tl.constexpr(e.value) for e in Encoding if e <= Encoding.E8M0
 )
 
 

@@ -28,7 +28,7 @@ from moe_infinity.hf.padding import padding_is_harmless
 from moe_infinity.hf.runner import FlatRunner, Runner
 from moe_infinity.hf.trial import NotFlatError, flatten
 from moe_infinity.kernels import native
-from moe_infinity.kernels.encodings import TRAITS
+from moe_infinity.kernels.encodings import FLOAT_TYPES, TRAITS, Encoding
 from moe_infinity.layers.linear import load_resident
 from moe_infinity.loading import blocks
 from moe_infinity.loading.attach import Attachment
@@ -120,7 +120,7 @@ class _Loader:
             if flattened.ways != footprints.ways:
                 on_gpu, ways = self._gpu is not None, flattened.ways
                 footprints = size_up(skeleton.model, plan.inventory, plan.shapes, on_gpu, ways)
-            layout = layout_in(plan.shapes.dtype, flattened.survey.states)
+            layout = layout_in(self._kv_type(plan), flattened.survey.states)
             flat = Flat(FlatRunner(flattened, runner), layout, footprints.flat, self._gpu)
             forward = FlatForward(
                 module, flat.runner, layout, plan.shapes, flat.footprint, budget, self._gpu
@@ -161,6 +161,14 @@ class _Loader:
         return LoadedModel(
             self._config, plan, generator, flat, pager, statistics, self._gpu, resources
         )
+
+    def _kv_type(self, plan: Plan) -> torch.dtype:
+        """Beside int8 activations, bfloat16's rounding would take the error past transformers'."""
+        layers = plan.inventory.expert_layers or plan.inventory.dense_layers
+        stored = {matrix.encoding for layer in layers for matrix in layer.units[0].shapes}
+        integers = self._config.quantize or stored - {*FLOAT_TYPES, Encoding.FP8}
+        chosen = self._config.dtype or plan.shapes.dtype is not torch.bfloat16
+        return torch.float16 if integers and not chosen else plan.shapes.dtype
 
     def _own(self, closable: Any) -> Any:
         return self._resources.enter_context(contextlib.closing(closable))

@@ -76,7 +76,9 @@ def dead_prefixes(model: str, config: Config, tokenizer: Any) -> None:
         held, start = server.endpoints.metric("moe_prefix_cache_bytes"), time.monotonic()
         while time.monotonic() < start + 60:
             client.generate(draw.choice(questions[4:]), max_tokens=96, **GREEDY)
-        print(f"Hit rate: {fresh:.3f} fresh, {hit_rate():.3f} after {mib(int(held))} of prefixes")
+        later, left = hit_rate(), server.endpoints.metric("moe_prefix_cache_bytes")
+    sizes = f"{mib(int(held))} of prefixes, of which {mib(int(left))} are left"
+    print(f"Hit rate: {fresh:.3f} fresh, {later:.3f} after {sizes}")
 
 
 async def _tokens_per_second(url: str, prompts: list[list[int]]) -> float:
