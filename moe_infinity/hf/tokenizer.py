@@ -83,10 +83,11 @@ def _from_gguf(file: Gguf) -> Any:
     }
     tokens, kind = own["tokens"], own["model"]
     if kind == "gpt2":
+        cut = own.get("pre", "gpt-2")
+        if cut == "refact" and file.architecture.startswith("granite"):
+            cut = "gpt-2"  # Granite has that vocabulary, but does not set digits apart first
         merges = [tuple(merge.split(" ")) for merge in own.get("merges", ())]
-        backend = _byte_level(
-            {x: at for at, x in enumerate(tokens)}, merges, own.get("pre", "gpt-2")
-        )
+        backend = _byte_level({x: at for at, x in enumerate(tokens)}, merges, cut)
         for token, role in zip(tokens, own.get("token_type", ()), strict=False):
             if role in (_CONTROL, _USER_DEFINED):
                 backend.add_tokens([AddedToken(token, normalized=False, special=role == _CONTROL)])

@@ -10,7 +10,16 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from harness import PROMPTS, Job, assert_close, engine_for, greedy, random_prompts, shrink_cache
+from harness import (
+    GRANITE,
+    PROMPTS,
+    Job,
+    assert_close,
+    engine_for,
+    greedy,
+    random_prompts,
+    shrink_cache,
+)
 from moe_client import Client
 from moe_infinity import MoE, MoEError
 from moe_infinity.checkpoint.gguf import read_gguf
@@ -19,6 +28,7 @@ from moe_infinity.checkpoint.locate import locate
 from moe_infinity.hf.tokenizer import load_tokenizer
 from moe_infinity.kernels.encodings import TRAITS
 from moe_perf import llama_build
+from moe_perf.workloads import prompt_texts
 from serving import serve
 from tiny import load_stock, save_byte_tokenizer, save_tiny
 
@@ -128,6 +138,13 @@ def test_the_file_has_the_tokenizer_the_template_and_the_defaults(files):
     with serve("mixtral", "--model", path) as served, Client(served.url, "mixtral") as client:
         answer = client.generate(chat, max_tokens=6, temperature=0, ignore_eos=True)
     assert answer.token_ids == greedy(load_stock(files / "mixtral"), prompt, 6)
+
+
+def test_granite_s_file_gives_granite_s_token_ids(tmp_path):
+    llama_build.convert([locate(GRANITE).folder, "--vocab-only", "--outfile", tmp_path / "a.gguf"])
+    ours, stock = load_tokenizer(locate(tmp_path)), AutoTokenizer.from_pretrained(GRANITE)
+    for text in [*prompt_texts(), "{1,   24}\n\n\t Grüße 世界 🙂 12345<|end_of_text|>don't"]:
+        assert ours.encode(text) == stock.encode(text)
 
 
 def test_a_missing_swapped_or_cut_part_is_named(files, tmp_path):
