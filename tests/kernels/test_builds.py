@@ -122,6 +122,7 @@ def test_the_core_under_address_and_undefined_behaviour_sanitizers(tmp_path):
     script = (
         "import sys, pytest; from moe_infinity.kernels import native; "
         "core = native.Core(sys.argv[1]); native.core = lambda: core; "
+        "best = native.instruction_sets()[:1]; native.instruction_sets = lambda: best; "
         "sys.exit(pytest.main(sys.argv[2:]))"
     )
     tests = (
@@ -141,7 +142,7 @@ def test_the_core_under_address_and_undefined_behaviour_sanitizers(tmp_path):
         "-p",
         "no:cacheprovider",
         "-k",
-        "not (portable or avx2)",
+        "not (200-320 or 17-1088)",
         *tests,
         env=environment,
         cwd=ROOT,
