@@ -78,6 +78,13 @@ class Inventory:
         return [layer for layer in self.layers if isinstance(layer, DenseLayer)]
 
     @property
+    def quantised_encodings(self) -> set[Encoding]:
+        """In the checkpoint: of the experts, or of a dense model's layers."""
+        layers = self.expert_layers or self.dense_layers
+        found = {matrix.encoding for layer in layers for matrix in layer.units[0].shapes}
+        return found - FLOAT_TYPES.keys()
+
+    @property
     def units(self) -> list[LoadUnit]:
         return [unit for layer in self.layers for unit in layer.units]
 
@@ -137,9 +144,7 @@ def take_inventory(skeleton: Skeleton, quantize: str | None, ranks: Ranks) -> In
 
 
 def _check_unquantised(inventory: Inventory, quantize: str) -> None:
-    layers = inventory.expert_layers or inventory.dense_layers
-    found = {matrix.encoding for layer in layers for matrix in layer.units[0].shapes}
-    if already := sorted(encoding.name for encoding in found - FLOAT_TYPES.keys()):
+    if already := sorted(each.name for each in inventory.quantised_encodings):
         raise ConfigError(
             f"`quantize` cannot make {quantize} of weights that are {', '.join(already)} already; "
             "leave it out, or start from the unquantised release"

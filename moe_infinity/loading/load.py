@@ -28,7 +28,7 @@ from moe_infinity.hf.padding import padding_is_harmless
 from moe_infinity.hf.runner import FlatRunner, Runner
 from moe_infinity.hf.trial import NotFlatError, flatten
 from moe_infinity.kernels import native
-from moe_infinity.kernels.encodings import FLOAT_TYPES, TRAITS, Encoding
+from moe_infinity.kernels.encodings import TRAITS, Encoding
 from moe_infinity.layers.linear import load_resident
 from moe_infinity.loading import blocks
 from moe_infinity.loading.attach import Attachment
@@ -164,9 +164,7 @@ class _Loader:
 
     def _kv_type(self, plan: Plan) -> torch.dtype:
         """Beside int8 activations, bfloat16's rounding would take the error past transformers'."""
-        layers = plan.inventory.expert_layers or plan.inventory.dense_layers
-        stored = {matrix.encoding for layer in layers for matrix in layer.units[0].shapes}
-        integers = self._config.quantize or stored - {*FLOAT_TYPES, Encoding.FP8}
+        integers = self._config.quantize or plan.inventory.quantised_encodings - {Encoding.FP8}
         chosen = self._config.dtype or plan.shapes.dtype is not torch.bfloat16
         return torch.float16 if integers and not chosen else plan.shapes.dtype
 
