@@ -12,8 +12,8 @@ from moe_infinity.engine.params import SamplingParams
 from moe_infinity.engine.request import Completion, Prompt, Request
 from moe_infinity.engine.sampling import Logprob
 from moe_infinity.errors import RequestError
+from moe_infinity.text.tokenizer import Tokenizer, check_length
 from moe_server import backend
-from moe_server.chat import Tokenizer, check_length
 
 PADDING = -1  # fills output_ids where one choice has fewer tokens than another
 PROMPT_INPUTS = "text_input", "messages", "input_ids"

@@ -19,9 +19,9 @@ from moe_infinity.engine.engine import Engine
 from moe_infinity.engine.request import Request
 from moe_infinity.errors import MoEError
 from moe_infinity.loading.load import load_checkpoint
+from moe_infinity.text.tokenizer import Tokenizer
 from moe_server import backend
 from moe_server.call import PROMPT_INPUTS, Call
-from moe_server.chat import Tokenizer
 from moe_server.followers import Followers
 from moe_server.metrics import Metrics
 

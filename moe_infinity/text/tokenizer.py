@@ -5,7 +5,6 @@ from typing import Any
 
 import jinja2
 
-from moe_client.wire import NO_CHAT_TEMPLATE
 from moe_infinity.checkpoint.locate import Checkpoint
 from moe_infinity.errors import RequestError
 from moe_infinity.hf.tokenizer import load_tokenizer
@@ -49,7 +48,9 @@ class Tokenizer:
     def render(self, messages: Any) -> str:
         """A conversation as the prompt for the assistant's next turn."""
         if not self._tokenizer.chat_template:
-            raise RequestError(f"{NO_CHAT_TEMPLATE}; send text instead of messages")
+            raise RequestError(
+                "this checkpoint has no chat template; send text instead of messages"
+            )
         if not (isinstance(messages, list) and messages) or not all(
             isinstance(message, dict)
             and all(isinstance(message.get(key), str) for key in ("role", "content"))
