@@ -30,6 +30,10 @@ class RequestError(MoEError, ValueError):
     """One request is invalid. Others are not affected."""
 
 
+class TooLongError(RequestError):
+    """A prompt, or a prompt and its answer, are past the context."""
+
+
 class OverloadedError(MoEError):
     """The queue is full. The same request may succeed later."""
 

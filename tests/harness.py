@@ -19,6 +19,7 @@ from moe_infinity.loading.load import load
 from tiny import VOCABULARY
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
 

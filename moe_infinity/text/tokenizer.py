@@ -1,22 +1,47 @@
-"""A checkpoint's tokenizer and chat template, with the limits that a server needs."""
+"""A checkpoint's tokenizer, with the limits that a server needs."""
 
+import functools
 import logging
-from typing import Any
+import re
+from collections.abc import Container
+from typing import Any, NamedTuple
 
 import jinja2
+import regex
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from moe_infinity.checkpoint.locate import Checkpoint
-from moe_infinity.errors import RequestError
+from moe_infinity.errors import RequestError, TooLongError
 from moe_infinity.hf.tokenizer import load_tokenizer
 
 log = logging.getLogger(__name__)
 
 MOST_CHARACTERS_PER_TOKEN = 16  # on average; longer text is refused without being tokenized
+# Tokenizing takes hundreds of bytes for each character, so long text goes a window at a time.
+_WINDOW, _OVERLAP = 8192, 1024
+_SEAM = "\ufdd0"  # a noncharacter, which Unicode keeps for a program's own use
+_BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}
+
+
+class _Piece(NamedTuple):
+    begin: int
+    token: int
 
 
 class Tokenizer:
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+    """Safe to share between threads."""
+
+    def __init__(self, stock: Any) -> None:
+        self.stock = stock
+        template = str(stock.chat_template or "")
+        self.special = {x.content: at for at, x in stock.added_tokens_decoder.items() if x.special}
+        self.added = {at: x.content for at, x in stock.added_tokens_decoder.items()}
+        # What a chat template's markup is made of.
+        self.control = self.special | {
+            text: at for at, text in self.added.items() if text.strip() and text in template
+        }
+        self._special_ids = set(self.special.values())
+        self._control_start = regex.compile(r"(?=\L<control>).", regex.S, control=self.control)
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, trust_remote_code: bool) -> "Tokenizer | None":
@@ -27,27 +52,97 @@ class Tokenizer:
             log.warning("Serving token ids only: %s", error)
             return None
 
-    def decode(self, tokens: list[int], *, special: bool = False) -> str:
-        text: str = self._tokenizer.decode(
-            tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False
-        )
+    def decode(self, tokens: list[int], shown: Container[int] = ()) -> str:
+        """Special tokens are left out, but for those `shown`."""
+        kept = [token for token in tokens if token not in self._special_ids or token in shown]
+        return self.spell(kept)
+
+    def spell(self, tokens: list[int]) -> str:
+        text: str = self.stock.decode(tokens, clean_up_tokenization_spaces=False)
         return text
 
+    def bytes_of(self, token: int) -> bytes:
+        """The token's own, which may be part of a character."""
+        if token in self.added:
+            return self.added[token].encode()
+        piece: str = self.stock.convert_ids_to_tokens(token) or ""
+        if self._is_byte_level:
+            return b"".join(bytes([_BYTE_OF[x]]) if x in _BYTE_OF else x.encode() for x in piece)
+        if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        return piece.replace("\u2581", " ").encode()
+
+    @functools.cached_property
+    def _is_byte_level(self) -> bool:
+        return "\u0120" in "".join(self.stock.tokenize("a b"))
+
+    def guard(self, value: Any) -> Any:
+        """Users' text, or JSON of it, made so that `encode_chat` finds no control token in it."""
+        if isinstance(value, dict):
+            return {self.guard(key): self.guard(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return [self.guard(each) for each in value]
+        if isinstance(value, str) and self.control:
+            return self._control_start.sub(rf"\g<0>{_SEAM}", value, concurrent=True)
+        return value
+
     def encode(self, text: str, most_tokens: int, *, special: bool = True) -> list[int]:
-        if not text:
-            raise RequestError("the prompt is empty")
-        check_length(text, most_tokens)
-        try:
-            tokens: list[int] = self._tokenizer.encode(
-                text, add_special_tokens=special, verbose=False
-            )
-        except TypeError:
-            raise RequestError("the prompt is not valid Unicode") from None
+        """A raw prompt: whatever spells a control token is one."""
+        check_text(text, most_tokens)
+        if len(text) <= _WINDOW or not special:
+            return self._bounded(text, most_tokens, special)
+        bare, framed = (self._whole("a", each) for each in (False, True))
+        at = framed.index(bare[0])
+        return framed[:at] + self._bounded(text, most_tokens) + framed[at + len(bare) :]
+
+    def encode_chat(self, text: str, most_tokens: int) -> list[int]:
+        """What a template has made of guarded text."""
+        check_text(text, most_tokens)
+        first, *rest = text.split(_SEAM)
+        tokens = self._bounded(first, most_tokens)
+        for piece in rest:
+            _check_count(len(tokens), most_tokens)
+            tokens += self.encode_inside(piece, most_tokens)
         return tokens
+
+    def encode_inside(self, text: str, most_tokens: int) -> list[int]:
+        """Without the space that SentencePiece puts before a text."""
+        tokens, start = self._bounded("\0" + text, most_tokens), self._start
+        return tokens[len(start) :] if tokens[: len(start)] == start else self._whole(text)
+
+    @functools.cached_property
+    def _start(self) -> list[int]:
+        return self._whole("\0")
+
+    def _whole(self, text: str, special: bool = False) -> list[int]:
+        tokens: list[int] = self.stock.encode(text, add_special_tokens=special, verbose=False)
+        return tokens
+
+    def _bounded(self, text: str, most_tokens: int, special: bool = False) -> list[int]:
+        """Windows overlap, and are joined in the middle of a stretch on which they agree."""
+        if len(text) <= _WINDOW or not self.stock.is_fast:
+            return self._whole(text, special)
+        tokens, agree = list[int](), True
+        window, end = self._window(text, 0), _WINDOW
+        while end < len(text):
+            start = next((x.begin for x in window if x.begin >= end - _OVERLAP), end)
+            following, seam = self._window(text, start), end - _OVERLAP // 2
+            ours, theirs = ([x for x in each if x.begin >= seam] for each in (window, following))
+            agree = agree and bool(ours) and ours[:4] == theirs[:4]
+            tokens += [x.token for x in window if x.begin < seam]
+            _check_count(len(tokens), most_tokens)
+            window, end = theirs, start + _WINDOW
+        return tokens + [x.token for x in window] if agree else self._whole(text)
+
+    def _window(self, text: str, start: int) -> list[_Piece]:
+        part = text[start : start + _WINDOW]
+        found = self.stock.backend_tokenizer.encode_batch([part], add_special_tokens=False)[0]
+        pairs = zip(found.offsets, found.ids, strict=True)
+        return [_Piece(start + begin, token) for (begin, _), token in pairs]
 
     def render(self, messages: Any) -> str:
         """A conversation as the prompt for the assistant's next turn."""
-        if not self._tokenizer.chat_template:
+        if not self.stock.chat_template:
             raise RequestError(
                 "this checkpoint has no chat template; send text instead of messages"
             )
@@ -58,17 +153,32 @@ class Tokenizer:
         ):
             raise RequestError("messages must be a list of objects with a text role and content")
         try:
-            text: str = self._tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False
+            text: str = self.stock.apply_chat_template(
+                self.guard(messages), add_generation_prompt=True, tokenize=False
             )
         except jinja2.TemplateError as error:
             raise RequestError(f"the chat template refuses these messages: {error}") from None
         return text
 
 
-def check_length(text: str, most_tokens: int) -> None:
-    if len(text) > MOST_CHARACTERS_PER_TOKEN * most_tokens + 4096:
-        raise RequestError(
-            f"the prompt is too long: {len(text)} characters "
+def check_length(characters: int, most_tokens: int) -> None:
+    if characters > MOST_CHARACTERS_PER_TOKEN * most_tokens + 4096:
+        raise TooLongError(
+            f"the prompt is too long: {characters} characters "
             f"cannot fit max_input_len of {most_tokens}"
+        )
+
+
+def check_text(text: str, most_tokens: int) -> None:
+    if not text:
+        raise RequestError("the prompt is empty")
+    check_length(len(text), most_tokens)
+    if re.search("[\ud800-\udfff]", text):
+        raise RequestError("the prompt is not valid Unicode")
+
+
+def _check_count(count: int, most_tokens: int) -> None:
+    if count > most_tokens:
+        raise TooLongError(
+            f"the prompt is too long: its tokens exceed max_input_len of {most_tokens}"
         )

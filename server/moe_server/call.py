@@ -61,10 +61,10 @@ class Call:
             raise RequestError("this checkpoint has no tokenizer; send input_ids")
         texts, is_chat = backend.strings(request, given[0]) or [], given == ["messages"]
         if is_chat:
-            check_length(max(texts, key=len), 6 * limits.max_input_len)  # JSON escapes take six
+            check_length(max(map(len, texts)), 6 * limits.max_input_len)  # JSON escapes take six
             texts = [self._tokenizer.render(backend.json_value(text, "messages")) for text in texts]
-        encode = self._tokenizer.encode
-        return [encode(text, limits.max_input_len, special=not is_chat) for text in texts], texts
+        encode = self._tokenizer.encode_chat if is_chat else self._tokenizer.encode
+        return [encode(text, limits.max_input_len) for text in texts], texts
 
     def has_news(self, request: Request) -> bool:
         return any(s.answered > self._sent.get(s, (0, 0))[0] for s in request.completions)
@@ -113,8 +113,7 @@ class Call:
             entry.token: {
                 "logprob": max(entry.logprob, -9999.0),
                 "rank": entry.rank,
-                "decoded_token": self._tokenizer
-                and self._tokenizer.decode([entry.token], special=True),
+                "decoded_token": self._tokenizer and self._tokenizer.spell([entry.token]),
             }
             for entry in step
         }
