@@ -16,7 +16,7 @@ test: test-tools setup .venv/triton-language
 	OMP_WAIT_POLICY=passive $(MAKE) -j2 --output-sync test-rest test-models test-stand-in lint
 
 # These compute on tiny tensors, for which a second thread costs more than it gives.
-MODEL_TESTS := tests/hf tests/kernels tests/checkpoint
+MODEL_TESTS := tests/hf tests/kernels tests/checkpoint tests/text
 
 test-models:
 	OMP_NUM_THREADS=1 $(BIN)/pytest -p no:cacheprovider --durations=10 $(MODEL_TESTS)

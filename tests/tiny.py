@@ -190,7 +190,7 @@ def load_stock(folder, dtype=torch.float32, **options):
     return auto_class(config).from_pretrained(folder, dtype=dtype, use_kernels=False, **options)
 
 
-def save_byte_tokenizer(folder, byte_fallback=False):
+def byte_tokenizer(byte_fallback=False):
     """One token for each byte, so that most characters are split across tokens."""
     alphabet = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = Tokenizer(
@@ -202,11 +202,15 @@ def save_byte_tokenizer(folder, byte_fallback=False):
     tokenizer.decoder = (
         decoders.Sequence([decoders.ByteLevel()]) if byte_fallback else decoders.ByteLevel()
     )
-    transformers.PreTrainedTokenizerFast(
+    return transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
         pad_token="<pad>",
         bos_token="<s>",
         eos_token="</s>",
         chat_template=CHAT_TEMPLATE,
-    ).save_pretrained(folder)
+    )
+
+
+def save_byte_tokenizer(folder, byte_fallback=False):
+    byte_tokenizer(byte_fallback).save_pretrained(folder)
     return folder

@@ -6,7 +6,6 @@ import re
 from collections.abc import Container
 from typing import Any, NamedTuple
 
-import jinja2
 import regex
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
@@ -33,12 +32,13 @@ class Tokenizer:
 
     def __init__(self, stock: Any) -> None:
         self.stock = stock
-        template = str(stock.chat_template or "")
+        named = stock.chat_template if isinstance(stock.chat_template, dict) else None
+        self.template: str = "\0".join(named.values()) if named else stock.chat_template or ""
         self.special = {x.content: at for at, x in stock.added_tokens_decoder.items() if x.special}
         self.added = {at: x.content for at, x in stock.added_tokens_decoder.items()}
         # What a chat template's markup is made of.
         self.control = self.special | {
-            text: at for at, text in self.added.items() if text.strip() and text in template
+            text: at for at, text in self.added.items() if text.strip() and text in self.template
         }
         self._special_ids = set(self.special.values())
         self._control_start = regex.compile(r"(?=\L<control>).", regex.S, control=self.control)
@@ -139,26 +139,6 @@ class Tokenizer:
         found = self.stock.backend_tokenizer.encode_batch([part], add_special_tokens=False)[0]
         pairs = zip(found.offsets, found.ids, strict=True)
         return [_Piece(start + begin, token) for (begin, _), token in pairs]
-
-    def render(self, messages: Any) -> str:
-        """A conversation as the prompt for the assistant's next turn."""
-        if not self.stock.chat_template:
-            raise RequestError(
-                "this checkpoint has no chat template; send text instead of messages"
-            )
-        if not (isinstance(messages, list) and messages) or not all(
-            isinstance(message, dict)
-            and all(isinstance(message.get(key), str) for key in ("role", "content"))
-            for message in messages
-        ):
-            raise RequestError("messages must be a list of objects with a text role and content")
-        try:
-            text: str = self.stock.apply_chat_template(
-                self.guard(messages), add_generation_prompt=True, tokenize=False
-            )
-        except jinja2.TemplateError as error:
-            raise RequestError(f"the chat template refuses these messages: {error}") from None
-        return text
 
 
 def check_length(characters: int, most_tokens: int) -> None:

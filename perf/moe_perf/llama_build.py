@@ -70,6 +70,11 @@ def _source() -> Path:
     return folder
 
 
+def chat_templates() -> Path:
+    """The folder of the publishers' templates that llama.cpp keeps copies of."""
+    return _source() / "vendor" / "llama.cpp" / "models" / "templates"
+
+
 def build() -> Path:
     """The folder to put on PYTHONPATH."""
     if not (site := home() / "site").exists():

@@ -12,6 +12,8 @@ from moe_infinity.engine.params import SamplingParams
 from moe_infinity.engine.request import Completion, Prompt, Request
 from moe_infinity.engine.sampling import Logprob
 from moe_infinity.errors import RequestError
+from moe_infinity.text.conversation import Conversation
+from moe_infinity.text.template import ChatTemplate
 from moe_infinity.text.tokenizer import Tokenizer, check_length
 from moe_server import backend
 
@@ -62,7 +64,12 @@ class Call:
         texts, is_chat = backend.strings(request, given[0]) or [], given == ["messages"]
         if is_chat:
             check_length(max(map(len, texts)), 6 * limits.max_input_len)  # JSON escapes take six
-            texts = [self._tokenizer.render(backend.json_value(text, "messages")) for text in texts]
+            texts = [
+                ChatTemplate(self._tokenizer).render(
+                    Conversation.parse(backend.json_value(text, "messages"))
+                )
+                for text in texts
+            ]
         encode = self._tokenizer.encode_chat if is_chat else self._tokenizer.encode
         return [encode(text, limits.max_input_len) for text in texts], texts
 
