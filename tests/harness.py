@@ -71,10 +71,12 @@ def engine_for(checkpoint, slots=None, **config):
 class Job:
     """A request to an engine, submitted at once."""
 
-    def __init__(self, engine, *prompts, request=None, **params):
+    def __init__(self, engine, *prompts, request=None, decode=None, constraint=None, **params):
         self._done, self.reports = threading.Event(), 0
         params = {"max_tokens": 8, "temperature": 0, "ignore_eos": True} | params
-        rows = [Prompt(prompt, SamplingParams.parse(params)) for prompt in prompts]
+        rows = [
+            Prompt(prompt, SamplingParams.parse(params), constraint, decode) for prompt in prompts
+        ]
         self.request = Request(rows, self._on_progress, **request or {})
         engine.submit(self.request)
 

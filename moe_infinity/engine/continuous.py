@@ -70,14 +70,14 @@ class ContinuousBatching:
         return logits.cpu(), routes
 
     def _step_for(self, work: list[Work[Sequence]]) -> Step:
-        segments, wanted, at = [], [], 0
+        segments, wanted, at = [], list[int](), 0
         in_place = [at for at, pool in enumerate(self._room.layout.pools) if pool.paging.in_place]
         for item in work:
             tokens = item.sequence.tokens[item.begin : item.end].tolist()
             slots = {s.length: s.spans[pool].pages[0] for s in item.snapshots for pool in in_place}
             segments.append(Segment(tokens, item.begin, item.state.spans, slots))
             at += len(tokens)
-            wanted += [at - 1] * item.gives_logits
+            wanted += range(at - item.logit_rows, at)
         return Step(segments, wanted)
 
     def _prepare(self, activations: int, step: Step | None) -> None:
@@ -95,9 +95,8 @@ class ContinuousBatching:
             self._runner.run(order.step, self._memory)
 
     def _commit(self, work: list[Work[Sequence]], logits: Tensor, routes: Routes) -> list[Token]:
-        places, rows = routes.places(sum(item.end - item.begin for item in work)), iter(logits)
-        tokens = []
-        for item in work:
+        places, tokens = routes.places(sum(item.end - item.begin for item in work)), []
+        for item, rows in zip(work, logits.split([item.logit_rows for item in work]), strict=True):
             sequence, count = item.sequence, item.end - item.begin
             if sequence.trace is None:
                 sequence.trace = self._history.traces.blank()
@@ -106,9 +105,10 @@ class ContinuousBatching:
             places = places[count:]
             if item.end == sequence.prompt_length:
                 self._history.predict(sequence.trace, len(self.running))
-            if answering := self._scheduler.commit(item):
-                row = next(rows)
-                tokens += [token for each in answering for token in each.advance(row)]
+            if len(rows) > item.reaches_end:
+                sequence.score(rows[: len(rows) - item.reaches_end])
+            for answering in self._scheduler.commit(item):
+                tokens += answering.advance(rows[-1])
         if rent := self._rent.due(self._scheduler.cached_bytes):
             self._scheduler.prefixes.charge(rent, spared=[s.tokens for s in self.running])
         return tokens

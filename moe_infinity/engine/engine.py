@@ -4,10 +4,11 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from moe_infinity.engine.batching import choose_batching
+from moe_infinity.engine.continuous import ContinuousBatching
 from moe_infinity.engine.limits import Limits
 from moe_infinity.engine.output import Failure, Output
 from moe_infinity.engine.request import Completion, Request, Token
@@ -22,12 +23,17 @@ log = logging.getLogger(__name__)
 class Engine:
     """Takes the model over. Every request that `submit` accepts is answered or failed."""
 
-    def __init__(self, model: LoadedModel, on_crash: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self,
+        model: LoadedModel,
+        on_crash: Callable[[], None] = lambda: None,
+        end_tokens: Iterable[int] = (),
+    ) -> None:
+        """`end_tokens` end an answer, beside those that the model's configs name."""
         self.model, self._on_crash = model, on_crash
         config, shapes = model.config, model.plan.shapes
-        eos, vocabulary = model.generator.module.generation_config.eos_token_id, shapes.vocabulary
-        listed = [] if eos is None else [eos] if isinstance(eos, int) else eos
-        self.eos_tokens: list[int] = [token for token in listed if 0 <= token < vocabulary]
+        named, vocabulary = (*model.generator.end_tokens, *end_tokens), shapes.vocabulary
+        self.eos_tokens = [token for token in dict.fromkeys(named) if 0 <= token < vocabulary]
         self._continues_prompt = not shapes.encoder_decoder
         self._ranks, self._traces = model.generator.ranks, model.generator.history.traces
         choice = choose_batching(model)
@@ -38,6 +44,7 @@ class Engine:
             config.max_batch_size,
             max_input_len=min(config.max_input_len or context, context - 1),
             max_output_len=min(config.max_output_len or context, context - 1),
+            scores_prompts=isinstance(choice.batching, ContinuousBatching),
         )
         log.info("Serving with %s; up to %d tokens a sequence", self.batching, context)
         self._changed = threading.Condition()
@@ -56,11 +63,11 @@ class Engine:
         self.check_room()
         sequences = []
         for prompt in request.prompts:
-            if prompt.params.stop and request.decode is None:
+            if prompt.params.stop and prompt.decode is None:
                 raise RequestError("`stop` needs a tokenizer, and this checkpoint has none")
             new = self.limits.new_tokens(prompt)
             for choice in range(prompt.params.n):
-                completion = Completion(prompt, request.decode, self._continues_prompt)
+                completion = Completion(prompt, self._continues_prompt)
                 request.completions.append(completion)
                 sequences.append(
                     Sequence(request, completion, prompt, choice, new, self.eos_tokens)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from moe_infinity.engine.request import Prompt
-from moe_infinity.errors import RequestError
+from moe_infinity.errors import RequestError, TooLongError
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,7 @@ class Limits:
     max_batch_size: int
     max_input_len: int
     max_output_len: int
+    scores_prompts: bool
 
     @property
     def most_waiting(self) -> int:
@@ -30,7 +31,7 @@ class Limits:
 
     def check_length(self, length: int) -> None:
         if length > self.max_input_len:
-            raise RequestError(
+            raise TooLongError(
                 f"the prompt is too long: {length} tokens exceed "
                 f"max_input_len of {self.max_input_len}"
             )
@@ -52,13 +53,17 @@ class Limits:
                     raise RequestError(
                         f"{name}: token id {token} is outside the vocabulary of {self.vocabulary}"
                     )
+        if params.prompt_logprobs is not None and not self.scores_prompts:
+            raise RequestError("prompt_logprobs is not supported for a model that is served padded")
+        if params.max_tokens == 0 and params.prompt_logprobs is None:
+            raise RequestError("max_tokens can be 0 only with prompt_logprobs")
         room = min(self.max_output_len, self.context - length)
         if params.max_tokens is None or "max_tokens" not in params.model_fields_set:
             new = min(room, max(params.max_tokens or room, params.min_tokens))
         elif (new := params.max_tokens) > self.max_output_len:
             raise RequestError(f"{new} new tokens exceed max_output_len of {self.max_output_len}")
         elif new > room:
-            raise RequestError(
+            raise TooLongError(
                 f"{length} prompt tokens and {new} new ones exceed the context length limit of "
                 f"{self.context}"
             )

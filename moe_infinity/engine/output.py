@@ -44,7 +44,7 @@ class Output:
         if isinstance(news, Failure):
             news.request.error = news.error
         elif news.completion.finish_reason is None:
-            self.tokens += 1
+            self.tokens += news.id is not None
             try:
                 news.completion.add(news)
             except Exception as error:

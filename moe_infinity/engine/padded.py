@@ -28,7 +28,7 @@ class PaddedBatching:
         kept = {
             k: getattr(stock, k) for k in ("bos_token_id", "decoder_start_token_id", "pad_token_id")
         }
-        generator.module.generation_config = GenerationConfig(**kept)
+        self._neutral = GenerationConfig(**kept)
         lengths = range(1, longest + 1)
         self.context = bisect.bisect(lengths, False, key=lambda length: not self._fits(1, length))
 
@@ -94,14 +94,19 @@ class PaddedBatching:
         def stop(ids: Tensor, *_: object, **__: object) -> Tensor:
             return ids.new_full((len(ids),), not chosen, dtype=torch.bool)
 
-        inputs = pad(prompts, self._generator.module)
-        self._generator.generate(
-            inputs.pop("input_ids"),
-            **inputs,
-            max_new_tokens=most,
-            logits_processor=LogitsProcessorList([force]),
-            stopping_criteria=StoppingCriteriaList([stop]),
-        )
+        module = self._generator.module
+        inputs, stock = pad(prompts, module), module.generation_config
+        module.generation_config = self._neutral
+        try:
+            self._generator.generate(
+                inputs.pop("input_ids"),
+                **inputs,
+                max_new_tokens=most,
+                logits_processor=LogitsProcessorList([force]),
+                stopping_criteria=StoppingCriteriaList([stop]),
+            )
+        finally:
+            module.generation_config = stock
 
     def remove(self, sequence: Sequence) -> None:
         (self.running if sequence in self.running else self.waiting).remove(sequence)

@@ -3,7 +3,14 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
 from moe_infinity.errors import RequestError, explain
 
@@ -16,12 +23,49 @@ MOST_BIASES = 4096
 Stop = Annotated[str, Field(min_length=1, max_length=MOST_STOP_LENGTH)]
 Stops = Annotated[tuple[Stop, ...], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
+Top = Annotated[int, Field(ge=0, le=MOST_LOGPROBS)]
+Count = Annotated[
+    Annotated[int, Field(ge=0)] | None, BeforeValidator(lambda v: None if v in (-1, "-1") else v)
+]
+
+# Parameters of other servers that would change the answer, each with the value that does not.
+_UNSUPPORTED: dict[str, Any] = {
+    "allowed_token_ids": None,
+    "bad_words": [],
+    "best_of": 1,
+    "early_stopping": False,
+    "length_penalty": 1,
+    "logits_processors": [],
+    "lora_name": None,
+    "spaces_between_special_tokens": True,
+    "truncate_prompt_tokens": None,
+    "use_beam_search": False,
+}
+
+
+class StructuredOutputsParams(BaseModel):
+    """What the answer must be. Give one."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", populate_by_name=True)
+
+    json_schema: dict[str, Any] | str | None = Field(None, alias="json")
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Annotated[list[str], Field(min_length=1)] | None = None
+
+    @model_validator(mode="after")
+    def _only_one(self) -> Self:
+        if sum(value not in (None, False) for _, value in self) != 1:
+            raise ValueError("give one of json, json_object, regex and choice")
+        return self
 
 
 class SamplingParams(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    """docs/triton.md describes each. An answer has 16 tokens at most, unless `max_tokens` says."""
 
-    max_tokens: Annotated[int, Field(ge=1)] | None = 16  # None: as many as the limits allow
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, validate_assignment=True)
+
+    max_tokens: Count = 16  # None: as many as the limits allow
     min_tokens: int = Field(0, ge=0)
     temperature: float = Field(1.0, ge=0)
     top_p: float = Field(1.0, gt=0, le=1)
@@ -36,17 +80,44 @@ class SamplingParams(BaseModel):
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     logit_bias: dict[int, Bias] = Field({}, max_length=MOST_BIASES)
-    logprobs: Annotated[int, Field(ge=0, le=MOST_LOGPROBS)] | None = None
+    logprobs: Top | None = None
+    prompt_logprobs: Top | None = None
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    structured_outputs: StructuredOutputsParams | None = None
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """A null means the default, as clients of OpenAI's API expect; `max_tokens` aside."""
-        given = {
-            name: value
-            for name, value in values.items()
-            if value is not None or name == "max_tokens" or name not in cls.model_fields
-        }
+        given = {k: v for k, v in values.items() if v is not None or k == "max_tokens"}
+        for name, neutral in _UNSUPPORTED.items():
+            if given.pop(name, neutral) != neutral:
+                raise RequestError(f"{name} is not supported")
+        if structure := _structure(given):
+            given["structured_outputs"] = structure
         try:
             return cls.model_validate(given)
         except ValidationError as error:
             raise RequestError(explain(error, "sampling parameter", cls.model_fields)) from None
+
+
+def _structure(given: dict[str, Any]) -> Any:
+    """Take out every way to ask for structure: OpenAI's, and vLLM's old and new ones."""
+    kinds = "json", "regex", "choice"
+    asked = [{x: given.pop(f"guided_{x}")} for x in kinds if f"guided_{x}" in given]
+    asked += [given.pop("structured_outputs")] if "structured_outputs" in given else []
+    match given.pop("response_format", {"type": "text"}):
+        case {"type": "text"}:
+            pass
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            asked.append({"json": schema})
+        case {"type": "json_object"}:
+            asked.append({"json_object": True})
+        case other:
+            raise RequestError(
+                "response_format must be text, json_object, or json_schema with a schema; "
+                f"got {other!r:.80}"
+            )
+    if len(asked) > 1:
+        raise RequestError("give one of response_format, structured_outputs and the guided_ ones")
+    return asked[0] if asked else None

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from moe_infinity.engine.params import SamplingParams
-from moe_infinity.engine.sampling import Logprob
+from moe_infinity.engine.sampling import Constraint, Logprob
 from moe_infinity.engine.text import Decode, TextStream
 
 
@@ -16,6 +16,8 @@ from moe_infinity.engine.text import Decode, TextStream
 class Prompt:
     tokens: list[int]
     params: SamplingParams
+    constraint: Constraint | None = None
+    decode: Decode | None = None  # without it, completions have no text
 
 
 @dataclass(eq=False)
@@ -27,7 +29,6 @@ class Request:
     on_progress: Callable[["Request"], None]
     is_cancelled: Callable[[], bool] = lambda: False  # asked once a step, on the engine's thread
     deadline: float | None = None  # on time.monotonic's clock
-    decode: Decode | None = None  # without it, completions have no text
     keep_logits: bool = False
     completions: list["Completion"] = field(default_factory=list)  # each prompt's choices, in turn
     error: Exception | None = None
@@ -40,32 +41,41 @@ class Request:
 
 
 @dataclass(frozen=True, slots=True)
+class PromptReport:
+    cached_tokens: int = 0
+    logprobs: list[list[Logprob]] = field(default_factory=list)  # of each token but the first
+
+
+@dataclass(frozen=True, slots=True)
 class Token:
     """What one step gave one completion."""
 
     request: Request
     completion: "Completion"
-    id: int
+    id: int | None  # None if no tokens were asked for
     at: float  # on time.monotonic's clock
     finish_reason: str | None
-    logprobs: list[Logprob] | None
-    logits: Tensor | None
+    logprobs: list[Logprob] | None = None
+    logits: Tensor | None = None
+    prompt: PromptReport | None = None  # with the first
 
 
 class Completion:
     """One answer, as far as its client may see it."""
 
-    def __init__(self, prompt: Prompt, decode: Decode | None, continues_prompt: bool) -> None:
+    def __init__(self, prompt: Prompt, continues_prompt: bool) -> None:
         self.tokens = array("i", prompt.tokens)
         self.prompt_length = len(prompt.tokens)
         self.finish_reason: str | None = None  # "stop" or "length"
-        self.logprobs: list[list[Logprob]] = []
+        self.prompt = PromptReport()
+        self.logprobs: list[list[Logprob]] = []  # the reader may take them out
         self.cumulative_logprob = 0.0
         self.last_logits: Tensor | None = None
         self.first_token_at = self.last_token_at = 0.0
         self._min_tokens = prompt.params.min_tokens
         context = prompt.tokens if continues_prompt else []
-        self._text = TextStream(decode, context, prompt.params.stop) if decode else None
+        stops, shown = prompt.params.stop, prompt.params.include_stop_str_in_output
+        self._text = prompt.decode and TextStream(prompt.decode, context, stops, shown)
 
     @property
     def answer(self) -> list[int]:
@@ -80,9 +90,13 @@ class Completion:
         return self._text.text if self._text else ""
 
     def add(self, token: Token) -> None:
-        self.tokens.append(token.id)
         self.last_token_at, self.last_logits = token.at, token.logits
         self.first_token_at = self.first_token_at or token.at
+        self.prompt = token.prompt or self.prompt
+        if token.id is None:
+            self.finish_reason = token.finish_reason
+            return
+        self.tokens.append(token.id)
         if token.logprobs is not None:
             self.logprobs.append(token.logprobs)
             self.cumulative_logprob += token.logprobs[0].logprob

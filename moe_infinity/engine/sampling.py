@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, Self
 
 import torch
 import transformers
@@ -24,9 +24,29 @@ class Logprob:
     rank: int
 
 
+class Constraint(Protocol):
+    """Which tokens may come next in one answer."""
+
+    size: int  # about the bytes that it takes
+
+    def fork(self) -> Self: ...
+
+    def forbidden(self) -> Tensor:
+        """[V] booleans."""
+
+    def accept(self, token: int) -> None: ...
+
+
 class Sampler:
-    def __init__(self, params: SamplingParams, choice: int, end_tokens: Collection[int]) -> None:
+    def __init__(
+        self,
+        params: SamplingParams,
+        choice: int,
+        end_tokens: Collection[int],
+        constraint: Constraint | None = None,
+    ) -> None:
         self._params, self._end_tokens = params, list(end_tokens)
+        self._constraint = constraint and constraint.fork()
         self._generator = torch.Generator()
         if params.seed is None:
             self._generator.seed()
@@ -43,6 +63,17 @@ class Sampler:
     def sample(self, logits: Tensor, tokens: Sequence[int], prompt_length: int) -> int:
         """`logits` is [V], and is left as it is. `tokens` is the prompt and the answer so far."""
         scores = self._adjusted(logits, tokens, prompt_length)
+        if self._constraint:
+            scores = scores.masked_fill(self._constraint.forbidden(), -torch.inf)
+        if len(tokens) - prompt_length < self._params.min_tokens and self._end_tokens:
+            going_on = scores.index_fill(0, torch.tensor(self._end_tokens), -torch.inf)
+            scores = scores if going_on.max() == -torch.inf else going_on
+        token = self._draw(scores)
+        if self._constraint:
+            self._constraint.accept(token)
+        return token
+
+    def _draw(self, scores: Tensor) -> int:
         best = int(scores.numpy().argmax())  # a NaN, if there is one
         if not scores[best].isfinite():
             raise MoEError("the model's logits are not finite; its weights may be damaged")
@@ -66,8 +97,6 @@ class Sampler:
             scores = (
                 scores - params.frequency_penalty * counts - params.presence_penalty * (counts > 0)
             )
-        if answered < params.min_tokens and self._end_tokens:
-            scores = scores.index_fill(0, torch.tensor(self._end_tokens), -torch.inf)
         return scores
 
 

@@ -8,15 +8,21 @@ from typing import Generic, Protocol, TypeVar
 
 from moe_infinity.engine.room import Room
 from moe_infinity.memory.footprint import LEAST_STEP_TOKENS, Extent
-from moe_infinity.state.prefixes import PrefixCache
+from moe_infinity.state.prefixes import Match, PrefixCache
 from moe_infinity.state.table import PageTable, SequenceState
 
 _MOST_CACHED_SHARE = 0.5  # of the room, for prefixes that no running sequence holds
+_SCORED_SHARE = 8  # a chunk is so many times smaller if each of its tokens needs a row of logits
 
 
 class Schedulable(Protocol):
     tokens: "array[int]"
     prompt_length: int
+    cached_tokens: int  # of its prompt; the scheduler sets it
+
+    @property
+    def logits_from(self) -> int:
+        """The first position whose logits it needs: the last, unless it scores its prompt."""
 
 
 S = TypeVar("S", bound=Schedulable)
@@ -33,7 +39,12 @@ class Work(Generic[S]):
     snapshots: list[SequenceState] = field(default_factory=list)
 
     @property
-    def gives_logits(self) -> bool:
+    def logit_rows(self) -> int:
+        """So many of its last tokens need their logits."""
+        return max(0, self.end - max(self.begin, self.sequence.logits_from))
+
+    @property
+    def reaches_end(self) -> bool:
         return self.end == len(self.sequence.tokens)
 
 
@@ -74,7 +85,7 @@ class Scheduler(Generic[S]):
 
     def activations(self, work: Sequence[Work[S]]) -> int:
         extents = [Extent(item.end - item.begin, item.end) for item in work]
-        return self._room.footprint.step_bytes(extents, sum(item.gives_logits for item in work))
+        return self._room.footprint.step_bytes(extents, sum(item.logit_rows for item in work))
 
     def schedule(self) -> list[Work[S]]:
         """The step's work, with its pages: first the sequences that add one token."""
@@ -105,12 +116,12 @@ class Scheduler(Generic[S]):
         for snapshot in work.snapshots:
             chance = self._progress[leader].wanted[snapshot.length]
             self.prefixes.add(leader.tokens, snapshot, chance)
-        if not work.gives_logits:
+        if not work.reaches_end:
             return []
         followers = self._take_followers(leader)
         for follower in followers:
             self._progress[follower] = _Progress(self.table.fork(work.state, work.end), {})
-            self.reused_tokens += work.end
+            self._note_reuse(follower, work.end)
         return [leader, *followers]
 
     def abort(self, work: Sequence[Work[S]]) -> None:
@@ -120,7 +131,7 @@ class Scheduler(Generic[S]):
             for state in (item.state, *item.snapshots):
                 self.table.release(state)
         for item in work:
-            state = self.prefixes.find(item.sequence.tokens).state
+            state = self._find(item.sequence).state
             self._progress[item.sequence] = _Progress(state, {}, alone_until=item.end)
 
     def remove(self, sequence: S) -> None:
@@ -174,20 +185,29 @@ class Scheduler(Generic[S]):
 
     def _start(self, sequence: S) -> bool:
         tokens = sequence.tokens
-        if leader := next((s for s in self._progress if s.tokens == tokens), None):
+        twins = (s for s in self._progress if s.tokens == tokens)
+        if sequence.logits_from == len(tokens) - 1 and (leader := next(twins, None)):
             if has_room := self._has_room_for(sequence):
                 self._leaders[sequence] = leader
             return has_room
-        match = self.prefixes.find(tokens)
+        match = self._find(sequence)
         wanted = self.prefixes.wanted(sequence.prompt_length, match)
         self._progress[sequence] = _Progress(match.state, wanted)
         if self.running and not self._has_room_for(sequence):
             self.table.release(self._progress.pop(sequence).state)
             return False
-        self.reused_tokens += match.state.length
+        self._note_reuse(sequence, match.state.length)
         if len(tokens) == sequence.prompt_length:
             self.prefixes.note_start(tokens, match.state)
         return True
+
+    def _find(self, sequence: S) -> Match:
+        return self.prefixes.find(sequence.tokens[: sequence.logits_from + 1])
+
+    def _note_reuse(self, sequence: S, tokens: int) -> None:
+        self.reused_tokens += tokens
+        if len(sequence.tokens) == sequence.prompt_length:
+            sequence.cached_tokens = tokens
 
     def _has_room_for(self, newcomer: S) -> bool:
         """For all that it and the running ones have to compute, and a page each beyond that."""
@@ -220,6 +240,8 @@ class Scheduler(Generic[S]):
         suspects = [s for s, p in progress.items() if p.state.length < p.alone_until]
         left = {s: len(s.tokens) - progress[s].state.length for s in suspects[:1] or progress}
         counts = {s: 1 for s in left if left[s] == 1}
+        if any(s.logits_from < len(s.tokens) - 1 for s in left):
+            chunk //= _SCORED_SHARE
         if prompts := [s for s in left if left[s] > 1]:
             room = max(1, chunk // (2 if counts else 1))  # streams should not stutter for long
             # The oldest prompt is sure of half the chunk; after that the shortest go first.

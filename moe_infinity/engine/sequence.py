@@ -7,8 +7,8 @@ from collections.abc import Collection
 from torch import Tensor
 
 from moe_infinity.cache.trace import Trace
-from moe_infinity.engine.request import Completion, Prompt, Request, Token
-from moe_infinity.engine.sampling import Sampler, log_probabilities
+from moe_infinity.engine.request import Completion, Prompt, PromptReport, Request, Token
+from moe_infinity.engine.sampling import Logprob, Sampler, log_probabilities
 
 
 class Sequence:
@@ -27,16 +27,30 @@ class Sequence:
         self.tokens = array("i", prompt.tokens)
         self.prompt_length = len(prompt.tokens)
         self.trace: Trace | None = None
+        self.cached_tokens = 0
+        self._scores: list[list[Logprob]] = []
         self._completion, self._params = completion, prompt.params
         self._end_tokens = self._params.stop_token_ids.union(
-            () if self._params.ignore_eos else eos_tokens
+            () if self._params.ignore_eos and not prompt.constraint else eos_tokens
         )
-        self._sampler = Sampler(self._params, choice, self._end_tokens)
+        self._sampler = Sampler(self._params, choice, self._end_tokens, prompt.constraint)
         self._finished = False
 
     @property
     def answered(self) -> int:
         return len(self.tokens) - self.prompt_length
+
+    @property
+    def logits_from(self) -> int:
+        """The first position whose logits are still needed."""
+        scoring = self._params.prompt_logprobs is not None and not self.answered
+        return len(self._scores) if scoring else len(self.tokens) - 1
+
+    def score(self, logits: Tensor) -> None:
+        """Note the logprobs of the prompt's next tokens, from [any, V] logits."""
+        for row in logits:
+            token = self.tokens[len(self._scores) + 1]
+            self._scores.append(log_probabilities(row, token, self._params.prompt_logprobs or 0))
 
     @property
     def over(self) -> bool:
@@ -53,6 +67,12 @@ class Sequence:
 
     def _advance(self, logits: Tensor) -> Token:
         params = self._params
+        report = None if self.answered else PromptReport(self.cached_tokens, self._scores)
+        if not self.max_tokens:
+            self._finished = True
+            return Token(
+                self.request, self._completion, None, time.monotonic(), "length", prompt=report
+            )
         token = self._sampler.sample(logits, self.tokens, self.prompt_length)
         self.tokens.append(token)
         at_limit = "length" if self.answered == self.max_tokens else None
@@ -67,4 +87,5 @@ class Sequence:
             finish_reason=reason,
             logprobs=None if top is None else log_probabilities(logits, token, top),
             logits=logits.clone() if self.request.keep_logits and may_be_last else None,
+            prompt=report,
         )

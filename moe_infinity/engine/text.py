@@ -15,9 +15,11 @@ class TextStream:
     difference is taken.
     """
 
-    def __init__(self, decode: Decode, prompt: Sequence[int], stops: Sequence[str]) -> None:
+    def __init__(
+        self, decode: Decode, prompt: Sequence[int], stops: Sequence[str], shows_stop: bool = False
+    ) -> None:
         self.text = ""
-        self._decode, self._stops = decode, stops
+        self._decode, self._stops, self._shows_stop = decode, stops, shows_stop
         self._held = ""  # decoded, but it may turn out to begin a stop string
         start = max(0, len(prompt) - _CONTEXT)
         for _ in range(3):  # begin on a whole character
@@ -31,9 +33,10 @@ class TextStream:
         piece = self._fresh_text()
         whole = piece.rstrip(_INCOMPLETE)
         pending = self._held + whole
-        found = [at for stop in self._stops if (at := pending.find(stop)) >= 0]
+        found = [(at, len(stop)) for stop in self._stops if (at := pending.find(stop)) >= 0]
         if found and may_stop:
-            self.text += pending[: min(found)]
+            at, length = min(found)
+            self.text += pending[: at + length * self._shows_stop]
             self._held, self._fresh = "", []
             return True
         if whole == piece and piece:

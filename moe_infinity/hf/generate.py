@@ -55,6 +55,21 @@ class Generator:
     history: History
     ranks: Ranks
 
+    @property
+    def end_tokens(self) -> list[int]:
+        """All that the generation config and the config name."""
+        config = self.module.config
+        owners = self.module.generation_config, config, config.get_text_config()
+        named = (getattr(owner, "eos_token_id", None) for owner in owners)
+        return [x for each in named for x in ([each] if isinstance(each, int) else each or ())]
+
+    @property
+    def sampling_defaults(self) -> dict[str, Any]:
+        """The checkpoint's own."""
+        names = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
+        values = {name: getattr(self.module.generation_config, name, None) for name in names}
+        return {name: value for name, value in values.items() if value is not None}
+
     def forward(self, ids: Tensor | None, *args: Any, **kwargs: Any) -> Any:
         ids, args, kwargs = moved((ids, args, kwargs), self.device)
         with _Call(self, ids, prompt_length=0).watching(cache_of(kwargs)):

@@ -38,7 +38,11 @@ class Call:
             raise RequestError("exclude_input_in_output cannot be false when streaming")
         defaults = {"logprobs": 0} if self._wanted & {"logprobs", "cumulative_logprob"} else {}
         self.prompts = [
-            Prompt(tokens, SamplingParams.parse(defaults | _without_null_logprobs(option)))
+            Prompt(
+                tokens,
+                SamplingParams.parse(defaults | _without_null_logprobs(option)),
+                decode=tokenizer and tokenizer.decode,
+            )
             for tokens, option in zip(rows, options, strict=True)
         ]
         if len({prompt.params.n for prompt in self.prompts}) > 1:

@@ -94,7 +94,6 @@ class StreamModel:
             on_progress,
             is_cancelled=lambda: cancelled.is_set() or sender.is_cancelled(),
             deadline=time.monotonic() + request.timeout() / 1e6 if request.timeout() else None,
-            decode=self._tokenizer.decode if self._tokenizer else None,
             keep_logits=call.wants_logits,
         )
         if name.startswith(backend.UNARY_CALL):

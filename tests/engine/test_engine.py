@@ -4,8 +4,18 @@ import threading
 import time
 
 import pytest
+import torch
 
-from harness import PROMPTS, Job, assert_idle, engine_for, greedy, random_prompts, wait_for
+from harness import (
+    PROMPTS,
+    Job,
+    assert_close,
+    assert_idle,
+    engine_for,
+    greedy,
+    random_prompts,
+    wait_for,
+)
 from moe_infinity.config import Config
 from moe_infinity.engine.engine import Engine
 from moe_infinity.engine.room import Room
@@ -83,6 +93,23 @@ def test_choices_share_one_prefill(engine, stock):
     assert engine.stats()["prefix_cache_tokens"] - before == 2 * 75
 
 
+def test_prompt_logprobs_equal_transformers_though_the_prompt_is_cached(engine, stock):
+    (prompt,) = random_prompts(300, seed=6)
+    Job(engine, prompt).wait()
+    expected = stock(torch.tensor([prompt])).logits[0, :-1].log_softmax(-1)
+    beside = Job(engine, prompt, PROMPTS[0])
+    jobs = [Job(engine, prompt, prompt_logprobs=1, max_tokens=n, n=2) for n in (0, 3)]
+    for job, count in zip(jobs, (0, 3), strict=True):
+        for completion in job.wait():
+            steps = completion.prompt.logprobs
+            own = torch.tensor([step[0].logprob for step in steps])
+            assert_close(own, expected[range(299), prompt[1:]])
+            assert [step[-1].token for step in steps] == expected.argmax(-1).tolist()
+            assert completion.answer == greedy(stock, prompt, 3)[:count]
+            assert (completion.finish_reason, completion.prompt.cached_tokens) == ("length", 0)
+    assert beside.wait()[0].prompt.cached_tokens >= 288
+
+
 def test_a_slow_tokenizer_holds_up_no_step(engine):
     threads, go_on = set(), threading.Event()
 
@@ -92,7 +119,7 @@ def test_a_slow_tokenizer_holds_up_no_step(engine):
         return "a" * len(ids)
 
     before = engine.stats()["steps"]
-    job = Job(engine, PROMPTS[1], max_tokens=30, stop="aaa", request={"decode": decode})
+    job = Job(engine, PROMPTS[1], max_tokens=30, stop="aaa", decode=decode)
     wait_for(lambda: engine.stats()["steps"] == before + 30)
     go_on.set()
     (completion,) = job.wait()

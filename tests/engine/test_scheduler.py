@@ -31,6 +31,11 @@ class Counting:
     tokens: array
     prompt_length: int
     length: int  # at which it is finished
+    cached_tokens: int = 0
+
+    @property
+    def logits_from(self):
+        return len(self.tokens) - 1
 
 
 class Scheduling(RuleBasedStateMachine):
