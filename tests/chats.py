@@ -57,6 +57,6 @@ _MARKUP = (
 def tokenizer_for(name):
     stock = byte_tokenizer()
     stock.chat_template = (llama_build.chat_templates() / f"{name}.jinja").read_text()
-    markup = sorted(set(regex.findall(_MARKUP, Format.of(stock.chat_template).markup)))
+    markup = sorted(set(regex.findall(_MARKUP, Format.of(stock.chat_template).markup())))
     stock.add_tokens([AddedToken(x, special="|" in x) for x in markup if "\\" not in x])
     return Tokenizer(stock)

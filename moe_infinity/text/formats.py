@@ -51,7 +51,7 @@ REASONING = (
         between_turns="<|start|>assistant",
         pattern=r"<\|channel\|>analysis<\|message\|>",
         noise=r"<\|start\|>assistant|<\|end\|>"
-        r"|<\|channel\|>(?:final|commentary)(?: ?<\|constrain\|>\w+)?<\|message\|>",
+        r"|<\|channel\|>(?:final|commentary) ?(?:<\|constrain\|>)?\w*<\|message\|>",
     ),
     ReasoningSyntax("<|channel>", "<|channel>thought", "<channel|>"),
     ReasoningSyntax("[THINK]", "[THINK]", "[/THINK]", as_part=True),
@@ -210,8 +210,7 @@ class Format:
         calls = next(fitting, None)
         return cls(reasoning, calls or _TAGGED, calls is not None)
 
-    @property
-    def markup(self) -> str:
+    def markup(self, with_calls: bool = True) -> str:
         """All that the parser has to see."""
-        parts = (*vars(self.calls).values(), *(vars(self.reasoning or _THINK).values()))
-        return "\0".join(part for part in parts if isinstance(part, str))
+        syntaxes = filter(None, (self.reasoning, with_calls and self.calls))
+        return "\0".join(x for each in syntaxes for x in vars(each).values() if isinstance(x, str))

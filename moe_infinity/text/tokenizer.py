@@ -102,10 +102,15 @@ class Tokenizer:
         tokens = self._bounded(first, most_tokens)
         for piece in rest:
             _check_count(len(tokens), most_tokens)
-            tokens += self.encode_inside(piece, most_tokens)
+            tokens += self._inside(piece, most_tokens)
         return tokens
 
-    def encode_inside(self, text: str, most_tokens: int) -> list[int]:
+    def encode_plain(self, text: str) -> list[int]:
+        """From the middle of an answer, with no control token."""
+        pieces = self.guard(text).split(_SEAM)
+        return [token for piece in pieces for token in self._inside(piece, len(piece) * 4 + 9)]
+
+    def _inside(self, text: str, most_tokens: int) -> list[int]:
         """Without the space that SentencePiece puts before a text."""
         tokens, start = self._bounded("\0" + text, most_tokens), self._start
         return tokens[len(start) :] if tokens[: len(start)] == start else self._whole(text)

@@ -1,0 +1,138 @@
+"""Whatever the masks let through is valid, and what a family's template writes gets through."""
+
+import json
+import re
+
+import jsonschema
+import pytest
+import torch
+
+from chats import TEMPLATES, TOOLS, tokenizer_for
+from moe_infinity.engine.limits import Limits
+from moe_infinity.engine.params import SamplingParams
+from moe_infinity.engine.sampling import Sampler
+from moe_infinity.errors import RequestError
+from moe_infinity.text.calls import ToolCall, write_calls
+from moe_infinity.text.conversation import Conversation
+from moe_infinity.text.formats import Format
+from moe_infinity.text.frontend import Frontend
+
+END = 2
+HARD = {
+    "type": "object",
+    "properties": {
+        "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+        "zip": {"type": "string", "pattern": "^[0-9]{3}$"},
+        "unit": {"type": "string", "enum": ["C", 'F"']},
+        "at": {"$ref": "#/$defs/Place"},
+    },
+    "required": ["zip", "at"],
+    "additionalProperties": False,
+    "$defs": {"Place": {"type": "array", "items": {"type": "integer"}, "maxItems": 2}},
+}
+STRICT = [{"function": {"name": "find", "parameters": HARD, "strict": True}}]
+
+
+def prepare(name, chat=None, **params):
+    tokenizer = tokenizer_for(name)
+    frontend = Frontend(
+        tokenizer, Limits(len(tokenizer.stock) + 3, 9999, 1, 9000, 900, True), [END]
+    )
+    source = "a" if chat is None else {"messages": [{"role": "user", "content": "Hi"}]} | chat
+    source = source if chat is None else Conversation.parse(source)
+    return frontend, frontend.prepare(source, SamplingParams.parse(params))
+
+
+def babble(name, seed, chat=None, **params):
+    """The answer of a model that knows nothing, but likes to close what it has opened."""
+    frontend, prepared = prepare(name, chat, seed=seed, **params)
+    prompt, tokens = prepared.prompt, []
+    logits = torch.zeros(frontend.limits.vocabulary)
+    closing = [END, *frontend.tokenizer.control.values(), *frontend.tokens('"]},', 9)]
+    logits[closing] = 4
+    sampler = Sampler(prompt.params, 0, [END], prompt.constraint)
+    while (token := sampler.sample(logits, [0, *tokens], 1)) != END:
+        tokens.append(token)
+        logits[frontend.tokens("</", 9)] = 4 * (len(tokens) > 50)
+    text = prompt.decode(tokens)
+    return prepared.new_parser().feed(text, last=True) if prepared.new_parser else text
+
+
+def accepts(name, text, chat):
+    frontend, prepared = prepare(name, chat)
+    matcher = prepared.prompt.constraint.matcher
+    return matcher.consume_tokens([*frontend.tokens(text, 9999), END])
+
+
+def after_reasoning(name, text):
+    """As an answer has to begin after the family's prompt."""
+    frontend, prepared = prepare(name, {})
+    syntax = Format.of(frontend.tokenizer.template).reasoning
+    is_open = syntax and frontend.spell(prepared.prompt.tokens).rstrip().endswith(syntax.opens)
+    return f"Hm.{syntax.closes}{text}" if is_open else text
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_required_calls_fit_their_schema(name):
+    for seed in range(3):
+        reply = babble(name, seed, {"tools": STRICT, "tool_choice": "required"})
+        assert reply.tool_calls
+        assert not reply.content
+        for call in reply.tool_calls:
+            jsonschema.validate(call.arguments, HARD)
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_strict_tools_let_text_and_good_calls_through(name):
+    syntax = Format.of(tokenizer_for(name).template).calls
+    chat = {"tools": [{"function": TOOLS[0]["function"] | {"strict": True}}]}
+
+    def passes(*arguments, **options):
+        text = write_calls(syntax, [ToolCall("get_weather", each) for each in arguments])
+        return accepts(name, after_reasoning(name, text), chat | options)
+
+    good = {"city": "a </b> <c\nd", "hours": [True, False]}
+    assert passes(good)
+    assert passes(good, good) == syntax.parallel
+    assert not passes(good, good, parallel_tool_calls=False)
+    assert not passes({"days": 1})
+    assert not passes({"city": "a", "days": 1.5}) or syntax.text_argument
+    lead = "<|channel|>final<|message|>" * ("gpt-oss" in name)
+    assert accepts(name, after_reasoning(name, f"{lead}It is dry."), chat)
+
+
+@pytest.mark.parametrize("name", ["Qwen3.5-4B", "Qwen-Qwen3-0.6B", "openai-gpt-oss-120b"])
+def test_structure_starts_after_the_reasoning(name):
+    wanted = {"type": "json_schema", "json_schema": {"name": "a", "schema": HARD}}
+    replies = [babble(name, seed, {}, response_format=wanted) for seed in range(12)]
+    for reply in replies:
+        jsonschema.validate(json.loads(reply.content), HARD)
+    assert any(reply.reasoning for reply in replies)
+
+
+def test_regex_choice_and_json_object():
+    name, awkward = "Qwen3-Coder", ['a"b', "/\n", "<tool_call>", "é\\"]
+    for seed in range(8):
+        assert re.fullmatch(r"\d{2}/[a-c]+", babble(name, seed, guided_regex=r"\d{2}/[a-c]+"))
+        assert babble(name, seed, structured_outputs={"choice": awkward}, min_tokens=50) in awkward
+        assert isinstance(
+            json.loads(babble(name, seed, response_format={"type": "json_object"})), dict
+        )
+
+
+@pytest.mark.parametrize(
+    ("params", "cause"),
+    [
+        ({"guided_regex": "(a"}, "cannot be enforced.*regex"),
+        ({"guided_json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"guided_json": {"$ref": "#/nowhere"}}, "nowhere"),
+        ({"guided_json": "{"}, "not JSON"),
+        ({"guided_choice": ["a" * 300_000]}, "too large"),
+        ({"guided_choice": []}, "at least 1"),
+        ({"guided_regex": "a", "guided_choice": ["a"]}, "give one"),
+        ({"response_format": {"type": "xml"}}, "response_format must be"),
+    ],
+)
+def test_a_bad_grammar_is_refused_by_name(params, cause):
+    with pytest.raises(RequestError, match=cause):
+        prepare("Qwen3-Coder", **params)
