@@ -71,6 +71,12 @@ class Config(BaseModel):
     max_input_len: PositiveInt | None = Field(None, description="Most tokens in a prompt.")
     max_output_len: PositiveInt | None = Field(None, description="Most new tokens in an answer.")
     tensor_parallel_size: PositiveInt = Field(1, description="Ranks that share the model.")
+    chat_template: UserPath | None = Field(
+        None, description="A Jinja file to use in place of the checkpoint's chat template."
+    )
+    served_model_name: Annotated[str, Field(min_length=1)] | None = Field(
+        None, description="The name that clients ask for."
+    )
     revision: str | None = Field(None, description="Branch, tag or commit of a hub checkpoint.")
     trust_remote_code: bool = Field(False, description="Run the checkpoint's own Python code.")
 

@@ -8,8 +8,9 @@ from typing import Annotated, Any
 import typer
 
 from moe_client.clients import Client
+from moe_client.errors import INVALID, NO_CHAT_TEMPLATE, ClientError
 from moe_client.prompt_files import read_prompts
-from moe_client.wire import INVALID, NO_CHAT_TEMPLATE, ClientError, Prompt, pick_model
+from moe_client.wire import Prompt, pick_model
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 

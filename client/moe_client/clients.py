@@ -8,7 +8,9 @@ import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from moe_client import wire
-from moe_client.wire import ClientError, Completion, Prompt, ServedModel
+from moe_client.errors import CANCELLED, INVALID, UNAVAILABLE, ClientError
+from moe_client.results import Completion, Tokenized
+from moe_client.wire import Prompt, ServedModel
 
 _OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.max_reconnect_backoff_ms", 2000)]
 _LOOKUP_SECONDS = 10
@@ -20,12 +22,10 @@ def _explained(url: str) -> Iterator[None]:
         yield
     except grpc.RpcError as error:
         if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
-            raise ClientError(
-                f"{wire.CANCELLED}the server at {url} did not answer in time"
-            ) from None
+            raise ClientError(f"{CANCELLED}the server at {url} did not answer in time") from None
         if error.code() is grpc.StatusCode.UNAVAILABLE:
             raise ClientError(
-                f"{wire.UNAVAILABLE}cannot reach a server at {url}; is moe-serve running, and is "
+                f"{UNAVAILABLE}cannot reach a server at {url}; is moe-serve running, and is "
                 "that its gRPC port?"
             ) from None
         raise ClientError(f"{error.code().name.lower()}: {error.details()}") from None
@@ -33,12 +33,13 @@ def _explained(url: str) -> Iterator[None]:
 
 def _one_choice(parameters: Mapping[str, Any]) -> Mapping[str, Any]:
     if parameters.get("n") not in (None, 1):
-        raise ClientError(f"{wire.INVALID}`generate` returns one answer; use `stream` for n > 1")
+        raise ClientError(f"{INVALID}`generate` returns one answer; use `stream` for n > 1")
     return parameters
 
 
 class Client:
-    """A prompt is text, token ids, or chat messages. Keyword arguments are sampling parameters.
+    """A prompt is text, token ids, or chat messages. Keyword arguments are sampling parameters,
+    and for a chat also `tools`, `tool_choice`, `reasoning_effort` and the like.
 
     `model` may be left out if the server has one. `timeout` is in seconds, for each request.
     Safe to share between threads.
@@ -138,6 +139,15 @@ class AsyncClient:
                 yield chunk
         finally:
             call.cancel()
+
+    async def _tokenize(
+        self, prompt: Prompt, parameters: Mapping[str, Any], model: str | None
+    ) -> Tokenized:
+        found = wire.pick_model(await self.models(), model)
+        request = wire.build_request(found, [prompt], {**parameters, "tokenize_only": True}, False)
+        with _explained(self._url):
+            call = self._stub.ModelStreamInfer(iter([request]), timeout=self._timeout)
+            return wire.read_tokenized([response async for response in call])
 
     async def close(self) -> None:
         await self._channel.close()

@@ -4,7 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from moe_client.wire import ClientError, Prompt
+from moe_client.errors import ClientError
+from moe_client.wire import Prompt
 
 
 def read_prompts(path: Path) -> list[Prompt]:

@@ -1,61 +1,52 @@
 """The streaming model's gRPC messages, for both clients."""
 
 import json
+import math
 import os
+import uuid
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from tritonclient.grpc import InferResult, service_pb2
 from tritonclient.utils import np_to_triton_dtype, serialize_byte_tensor
 
-# How an error's message starts.
-INVALID = "invalid request: "
-OVERLOADED = "overloaded: "
-UNAVAILABLE = "unavailable: "
-CANCELLED = "cancelled: "
-UNKNOWN_MODEL = "unknown model: "
-NO_CHAT_TEMPLATE = "this checkpoint has no chat template"
+from moe_client.errors import INVALID, UNAVAILABLE, UNKNOWN_MODEL, ClientError
+from moe_client.names import STREAM_SUFFIX
+from moe_client.results import Completion, Tokenized, TokenLogprob, ToolCall
 
-STREAM_SUFFIX = "--stream"
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]  # text, token ids, or chat messages
+_ENDED_EARLY = f"{UNAVAILABLE}the server ended the stream before the answer"
 
-Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]  # text, token ids, or chat messages
-
-
-class ClientError(Exception):
-    """The server could not be reached, or did not answer. The message is one line."""
-
-
-@dataclass(frozen=True)
-class TokenLogprob:
-    token_id: int
-    text: str
-    logprob: float
-    rank: int
-
-
-@dataclass(frozen=True)
-class Completion:
-    """A whole answer or, when streaming, its next piece."""
-
-    text: str
-    token_ids: list[int]
-    finish_reason: str | None  # "stop" or "length", with the last piece
-    prompt_tokens: int
-    index: int = 0  # which of `n` choices
-    logprobs: list[list[TokenLogprob]] | None = None  # for each token: its own, then the top ones
+# These parameters travel with the messages.
+CHAT_OPTIONS = (
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "reasoning_effort",
+    "documents",
+    "chat_template_kwargs",
+    "continue_final_message",
+    "add_generation_prompt",
+)
 
 
 @dataclass(frozen=True)
 class ServedModel:
     name: str  # in Triton, without the suffix
     checkpoint: str
+    alias: str | None = None
+    max_batch_size: int = 1
 
     @property
     def public_name(self) -> str:
         """The hub name, if it has one: a server's paths are not for its clients."""
-        return self.name if os.path.isabs(self.checkpoint) else self.checkpoint
+        return self.alias or (self.name if os.path.isabs(self.checkpoint) else self.checkpoint)
+
+    @property
+    def names(self) -> set[str]:
+        return {self.name, self.name + STREAM_SUFFIX, self.checkpoint, self.public_name}
 
 
 def stream_models(index: Any) -> list[str]:
@@ -64,14 +55,16 @@ def stream_models(index: Any) -> list[str]:
 
 def served_model(config: Any) -> ServedModel:
     checkpoint = config.parameters["checkpoint"].string_value
-    return ServedModel(config.name.removesuffix(STREAM_SUFFIX), checkpoint)
+    alias = json.loads(config.parameters["config"].string_value or "{}").get("served_model_name")
+    name = config.name.removesuffix(STREAM_SUFFIX)
+    return ServedModel(name, checkpoint, alias, config.max_batch_size)
 
 
 def pick_model(served: Sequence[ServedModel], wanted: str | None) -> ServedModel:
     """By the checkpoint's name or Triton's; with no name, the only one."""
     if not served:
         raise ClientError(f"{UNAVAILABLE}the server has no model ready")
-    found = [m for m in served if wanted in (None, m.name, m.name + STREAM_SUFFIX, m.checkpoint)]
+    found = [m for m in served if wanted is None or wanted in m.names]
     if len(found) != 1:
         names = ", ".join(model.public_name for model in served)
         asked = "name one" if wanted is None else repr(wanted)
@@ -89,8 +82,11 @@ def build_request(
         "return_num_input_tokens": True,
         "return_logprobs": parameters.get("logprobs") is not None,
     }
-    inputs = _prompt_inputs(prompts)
-    inputs["sampling_parameters"] = _strings([json.dumps(parameters)] * len(prompts))
+    chat = {k: v for k, v in parameters.items() if k in CHAT_OPTIONS and v is not None}
+    sampling = {k: v for k, v in parameters.items() if k not in CHAT_OPTIONS}
+    inputs = _prompt_inputs(prompts, chat)
+    options = json.dumps(sampling | {"output_format": "json"})
+    inputs["sampling_parameters"] = _strings([options] * len(prompts))
     inputs |= {name: np.full((len(prompts), 1), value) for name, value in flags.items()}
     request = service_pb2.ModelInferRequest(model_name=model.name + STREAM_SUFFIX)
     for name, array in inputs.items():
@@ -100,13 +96,16 @@ def build_request(
     return request
 
 
-def _prompt_inputs(prompts: Sequence[Any]) -> dict[str, Any]:
+def _prompt_inputs(prompts: Sequence[Any], chat: Mapping[str, Any]) -> dict[str, Any]:
     if not all(len(prompt) for prompt in prompts):
         raise ClientError(f"{INVALID}the prompt is empty")
+    if isinstance(prompts[0][0], Mapping):
+        conversations = ({"messages": prompt, **chat} for prompt in prompts)
+        return {"messages": _strings(json.dumps(x, separators=(",", ":")) for x in conversations)}
+    if asked := [name for name, value in chat.items() if value not in ([], {}, False, "none")]:
+        raise ClientError(f"{INVALID}{asked[0]} needs chat messages, not a raw prompt")
     if isinstance(prompts[0], str):
         return {"text_input": _strings(prompts)}
-    if isinstance(prompts[0][0], Mapping):
-        return {"messages": _strings([json.dumps(prompt) for prompt in prompts])}
     ids, mask = np.zeros((2, len(prompts), max(map(len, prompts))), dtype=np.int32)
     for row, prompt in enumerate(prompts):
         if max(map(abs, prompt)) >= 2**31:
@@ -129,7 +128,7 @@ class Reader:
     def __init__(self) -> None:
         self._unfinished: set[int] | None = None
         self._last: list[Completion] | None = None
-        self._error = f"{UNAVAILABLE}the server ended the stream before the answer"
+        self._error = _ENDED_EARLY
 
     def read(self, response: Any) -> list[Completion]:
         """The choices that have something new."""
@@ -146,17 +145,19 @@ class Reader:
             self._unfinished = set(range(len(ids)))
         chunks = [
             Completion(
-                text=texts[index].decode(),
                 token_ids=[token for token in ids[index].tolist() if token >= 0],
                 finish_reason=None if reasons[index] == b"None" else reasons[index].decode(),
                 prompt_tokens=int(lengths[index]),
                 index=index,
-                logprobs=None if logprobs is None else _logprobs(logprobs.ravel()[index]),
+                logprobs=None
+                if logprobs is None
+                else _logprobs(json.loads(logprobs.ravel()[index])),
+                **_reply(json.loads(texts[index])),
             )
             for index in sorted(self._unfinished)
         ]
         self._unfinished -= {chunk.index for chunk in chunks if chunk.finish_reason}
-        chunks = [chunk for chunk in chunks if chunk.token_ids]
+        chunks = [chunk for chunk in chunks if chunk.token_ids or chunk.finish_reason]
         if self._unfinished:
             return chunks
         self._last = chunks
@@ -169,28 +170,34 @@ class Reader:
         return self._last
 
 
-def _logprobs(text: bytes) -> list[list[TokenLogprob]]:
-    return [
-        [
-            TokenLogprob(int(token), entry["decoded_token"] or "", entry["logprob"], entry["rank"])
-            for token, entry in step.items()
-        ]
-        for step in json.loads(text)
-    ]
+def read_tokenized(responses: Sequence[Any]) -> Tokenized:
+    for response in responses:
+        if response.error_message:
+            raise ClientError(response.error_message)
+        result = InferResult(response.infer_response)
+        if (ids := result.as_numpy("output_ids")) is not None:
+            return Tokenized(ids[0].tolist(), **json.loads(result.as_numpy("text_output").item()))
+    raise ClientError(_ENDED_EARLY)
 
 
-def join(chunks: Iterable[Completion]) -> list[Completion]:
-    """Each choice's whole answer, from its pieces."""
-    pieces: dict[int, list[Completion]] = {}
-    for chunk in chunks:
-        pieces.setdefault(chunk.index, []).append(chunk)
-    return [
-        replace(
-            parts[-1],
-            text="".join(part.text for part in parts),
-            token_ids=[token for part in parts for token in part.token_ids],
-            logprobs=parts[-1].logprobs
-            and [step for part in parts for step in part.logprobs or ()],
-        )
-        for _, parts in sorted(pieces.items())
-    ]
+def _reply(reply: dict[str, Any]) -> dict[str, Any]:
+    calls, scores = reply.get("tool_calls", ()), reply.get("prompt_logprobs")
+    return {
+        "text": reply["text"],
+        "reasoning": reply.get("reasoning", ""),
+        "tool_calls": [ToolCall(**call, id=f"call_{uuid.uuid4().hex[:24]}") for call in calls],
+        "cached_tokens": reply.get("cached_tokens", 0),
+        "prompt_text": reply.get("prompt", ""),
+        "prompt_logprobs": scores and _logprobs(scores),
+    }
+
+
+def _logprobs(steps: list[dict[str, Any]]) -> list[list[TokenLogprob]]:
+    return [[_logprob(int(token), **entry) for token, entry in step.items()] for step in steps]
+
+
+def _logprob(
+    token: int, logprob: float | None, rank: int, decoded_token: str | None, hex: str
+) -> TokenLogprob:
+    value = math.nan if logprob is None else logprob
+    return TokenLogprob(token, decoded_token or "", value, rank, bytes.fromhex(hex))

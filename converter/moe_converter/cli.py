@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from moe_client.wire import STREAM_SUFFIX
+from moe_client.names import STREAM_SUFFIX
 from moe_converter.options import explaining_errors, new_app, with_config_flags
 from moe_converter.repository import convert
 from moe_infinity.checkpoint.locate import find

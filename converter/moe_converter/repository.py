@@ -10,7 +10,7 @@ from pathlib import Path
 
 import jinja2
 
-from moe_client.wire import STREAM_SUFFIX
+from moe_client.names import STREAM_SUFFIX
 from moe_infinity.checkpoint.locate import find, local_path
 from moe_infinity.config import Config
 from moe_infinity.errors import ConfigError, StorageError

@@ -87,9 +87,10 @@ class SamplingParams(BaseModel):
     structured_outputs: StructuredOutputsParams | None = None
 
     @classmethod
-    def parse(cls, values: Mapping[str, Any]) -> Self:
+    def parse(cls, values: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> Self:
         """A null means the default, as clients of OpenAI's API expect; `max_tokens` aside."""
-        given = {k: v for k, v in values.items() if v is not None or k == "max_tokens"}
+        given = dict(defaults or {})
+        given |= {k: v for k, v in values.items() if v is not None or k == "max_tokens"}
         for name, neutral in _UNSUPPORTED.items():
             if given.pop(name, neutral) != neutral:
                 raise RequestError(f"{name} is not supported")

@@ -4,13 +4,15 @@ import functools
 import logging
 import re
 from collections.abc import Container
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import regex
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from moe_infinity.checkpoint.locate import Checkpoint
-from moe_infinity.errors import RequestError, TooLongError
+from moe_infinity.config import Config
+from moe_infinity.errors import ConfigError, RequestError, TooLongError
 from moe_infinity.hf.tokenizer import load_tokenizer
 
 log = logging.getLogger(__name__)
@@ -44,10 +46,13 @@ class Tokenizer:
         self._control_start = regex.compile(r"(?=\L<control>).", regex.S, control=self.control)
 
     @classmethod
-    def load(cls, checkpoint: Checkpoint, trust_remote_code: bool) -> "Tokenizer | None":
+    def load(cls, checkpoint: Checkpoint, config: Config) -> "Tokenizer | None":
         """Without one, a model still serves token ids."""
+        template = config.chat_template and _read_template(config.chat_template)
         try:
-            return cls(load_tokenizer(checkpoint, trust_remote_code))
+            stock = load_tokenizer(checkpoint, config.trust_remote_code)
+            stock.chat_template = template or stock.chat_template
+            return cls(stock)
         except Exception as error:  # each kind of tokenizer fails in its own way
             log.warning("Serving token ids only: %s", error)
             return None
@@ -144,6 +149,13 @@ class Tokenizer:
         found = self.stock.backend_tokenizer.encode_batch([part], add_special_tokens=False)[0]
         pairs = zip(found.offsets, found.ids, strict=True)
         return [_Piece(start + begin, token) for (begin, _), token in pairs]
+
+
+def _read_template(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"cannot read the chat template {path} as UTF-8: {error}") from None
 
 
 def check_length(characters: int, most_tokens: int) -> None:

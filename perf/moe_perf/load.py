@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from moe_client.wire import STREAM_SUFFIX
+from moe_client.names import STREAM_SUFFIX
 from moe_infinity.errors import MoEError
 from moe_perf.analyzer import Analyzer
 from moe_perf.workloads import long_prompt

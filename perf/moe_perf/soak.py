@@ -14,7 +14,7 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from moe_client import AsyncClient, ClientError
-from moe_client.wire import INVALID
+from moe_client.errors import INVALID
 from moe_infinity.config import Config
 from moe_infinity.memory.units import mib
 from moe_perf.systems.served import engine_memory, serving

@@ -7,7 +7,7 @@ import numpy as np
 import triton_python_backend_utils as triton
 from numpy.typing import NDArray
 
-from moe_client.wire import CANCELLED, INVALID, OVERLOADED, UNAVAILABLE
+from moe_client.errors import CANCELLED, INVALID, OVERLOADED, TOO_LONG, UNAVAILABLE
 from moe_infinity import errors
 
 FINAL = triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL
@@ -17,6 +17,7 @@ UNARY_CALL = "moe-unary-"
 
 # gRPC streams carry no error code, so the message starts with the kind of error too.
 _KINDS: list[tuple[tuple[type[Exception], ...], str, str]] = [
+    ((errors.TooLongError,), TOO_LONG, "INVALID_ARG"),
     ((errors.RequestError, errors.MemoryLimitError), INVALID, "INVALID_ARG"),
     ((errors.OverloadedError,), OVERLOADED, "UNAVAILABLE"),
     ((errors.StoppedError,), UNAVAILABLE, "UNAVAILABLE"),
@@ -67,7 +68,7 @@ def respond(sender: Any, outputs: dict[str, NDArray[Any]], *, final: bool) -> No
 def describe(error: Exception) -> tuple[str, str]:
     """The name of a Triton error code, and a message."""
     code, message = "INTERNAL", f"internal error: {error}"
-    for kinds, prefix, name in _KINDS:
+    for kinds, prefix, name in reversed(_KINDS):
         if isinstance(error, kinds):
             code, message = name, f"{prefix}{error}"
     return code, message.encode(errors="backslashreplace").decode()

@@ -1,142 +1,132 @@
-"""One request to the streaming model: its tensors in, and its answers out."""
+"""One request to the streaming model, read from its tensors."""
 
-import json
-from typing import Any
+import re
+from dataclasses import dataclass
+from typing import Any, Literal, Self
 
-import numpy as np
 from numpy.typing import NDArray
+from pydantic import BaseModel, ValidationError
 
 from moe_converter.repository import OPTIONAL_OUTPUTS
 from moe_infinity.engine.limits import Limits
 from moe_infinity.engine.params import SamplingParams
-from moe_infinity.engine.request import Completion, Prompt, Request
-from moe_infinity.engine.sampling import Logprob
-from moe_infinity.errors import RequestError
+from moe_infinity.errors import RequestError, explain
 from moe_infinity.text.conversation import Conversation
-from moe_infinity.text.template import ChatTemplate
-from moe_infinity.text.tokenizer import Tokenizer, check_length
+from moe_infinity.text.frontend import Frontend, Prepared, Source
+from moe_infinity.text.tokenizer import check_length
 from moe_server import backend
 
-PADDING = -1  # fills output_ids where one choice has fewer tokens than another
 PROMPT_INPUTS = "text_input", "messages", "input_ids"
+_QUICK_BYTES = 16 << 10
+_MOST_JSON_VALUES = 100_000  # in `messages`; Python takes up to 100 bytes for each
+_STRUCTURE = re.compile("guided_|structured_outputs|response_format|tools")
 
 
+class Options(BaseModel):
+    """The keys of `sampling_parameters` that are not about sampling."""
+
+    stream: bool = False  # Triton's own /generate examples put it there
+    output_format: Literal["text", "json"] = "text"
+    echo: bool = False
+    tokenize_only: bool = False
+    checkpoint_defaults: bool = False
+    add_special_tokens: bool = True
+
+    @classmethod
+    def take_from(cls, values: dict[str, Any]) -> Self:
+        given = {name: values.pop(name, None) for name in cls.model_fields}
+        try:
+            return cls.model_validate({k: v for k, v in given.items() if v is not None})
+        except ValidationError as error:
+            raise RequestError(explain(error, "sampling parameter", cls.model_fields)) from None
+
+
+@dataclass(frozen=True)
 class Call:
-    def __init__(self, request: Any, tokenizer: Tokenizer | None, limits: Limits) -> None:
-        self._tokenizer = tokenizer
-        self._wanted = {name for name in OPTIONAL_OUTPUTS if _flag(request, f"return_{name}")}
-        rows, self._prompt_texts = self._read_prompts(request, limits)
-        texts = backend.strings(request, "sampling_parameters") or [request.parameters()] * len(
-            rows
-        )
-        options = [backend.json_object(text, "sampling_parameters") for text in texts]
-        # Triton's own /generate examples put `stream` among the parameters.
-        asked = [option.pop("stream", False) in (True, "true") for option in options]
-        self.streams = _flag(request, "stream", default=any(asked))
-        self._echoes = not _flag(request, "exclude_input_in_output", default=self.streams)
-        if self.streams and self._echoes:
-            raise RequestError("exclude_input_in_output cannot be false when streaming")
-        defaults = {"logprobs": 0} if self._wanted & {"logprobs", "cumulative_logprob"} else {}
-        self.prompts = [
-            Prompt(
-                tokens,
-                SamplingParams.parse(defaults | _without_null_logprobs(option)),
-                decode=tokenizer and tokenizer.decode,
-            )
-            for tokens, option in zip(rows, options, strict=True)
-        ]
-        if len({prompt.params.n for prompt in self.prompts}) > 1:
-            raise RequestError("all rows of a request must have the same n")
-        self._sent: dict[Completion, tuple[int, int]] = {}  # tokens and characters
+    """Reading is quick, and copies all that is needed. `prepare` may be slow."""
 
-    @property
-    def wants_logits(self) -> bool:
-        return "logits" in self._wanted
+    rows: list[str] | list[NDArray[Any]]
+    is_chat: bool
+    parameters: list[dict[str, Any]]  # each row's
+    options: Options
+    wanted: set[str]  # of the optional outputs
+    streams: bool
+    echoes: bool  # `text_output` and `output_ids` begin with the prompt
+    size: int  # bytes
+    is_quick: bool
 
-    def _read_prompts(
-        self, request: Any, limits: Limits
-    ) -> tuple[list[list[int]], list[str] | None]:
+    @classmethod
+    def read(cls, request: Any, limits: Limits) -> Self:
         given = [name for name in PROMPT_INPUTS if backend.tensor(request, name) is not None]
         if len(given) != 1:
             raise RequestError(f"send exactly one of {', '.join(PROMPT_INPUTS)}")
-        if (ids := backend.tensor(request, "input_ids")) is not None:
-            rows = _unpadded(ids, backend.tensor(request, "attention_mask"))
-            limits.check_length(max(map(len, rows)))
-            return [row.tolist() for row in rows], None
-        if self._tokenizer is None:
-            raise RequestError("this checkpoint has no tokenizer; send input_ids")
-        texts, is_chat = backend.strings(request, given[0]) or [], given == ["messages"]
-        if is_chat:
-            check_length(max(map(len, texts)), 6 * limits.max_input_len)  # JSON escapes take six
-            texts = [
-                ChatTemplate(self._tokenizer).render(
-                    Conversation.parse(backend.json_value(text, "messages"))
-                )
-                for text in texts
-            ]
-        encode = self._tokenizer.encode_chat if is_chat else self._tokenizer.encode
-        return [encode(text, limits.max_input_len) for text in texts], texts
+        rows, size = _read_rows(request, given[0], limits)
+        texts = backend.strings(request, "sampling_parameters") or [request.parameters()]
+        parameters = [backend.json_object(text, "sampling_parameters") for text in texts]
+        options, *_ = [Options.take_from(each) for each in parameters]
+        streams = _flag(request, "stream", default=options.stream)
+        apart = streams or options.output_format == "json"
+        echoes = not _flag(request, "exclude_input_in_output", default=apart)
+        if apart and echoes:
+            raise RequestError(
+                "exclude_input_in_output cannot be false when streaming, or for JSON"
+            )
+        size += sum(map(len, texts))
+        is_chat = given == ["messages"]
+        return cls(
+            rows,
+            is_chat,
+            parameters * (len(rows) // len(parameters)),
+            options,
+            {name for name in OPTIONAL_OUTPUTS if _flag(request, f"return_{name}")},
+            streams,
+            echoes,
+            size,
+            size < _QUICK_BYTES and not any(map(_STRUCTURE.search, [*texts, *rows * is_chat])),
+        )
 
-    def has_news(self, request: Request) -> bool:
-        return any(s.answered > self._sent.get(s, (0, 0))[0] for s in request.completions)
+    def sources(self) -> list[Source]:
+        if self.is_chat:
+            return [Conversation.parse(backend.json_value(str(x), "messages")) for x in self.rows]
+        return [row if isinstance(row, str) else row.tolist() for row in self.rows]
 
-    def outputs(self, request: Request) -> dict[str, NDArray[Any]]:
-        """What is still unsent. Most outputs are [rows, n]; ids and logits, [rows * n, any]."""
-        choices = self.prompts[0].params.n
-        news = [self._news(s, index // choices) for index, s in enumerate(request.completions)]
-        ids = np.full((len(news), max(len(each["ids"]) for each in news)), PADDING, dtype=np.int32)
-        for row, each in zip(ids, news, strict=True):
-            row[: len(each["ids"])] = each["ids"]
-        outputs: dict[str, NDArray[Any]] = {"output_ids": ids}
-        types: dict[str, Any] = {"STRING": np.object_, "FP32": np.float32, "UINT32": np.uint32}
-        for name in {"text_output"} | self._wanted - {"logits"}:
-            column = [e[name].encode() if isinstance(e[name], str) else e[name] for e in news]
-            dtype = types[OPTIONAL_OUTPUTS.get(name, "STRING")]
-            outputs[name] = np.array(column, dtype=dtype).reshape(-1, choices)
-        if self.wants_logits and request.done:
-            outputs["logits"] = np.stack([np.asarray(s.last_logits) for s in request.completions])
-        return outputs
+    def prepare(self, frontend: Frontend, checkpoint_defaults: dict[str, Any]) -> list[Prepared]:
+        defaults = checkpoint_defaults if self.options.checkpoint_defaults else {}
+        if self.wanted & {"logprobs", "cumulative_logprob"}:
+            defaults = defaults | {"logprobs": 0}
+        params = [SamplingParams.parse(each, defaults) for each in self.parameters]
+        if len({each.n for each in params}) > 1:
+            raise RequestError("all rows of a request must have the same n")
+        parsed, special = self.options.output_format == "json", self.options.add_special_tokens
+        if not parsed and any(each.prompt_logprobs is not None for each in params):
+            raise RequestError('prompt_logprobs needs "output_format": "json"')
+        return [
+            frontend.prepare(source, each, parsed=parsed, special=special)
+            for source, each in zip(self.sources(), params, strict=True)
+        ]
 
-    def _news(self, completion: Completion, row: int) -> dict[str, Any]:
-        tokens, characters = self._sent.get(completion, (0, 0))
-        self._sent[completion] = completion.answered, len(completion.text)
-        news = {
-            "ids": completion.tokens[0 if self._echoes else completion.prompt_length + tokens :],
-            "text_output": (self._prompt_text(row) if self._echoes else "")
-            + completion.text[characters:],
-            "finish_reason": str(completion.finish_reason),  # "None" until the end, as vLLM's is
-            "num_input_tokens": completion.prompt_length,
-            "num_output_tokens": completion.answered - tokens,
-            "cumulative_logprob": completion.cumulative_logprob,
-        }
-        if "logprobs" in self._wanted:
-            news["logprobs"] = json.dumps([self._describe(s) for s in completion.logprobs[tokens:]])
-        return news
 
-    def _prompt_text(self, row: int) -> str:
-        if self._prompt_texts is not None:
-            return self._prompt_texts[row]
-        return self._tokenizer.decode(self.prompts[row].tokens) if self._tokenizer else ""
-
-    def _describe(self, step: list[Logprob]) -> dict[int, dict[str, Any]]:
-        """The chosen token is first."""
-        return {
-            entry.token: {
-                "logprob": max(entry.logprob, -9999.0),
-                "rank": entry.rank,
-                "decoded_token": self._tokenizer and self._tokenizer.spell([entry.token]),
-            }
-            for entry in step
-        }
+def _read_rows(request: Any, name: str, limits: Limits) -> tuple[Any, int]:
+    """And their bytes."""
+    found = backend.tensor(request, name)
+    assert found is not None
+    if name == "input_ids":
+        rows = _unpadded(found, backend.tensor(request, "attention_mask"))
+        limits.check_length(max(map(len, rows)))
+        return [row.copy() for row in rows], found.nbytes
+    for row in found.ravel():
+        if name == "text_input":
+            check_length(len(row) // 4, limits.max_input_len)
+            continue
+        check_length(len(row) // 6, limits.max_input_len)  # JSON escapes take six
+        if row.count(b"{") + row.count(b"[") + row.count(b'",') > _MOST_JSON_VALUES:
+            raise RequestError(f"messages is too large: the limit is {_MOST_JSON_VALUES} values")
+    return backend.strings(request, name), sum(map(len, found.ravel()))
 
 
 def _flag(request: Any, name: str, default: bool = False) -> bool:
     found = backend.tensor(request, name)
     return default if found is None else bool(found.any())
-
-
-def _without_null_logprobs(options: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in options.items() if (key, value) != ("logprobs", None)}
 
 
 def _unpadded(ids: NDArray[Any], mask: NDArray[Any] | None) -> list[NDArray[Any]]:

@@ -70,7 +70,8 @@ class Metrics:
 
     def refused(self, error: Exception) -> None:
         with self._lock:
-            self._events.append((_OUTCOMES.get(type(error), "failed"), 1))
+            outcomes = (name for kind, name in _OUTCOMES.items() if isinstance(error, kind))
+            self._events.append((next(outcomes, "failed"), 1))
 
     def finished(self, request: Request) -> None:
         if request.error is not None:

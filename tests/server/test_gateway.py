@@ -84,7 +84,7 @@ def test_logprobs(api):
         ({"model": "gpt-9"}, openai.NotFoundError, "gpt-9.*tiny"),
         ({"temperature": -1}, openai.BadRequestError, "temperature"),
         ({"extra_body": {"beams": 2}}, openai.BadRequestError, "unknown.*beams"),
-        ({"response_format": {"type": "json_object"}}, openai.BadRequestError, "response_format"),
+        ({"response_format": {"type": "xml"}}, openai.BadRequestError, "response_format"),
         ({"messages": []}, openai.BadRequestError, "messages"),
         (
             {"messages": [{"role": "user", "content": "x" * 500}]},

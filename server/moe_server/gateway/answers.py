@@ -8,7 +8,8 @@ from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
 from moe_client import ClientError, Completion
-from moe_client.wire import CANCELLED, INVALID, OVERLOADED, UNAVAILABLE, UNKNOWN_MODEL, join
+from moe_client.errors import CANCELLED, INVALID, OVERLOADED, UNAVAILABLE, UNKNOWN_MODEL
+from moe_client.results import join
 from moe_server.gateway.schema import Body
 
 _STATUS = {INVALID: 400, UNKNOWN_MODEL: 404, OVERLOADED: 429, UNAVAILABLE: 503, CANCELLED: 503}

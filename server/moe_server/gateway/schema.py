@@ -7,7 +7,8 @@ from typing import Any, ClassVar, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from moe_client import Completion
-from moe_client.wire import Prompt, TokenLogprob
+from moe_client.results import TokenLogprob
+from moe_client.wire import Prompt
 
 # What these mean is not implemented, so only the value that asks for nothing is let through.
 _NEUTRAL: dict[str, Any] = {

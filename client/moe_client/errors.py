@@ -1,0 +1,13 @@
+"""Errors, and how their messages start. The server imports this, and needs no gRPC for it."""
+
+INVALID = "invalid request: "
+TOO_LONG = f"{INVALID}context length exceeded: "
+OVERLOADED = "overloaded: "
+UNAVAILABLE = "unavailable: "
+CANCELLED = "cancelled: "
+UNKNOWN_MODEL = "unknown model: "
+NO_CHAT_TEMPLATE = "this checkpoint has no chat template"
+
+
+class ClientError(Exception):
+    """The server could not be reached, or did not answer. The message is one line."""

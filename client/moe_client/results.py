@@ -1,0 +1,66 @@
+"""What a server answers."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    token_id: int
+    text: str
+    logprob: float
+    rank: int
+    raw: bytes = b""  # the token's own, which may be part of a character
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: dict[str, Any]
+    id: str  # to send its result back with
+
+
+@dataclass(frozen=True)
+class Completion:
+    """A whole answer or, when streaming, its next piece."""
+
+    text: str
+    token_ids: list[int]
+    finish_reason: str | None  # "stop", "length" or "tool_calls", with the last piece
+    prompt_tokens: int
+    index: int = 0  # which of `n` choices
+    logprobs: list[list[TokenLogprob]] | None = None  # for each token: its own, then the top ones
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    cached_tokens: int = field(default=0, compare=False)  # of the prompt
+    # These come with the first piece, if they were asked for. The first token's logprob is NaN.
+    prompt_text: str = ""
+    prompt_logprobs: list[list[TokenLogprob]] | None = None
+
+
+@dataclass(frozen=True)
+class Tokenized:
+    token_ids: list[int]
+    text: str  # with its special tokens
+    max_model_len: int
+
+
+def join(chunks: Iterable[Completion]) -> list[Completion]:
+    """Each choice's whole answer, from its pieces."""
+    pieces: dict[int, list[Completion]] = {}
+    for chunk in chunks:
+        pieces.setdefault(chunk.index, []).append(chunk)
+    return [
+        replace(
+            parts[0],
+            text="".join(part.text for part in parts),
+            token_ids=[token for part in parts for token in part.token_ids],
+            finish_reason=parts[-1].finish_reason,
+            logprobs=parts[-1].logprobs
+            and [step for part in parts for step in part.logprobs or ()],
+            reasoning="".join(part.reasoning for part in parts),
+            tool_calls=[call for part in parts for call in part.tool_calls],
+        )
+        for _, parts in sorted(pieces.items())
+    ]
