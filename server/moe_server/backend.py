@@ -62,7 +62,8 @@ def tensors(arrays: dict[str, NDArray[Any]]) -> list[Any]:
 
 
 def respond(sender: Any, outputs: dict[str, NDArray[Any]], *, final: bool) -> None:
-    sender.send(triton.InferenceResponse(tensors(outputs)), flags=FINAL if final else 0)
+    held = tensors(outputs)  # or Triton 24.10 would free the unrequested ones without the GIL
+    sender.send(triton.InferenceResponse(held), flags=FINAL if final else 0)
 
 
 def describe(error: Exception) -> tuple[str, str]:

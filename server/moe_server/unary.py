@@ -3,6 +3,7 @@
 import contextlib
 import json
 import threading
+import time
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -86,6 +87,14 @@ def _outputs_of(responses: Iterator[Any]) -> Iterator[Outputs]:
             yield {tensor.name(): tensor.as_numpy().copy() for tensor in tensors}
 
 
+def _outlast_cleanup(sender: Any) -> None:
+    """Triton 24.10 lets go of a finished call's responses on a thread of its own, without the GIL,
+    which corrupts the heap unless Python still holds them. That thread works in order, so it is
+    done once it has answered a question. A cancelled request no longer asks it."""
+    if sender.is_cancelled():
+        time.sleep(1)
+
+
 class UnaryModel:
     """Each accepted call waits for its answer on a thread. The engine's queue bounds how many."""
 
@@ -133,6 +142,7 @@ class UnaryModel:
             finally:
                 with self._lock:
                     self._open.pop(name, None)
+                _outlast_cleanup(sender)
             if "output_ids" in answer:
                 backend.respond(
                     sender, ask.answer(answer, acknowledgement["output_ids"].item()), final=True
