@@ -8,9 +8,9 @@ from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
 from moe_client import ClientError, Completion
+from moe_client.apis.openai import Body
 from moe_client.errors import CANCELLED, INVALID, OVERLOADED, UNAVAILABLE, UNKNOWN_MODEL
 from moe_client.results import join
-from moe_server.gateway.schema import Body
 
 _STATUS = {INVALID: 400, UNKNOWN_MODEL: 404, OVERLOADED: 429, UNAVAILABLE: 503, CANCELLED: 503}
 _CODES = {401: "invalid_api_key", 404: "model_not_found", 429: "overloaded"}

@@ -16,9 +16,9 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
 from moe_client import AsyncClient, ClientError
+from moe_client.apis.openai import Body, ChatBody, CompletionBody
 from moe_client.wire import pick_model
 from moe_server.gateway.answers import Answer, error_body, status_of
-from moe_server.gateway.schema import Body, ChatBody, CompletionBody
 
 MOST_BODY_BYTES = 16 << 20
 
