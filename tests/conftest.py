@@ -59,5 +59,6 @@ def packable(tmp_path_factory):
 @pytest.fixture(scope="session")
 def server(checkpoint):
     flags = "--max-batch-size", 16, "--max-input-len", 400, "--max-output-len", 20000
-    with serve("tiny", "--model", checkpoint, *flags, "--api-key", "sesame", openai=True) as served:
+    flags += "--api-key", "sesame", "--allowed-origin", "http://chat.test"
+    with serve("tiny", "--model", checkpoint, *flags, openai=True) as served:
         yield served

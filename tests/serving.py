@@ -7,6 +7,8 @@ import re
 import subprocess
 import tempfile
 import time
+import urllib.error
+import urllib.request
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,6 +36,23 @@ class Served:
     @property
     def log(self):
         return self.log_path.read_text()
+
+    @property
+    def gateway(self):
+        return f"http://127.0.0.1:{self.openai_port}"
+
+    def post(self, path, body, **headers):
+        """The gateway's status and JSON."""
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
+        request = urllib.request.Request(
+            self.gateway + path, data, {"x-api-key": "sesame"} | headers
+        )
+        try:
+            response = urllib.request.urlopen(request, timeout=240)
+        except urllib.error.HTTPError as refusal:
+            response = refusal
+        with response:
+            return response.status, json.load(response)
 
     def metric(self, name):
         return self.endpoints.metric(name)

@@ -33,6 +33,7 @@ class Completion:
     logprobs: list[list[TokenLogprob]] | None = None  # for each token: its own, then the top ones
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    stop_string: str | None = None  # the one that ended it
     cached_tokens: int = field(default=0, compare=False)  # of the prompt
     # These come with the first piece, if they were asked for. The first token's logprob is NaN.
     prompt_text: str = ""
@@ -57,8 +58,10 @@ def join(chunks: Iterable[Completion]) -> list[Completion]:
             text="".join(part.text for part in parts),
             token_ids=[token for part in parts for token in part.token_ids],
             finish_reason=parts[-1].finish_reason,
-            logprobs=parts[-1].logprobs
-            and [step for part in parts for step in part.logprobs or ()],
+            stop_string=parts[-1].stop_string,
+            logprobs=None
+            if parts[0].logprobs is None
+            else [step for part in parts for step in part.logprobs or ()],
             reasoning="".join(part.reasoning for part in parts),
             tool_calls=[call for part in parts for call in part.tool_calls],
         )

@@ -186,6 +186,7 @@ def _reply(reply: dict[str, Any]) -> dict[str, Any]:
         "text": reply["text"],
         "reasoning": reply.get("reasoning", ""),
         "tool_calls": [ToolCall(**call, id=f"call_{uuid.uuid4().hex[:24]}") for call in calls],
+        "stop_string": reply.get("stop_string"),
         "cached_tokens": reply.get("cached_tokens", 0),
         "prompt_text": reply.get("prompt", ""),
         "prompt_logprobs": scores and _logprobs(scores),

@@ -58,7 +58,8 @@ class Limits:
         if params.max_tokens == 0 and params.prompt_logprobs is None:
             raise RequestError("max_tokens can be 0 only with prompt_logprobs")
         room = min(self.max_output_len, self.context - length)
-        if params.max_tokens is None or "max_tokens" not in params.model_fields_set:
+        is_a_wish = params.fit_max_tokens or "max_tokens" not in params.model_fields_set
+        if params.max_tokens is None or (is_a_wish and params.max_tokens):
             new = min(room, max(params.max_tokens or room, params.min_tokens))
         elif (new := params.max_tokens) > self.max_output_len:
             raise RequestError(f"{new} new tokens exceed max_output_len of {self.max_output_len}")

@@ -66,6 +66,7 @@ class SamplingParams(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, validate_assignment=True)
 
     max_tokens: Count = 16  # None: as many as the limits allow
+    fit_max_tokens: bool = False  # lower it to what the limits allow, where it would be refused
     min_tokens: int = Field(0, ge=0)
     temperature: float = Field(1.0, ge=0)
     top_p: float = Field(1.0, gt=0, le=1)

@@ -89,6 +89,10 @@ class Completion:
     def text(self) -> str:
         return self._text.text if self._text else ""
 
+    @property
+    def stop_string(self) -> str | None:
+        return self._text.stopped_by if self._text else None
+
     def add(self, token: Token) -> None:
         self.last_token_at, self.last_logits = token.at, token.logits
         self.first_token_at = self.first_token_at or token.at

@@ -19,6 +19,7 @@ class TextStream:
         self, decode: Decode, prompt: Sequence[int], stops: Sequence[str], shows_stop: bool = False
     ) -> None:
         self.text = ""
+        self.stopped_by: str | None = None
         self._decode, self._stops, self._shows_stop = decode, stops, shows_stop
         self._held = ""  # decoded, but it may turn out to begin a stop string
         start = max(0, len(prompt) - _CONTEXT)
@@ -33,10 +34,10 @@ class TextStream:
         piece = self._fresh_text()
         whole = piece.rstrip(_INCOMPLETE)
         pending = self._held + whole
-        found = [(at, len(stop)) for stop in self._stops if (at := pending.find(stop)) >= 0]
+        found = [(at, stop) for stop in self._stops if (at := pending.find(stop)) >= 0]
         if found and may_stop:
-            at, length = min(found)
-            self.text += pending[: at + length * self._shows_stop]
+            at, self.stopped_by = min(found)
+            self.text += pending[:at] + self.stopped_by * self._shows_stop
             self._held, self._fresh = "", []
             return True
         if whole == piece and piece:

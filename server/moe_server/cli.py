@@ -12,6 +12,7 @@ from moe_converter.repository import convert
 from moe_infinity.config import Config
 from moe_infinity.errors import ConfigError
 from moe_infinity.loading.preflight import obtain
+from moe_server.gateway.flags import ApiKey, CheckpointDefaults, Origins
 from moe_server.launcher import Endpoints, listen, stop_signal, triton_server
 
 app = new_app()
@@ -28,10 +29,12 @@ def main(
     http_port: int = Endpoints.http,
     grpc_port: int = Endpoints.grpc,
     metrics_port: int = Endpoints.metrics,
-    openai_port: Annotated[int | None, typer.Option(help="Also serve OpenAI's API.")] = None,
-    api_key: Annotated[
-        str | None, typer.Option(envvar="MOE_API_KEY", help="Required of OpenAI clients.")
+    openai_port: Annotated[
+        int | None, typer.Option(help="Also serve OpenAI's and Anthropic's APIs.")
     ] = None,
+    api_key: ApiKey = None,
+    allowed_origin: Origins = None,
+    checkpoint_defaults: CheckpointDefaults = True,
     triton_arg: Annotated[
         list[str] | None, typer.Option(help="An argument for tritonserver. May be repeated.")
     ] = None,
@@ -57,9 +60,10 @@ def main(
             return
         ports = {"gRPC": grpc_port, "HTTP": http_port, "metrics": metrics_port}
         if front is not None:
-            from moe_server.gateway.app import serving  # FastAPI is slow to import
+            from moe_server.gateway.app import create_app, serving  # FastAPI is slow to import
 
-            stack.enter_context(serving(front, server.url, api_key))
+            gateway = create_app(server.url, api_key, allowed_origin or (), checkpoint_defaults)
+            stack.enter_context(serving(front, gateway))
             stack.callback(server.stop)  # first, so that the gateway's requests are answered
             ports["OpenAI"] = front.getsockname()[1]
         where = ", ".join(f"{kind} on {endpoints.address(port)}" for kind, port in ports.items())

@@ -113,6 +113,7 @@ class _Choice:
             "reasoning": reply.reasoning,
             "tool_calls": [dataclasses.asdict(call) for call in reply.tool_calls],
             "cached_tokens": completion.prompt.cached_tokens,
+            "stop_string": completion.stop_string,
         }
         is_first = bool(completion.first_token_at) and not self._begun
         self._begun, self._ended = self._begun or is_first, is_over

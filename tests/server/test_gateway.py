@@ -5,9 +5,10 @@ import urllib.request
 
 import openai
 import pytest
+import torch
 from transformers import AutoTokenizer
 
-from harness import PROMPTS, greedy
+from harness import PROMPTS, assert_close, greedy
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi 🙂"}]
 GREEDY = {"model": "tiny", "temperature": 0, "max_tokens": 12, "extra_body": {"ignore_eos": True}}
@@ -15,14 +16,15 @@ GREEDY = {"model": "tiny", "temperature": 0, "max_tokens": 12, "extra_body": {"i
 
 @pytest.fixture
 def api(server):
-    url = f"http://127.0.0.1:{server.openai_port}/v1"
+    url = f"{server.gateway}/v1"
     with openai.OpenAI(base_url=url, api_key="sesame", max_retries=0) as client:
         yield client
 
 
 def test_models(api, checkpoint):
     assert [model.id for model in api.models.list()] == ["tiny"]
-    assert api.models.retrieve("tiny--stream").id == "tiny"
+    card = api.models.retrieve("tiny--stream")
+    assert (card.id, card.max_model_len) == ("tiny", 20400)
     assert api.completions.create(prompt="a", **GREEDY | {"model": str(checkpoint)}).choices
 
 
@@ -53,7 +55,8 @@ def test_a_streamed_chat_equals_the_whole_one(api):
         assert "".join(c.delta.content for c in own) == choice.message.content
         assert [c.finish_reason for c in own if c.finish_reason] == ["length"]
     assert whole.choices[0].message.content != whole.choices[1].message.content
-    assert (last.choices, last.usage) == ([], whole.usage)
+    assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
+    assert last.usage.prompt_tokens_details.cached_tokens >= 32
     assert last.usage.completion_tokens == 24
 
 
@@ -77,6 +80,75 @@ def test_logprobs(api):
     assert len(plain.tokens) == len(plain.token_logprobs) == len(plain.text_offset) == 12
 
 
+def test_a_logprob_s_bytes_are_its_token_s_own(api):
+    chat = api.chat.completions.create(messages=CHAT, logprobs=True, **GREEDY)
+    (choice,) = chat.choices
+    spelled = b"".join(bytes(step.bytes) for step in choice.logprobs.content)
+    assert max(spelled) > 127
+    assert len(spelled) == 12
+    assert spelled.decode(errors="replace") == choice.message.content
+
+
+@pytest.mark.parametrize("new", [0, 2])
+def test_echo_gives_the_prompt_s_logprobs(api, checkpoint, stock, new):
+    text, options = "Water boils at", GREEDY | {"echo": True, "logprobs": 1, "max_tokens": new}
+    ids = AutoTokenizer.from_pretrained(checkpoint).encode(text)
+    expected = stock(torch.tensor([ids])).logits[0, :-1].log_softmax(-1)[range(13), ids[1:]]
+    for prompt in (text, ids):
+        (choice,) = api.completions.create(prompt=prompt, **options).choices
+        first, *rest = choice.logprobs.token_logprobs
+        assert (first, choice.logprobs.top_logprobs[0], len(rest)) == (None, None, 13 + new)
+        assert_close(torch.tensor(rest[:13]), expected)
+        assert choice.text[:14] == "".join(choice.logprobs.tokens[:14]) == text
+    pieces = api.completions.create(prompt=text, stream=True, **options)
+    assert "".join(piece.choices[0].text for piece in pieces) == choice.text
+
+
+def test_what_clients_send_beside_their_question(server):
+    question = {"model": "tiny", "messages": CHAT, "max_tokens": 3, "temperature": 0}
+    plain = server.post("/v1/chat/completions", question)[1]["choices"]
+    advisory = {"metadata": {"a": "b"}, "service_tier": "auto", "store": True, "tools": []}
+    advisory |= {"reasoning_effort": "low", "parallel_tool_calls": False, "stop": None}
+    assert server.post("/v1/chat/completions", question | advisory)[1]["choices"] == plain
+    special = {"logit_bias": {1: 100}, "skip_special_tokens": False}
+    (choice,) = server.post("/v1/chat/completions", question | special)[1]["choices"]
+    assert choice["message"]["content"] == "<s>" * 3
+    endless = {"max_tokens": -1, "min_tokens": 20, "logit_bias": {2: 100}}
+    assert (
+        server.post("/v1/chat/completions", question | endless)[1]["usage"]["completion_tokens"]
+        == 21
+    )
+
+
+def test_tokenize_and_detokenize(server):
+    begun = [{"role": "assistant", "content": "Roses are"}]
+    _, found = server.post("/tokenize", {"messages": begun, "continue_final_message": True})
+    assert (found["count"], found["max_model_len"]) == (20, 20400)
+    assert server.post("/detokenize", found)[1] == {"prompt": "[assistant]Roses are"}
+    assert server.post("/tokenize", {"prompt": "a" * 500})[1]["count"] == 500
+    assert server.post("/detokenize", {"tokens": [999]})[0] == 400
+
+
+def test_an_unknown_route_is_named(server):
+    status, body = server.post("/v1/embeddings", {})
+    assert (status, body["error"]["code"]) == (404, "unknown_url")
+    assert "POST /v1/embeddings is not served" in body["error"]["message"]
+
+
+def test_only_listed_origins_may_call_from_a_page(server):
+    def preflight(origin):
+        headers = {"Origin": origin, "Access-Control-Request-Method": "POST"}
+        request = urllib.request.Request(
+            f"{server.gateway}/v1/messages", None, headers, method="OPTIONS"
+        )
+        with urllib.request.urlopen(request, timeout=10) as response:
+            return response.headers["access-control-allow-origin"]
+
+    assert preflight("http://chat.test") == "http://chat.test"
+    with pytest.raises(urllib.error.HTTPError, match="400"):
+        preflight("http://other.test")
+
+
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
     ("options", "kind", "cause"),
@@ -85,6 +157,8 @@ def test_logprobs(api):
         ({"temperature": -1}, openai.BadRequestError, "temperature"),
         ({"extra_body": {"beams": 2}}, openai.BadRequestError, "unknown.*beams"),
         ({"response_format": {"type": "xml"}}, openai.BadRequestError, "response_format"),
+        ({"extra_body": {"best_of": 2}}, openai.BadRequestError, "best_of is not supported"),
+        ({"modalities": ["audio"]}, openai.BadRequestError, "modalities is not supported"),
         ({"messages": []}, openai.BadRequestError, "messages"),
         (
             {"messages": [{"role": "user", "content": "x" * 500}]},
@@ -97,6 +171,7 @@ def test_errors_have_openai_s_shape(api, options, kind, cause, stream):
     with pytest.raises(kind, match=cause) as caught:
         api.chat.completions.create(**GREEDY | {"messages": CHAT, "stream": stream} | options)
     assert set(caught.value.body) == {"message", "type", "param", "code"}
+    assert (caught.value.code == "context_length_exceeded") == (cause == "too long")
 
 
 def test_the_key_guards_everything_but_health(api, server):

@@ -1,113 +1,180 @@
-"""OpenAI's request bodies, and the shapes of their answers."""
+"""OpenAI's completions and chat completions."""
 
 import itertools
-from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+import json
+import math
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
-from moe_client import Completion
-from moe_client.results import TokenLogprob
+from moe_client.apis.base import ApiError, Body, Json, Writer, new_id
+from moe_client.results import Completion, TokenLogprob, ToolCall, join
 from moe_client.wire import Prompt
-
-# What these mean is not implemented, so only the value that asks for nothing is let through.
-_NEUTRAL: dict[str, Any] = {
-    "best_of": 1,
-    "echo": False,
-    "suffix": "",
-    "store": False,
-    "tools": [],
-    "tool_choice": "none",
-    "response_format": {"type": "text"},
-}
 
 
 class StreamOptions(BaseModel):
-    include_usage: bool = False
+    include_usage: bool | None = False
 
 
-class Body(BaseModel):
-    """Any other field is a sampling parameter, which the engine checks."""
-
-    model_config = ConfigDict(extra="allow")
+class _Choices(Body):
     id_prefix: ClassVar[str]
     kinds: ClassVar[tuple[str, str]]  # `object` of a whole answer, and of a chunk
 
-    model: str
-    stream: bool | None = None
     stream_options: StreamOptions | None = None
-    user: str | None = None
 
-    def prompts(self) -> list[Prompt]:
+    def choice(self, part: Completion, before: "_Sent | None") -> Json:
+        """`before` is None for a whole answer."""
         raise NotImplementedError
 
-    def parameters(self) -> dict[str, Any]:
-        extra = self.model_extra or {}
-        return {k: v for k, v in extra.items() if v is not None and v != _NEUTRAL.get(k)}
-
-    def choice(self, part: Completion, offset: int | None) -> dict[str, Any]:
-        """`offset` is None for a whole answer, and else counts the characters already streamed."""
-        raise NotImplementedError
-
-    def opening(self) -> Mapping[str, Any] | None:
+    def opening(self) -> Json | None:
         """What a stream sends for each choice before its text."""
         return None
 
+    def head(self) -> Json:
+        kind, now = self.kinds[bool(self.stream)], int(time.time())
+        return {"id": new_id(self.id_prefix), "object": kind, "created": now, "model": self.model}
 
-class CompletionBody(Body):
-    id_prefix, kinds = "cmpl", ("text_completion", "text_completion")
+    def numbered(self, part: Completion, before: "_Sent | None") -> Json:
+        return {
+            "index": part.index,
+            **self.choice(part, before),
+            "finish_reason": part.finish_reason,
+        }
 
-    prompt: str | list[int] | list[str] | list[list[int]] = Field(union_mode="smart")
+    def usage(self, parts: Sequence[Completion], new: int) -> Json:
+        once = parts[:: len(parts) // len(self.prompts())]  # whatever `n` is
+        prompt = sum(part.prompt_tokens for part in once)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": new,
+            "total_tokens": prompt + new,
+            "prompt_tokens_details": {"cached_tokens": sum(part.cached_tokens for part in once)},
+        }
+
+    def whole(self, chunks: Sequence[Completion]) -> Json:
+        parts = join(chunks)
+        usage = self.usage(parts, sum(len(part.token_ids) for part in parts))
+        return self.head() | {"choices": [self.numbered(x, None) for x in parts], "usage": usage}
+
+    def writer(self) -> Writer:
+        return _ChoiceWriter(self)
+
+
+class _Sent:
+    """Of one choice."""
+
+    def __init__(self, first: Completion) -> None:
+        self.first = replace(first, logprobs=None, prompt_logprobs=None)
+        self.characters = self.calls = self.tokens = 0
+
+
+class _ChoiceWriter(Writer):
+    def __init__(self, body: _Choices) -> None:
+        self._body, self._head, self._sent = body, body.head(), dict[int, _Sent]()
+
+    def feed(self, chunk: Completion) -> Iterator[Json]:
+        if chunk.index not in self._sent:
+            self._sent[chunk.index] = _Sent(chunk)
+            if opening := self._body.opening():
+                choice = {"index": chunk.index, **opening, "finish_reason": None}
+                yield self._head | {"choices": [choice]}
+        sent = self._sent[chunk.index]
+        yield self._head | {"choices": [self._body.numbered(chunk, sent)]}
+        sent.characters += len(chunk.prompt_text + chunk.text)
+        sent.calls += len(chunk.tool_calls)
+        sent.tokens += len(chunk.token_ids)
+
+    def finish(self) -> Iterator[Json]:
+        if self._body.stream_options and self._body.stream_options.include_usage:
+            sent = [self._sent[index] for index in sorted(self._sent)]
+            usage = self._body.usage([x.first for x in sent], sum(x.tokens for x in sent))
+            yield self._head | {"choices": [], "usage": usage}
+        yield {}
+
+    def failure(self, error: ApiError) -> Json:
+        return self._body.error_body(error)
+
+    def frame(self, event: Json) -> str:
+        return f"data: {json.dumps(event) if event else '[DONE]'}\n\n"
+
+
+class CompletionBody(_Choices):
+    id_prefix, kinds = "cmpl-", ("text_completion", "text_completion")
+    refused: ClassVar[Json] = {"suffix": ""}
+
+    prompt: Any  # a union would keep an error for each token of each wrong member
+    echo: bool | None = None
 
     def prompts(self) -> list[Prompt]:
-        several = (
-            isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
-        )
-        return list(self.prompt) if several else [self.prompt]  # type: ignore[arg-type, list-item]
+        several = isinstance(self.prompt, list) and self.prompt and type(self.prompt[0]) is not int
+        prompts: list[Any] = self.prompt if several else [self.prompt]
+        are_ids = (isinstance(x, list) and set(map(type, x)) <= {int} for x in prompts)
+        if not (all(isinstance(x, str) for x in prompts) or all(are_ids)):
+            raise ApiError(400, "prompt: give text, token ids, or a list of either", param="prompt")
+        return prompts
 
-    def choice(self, part: Completion, offset: int | None) -> dict[str, Any]:
+    def parameters(self) -> Json:
+        parameters = super().parameters()
+        if self.echo and ("logprobs" in parameters or parameters.get("max_tokens") == 0):
+            parameters.setdefault("prompt_logprobs", parameters.get("logprobs", 0))
+        return parameters | {"echo": self.echo}
+
+    def choice(self, part: Completion, before: _Sent | None) -> Json:
+        fields = {"text": part.prompt_text + part.text, "logprobs": None} | _scores(self, part)
         if part.logprobs is None:
-            return {"text": part.text, "logprobs": None}
-        tokens = [step[0].text for step in part.logprobs]
-        starts = itertools.accumulate(map(len, tokens), initial=offset or 0)
-        logprobs = {
+            return fields
+        steps = [*((self.echo and part.prompt_logprobs) or ()), *part.logprobs]
+        tokens, known = [x[0].text for x in steps], [not math.isnan(x[0].logprob) for x in steps]
+        starts = itertools.accumulate(map(len, tokens), initial=before.characters if before else 0)
+        pairs = list(zip(steps, known, strict=True))
+        fields["logprobs"] = {
             "tokens": tokens,
-            "token_logprobs": [step[0].logprob for step in part.logprobs],
-            "top_logprobs": [
-                {entry.text: entry.logprob for entry in step} for step in part.logprobs
-            ],
+            "token_logprobs": [step[0].logprob if has else None for step, has in pairs],
+            "top_logprobs": [_by_text(step) if has else None for step, has in pairs],
             "text_offset": list(starts)[:-1],
         }
-        return {"text": part.text, "logprobs": logprobs}
+        return fields
 
 
-class TextPart(BaseModel):
-    type: Literal["text"]
-    text: str
+def _by_text(step: list[TokenLogprob]) -> dict[str, float]:
+    """Of tokens that are spelled alike, such as parts of characters, the likeliest."""
+    return {entry.text: entry.logprob for entry in sorted(step, key=lambda entry: entry.logprob)}
 
 
-class Message(BaseModel):
-    role: str
-    content: str | list[TextPart]
+def _scores(body: Body, part: Completion) -> Json:
+    """vLLM's own field."""
+    if not part.prompt_logprobs or (body.model_extra or {}).get("prompt_logprobs") is None:
+        return {}
+    steps = [
+        {x.token_id: {"logprob": x.logprob, "rank": x.rank, "decoded_token": x.text} for x in step}
+        for step in part.prompt_logprobs[1:]
+    ]
+    return {"prompt_logprobs": [None, *steps]}
 
-    def plain(self) -> dict[str, str]:
-        parts = [self.content] if isinstance(self.content, str) else [p.text for p in self.content]
-        role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": "\n".join(parts)}
 
+class ChatBody(_Choices):
+    id_prefix, kinds = "chatcmpl-", ("chat.completion", "chat.completion.chunk")
+    refused: ClassVar[Json] = {
+        **dict.fromkeys(("audio", "web_search_options")),
+        "functions": [],
+        "function_call": "none",
+        "modalities": ["text"],
+        "echo": False,
+    }
 
-class ChatBody(Body):
-    id_prefix, kinds = "chatcmpl", ("chat.completion", "chat.completion.chunk")
-
-    messages: list[Message] = Field(min_length=1)
+    messages: list[Json] = Field(min_length=1, fail_fast=True)
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
+    include_reasoning: bool | None = None
 
     def prompts(self) -> list[Prompt]:
-        return [[message.plain() for message in self.messages]]
+        return [self.messages]
 
-    def parameters(self) -> dict[str, Any]:
+    def parameters(self) -> Json:
         parameters = {"max_tokens": None} | super().parameters()
         if self.max_completion_tokens is not None:
             parameters["max_tokens"] = self.max_completion_tokens
@@ -115,21 +182,32 @@ class ChatBody(Body):
             parameters["logprobs"] = self.top_logprobs or 0
         return parameters
 
-    def choice(self, part: Completion, offset: int | None) -> dict[str, Any]:
+    def choice(self, part: Completion, before: _Sent | None) -> Json:
         logprobs = None
         if part.logprobs is not None:
-            logprobs = {"content": [self._step(step) for step in part.logprobs]}
-        if offset is None:
-            return {"message": {"role": "assistant", "content": part.text}, "logprobs": logprobs}
-        return {"delta": {"content": part.text}, "logprobs": logprobs}
+            logprobs = {"content": [_step(x, self.top_logprobs or 0) for x in part.logprobs]}
+        message: Json = {"content": part.text or (None if part.tool_calls else "")}
+        if part.reasoning and self.include_reasoning is not False:  # clients know one name or other
+            message |= dict.fromkeys(("reasoning", "reasoning_content"), part.reasoning)
+        if calls := [_call(call) for call in part.tool_calls]:
+            numbered = enumerate(calls, before.calls if before else 0)
+            message["tool_calls"] = [{"index": at, **x} for at, x in numbered] if before else calls
+        said = {"delta": message} if before else {"message": {"role": "assistant", **message}}
+        return said | {"logprobs": logprobs} | _scores(self, part)
 
-    def opening(self) -> Mapping[str, Any]:
+    def opening(self) -> Json:
         return {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
 
-    def _step(self, step: list[TokenLogprob]) -> dict[str, Any]:
-        best = sorted(step, key=lambda entry: entry.rank)[: self.top_logprobs or 0]
-        return _token(step[0]) | {"top_logprobs": [_token(entry) for entry in best]}
+
+def _call(call: ToolCall) -> Json:
+    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+    return {"id": call.id, "type": "function", "function": function}
 
 
-def _token(entry: TokenLogprob) -> dict[str, Any]:
-    return {"token": entry.text, "logprob": entry.logprob, "bytes": list(entry.text.encode())}
+def _step(step: list[TokenLogprob], top: int) -> Json:
+    best = sorted(step, key=lambda entry: entry.rank)[:top]
+    return _token(step[0]) | {"top_logprobs": [_token(entry) for entry in best]}
+
+
+def _token(entry: TokenLogprob) -> Json:
+    return {"token": entry.text, "logprob": entry.logprob, "bytes": list(entry.raw)}

@@ -1,1 +1,1 @@
-"""OpenAI's API, over Triton's gRPC. It holds no model and no tokenizer."""
+"""OpenAI's and Anthropic's APIs, over Triton's gRPC. It holds no model and no tokenizer."""

@@ -6,16 +6,20 @@ import typer
 import uvicorn
 
 from moe_server.gateway.app import create_app
+from moe_server.gateway.flags import ApiKey, CheckpointDefaults, Origins
 
 
 def main(
     url: Annotated[str, typer.Option(help="Triton's gRPC address.")] = "localhost:8001",
     host: str = "127.0.0.1",
     port: int = 9000,
-    api_key: Annotated[str | None, typer.Option(envvar="MOE_API_KEY")] = None,
+    api_key: ApiKey = None,
+    allowed_origin: Origins = None,
+    checkpoint_defaults: CheckpointDefaults = True,
 ) -> None:
-    """Serve OpenAI's API in front of a Triton server."""
-    uvicorn.run(create_app(url, api_key), host=host, port=port)
+    """Serve OpenAI's and Anthropic's APIs in front of a Triton server."""
+    app = create_app(url, api_key, allowed_origin or (), checkpoint_defaults)
+    uvicorn.run(app, host=host, port=port)
 
 
 typer.run(main)

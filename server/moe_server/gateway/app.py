@@ -1,31 +1,28 @@
-"""The gateway's routes."""
+"""The gateway as a web application: its key, its errors, and who may call it from a page."""
 
-import asyncio
 import contextlib
 import secrets
 import socket
 import threading
 import time
-from collections.abc import AsyncIterator, Awaitable, Iterator
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator, Iterator, Sequence
 
 import uvicorn
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi import Depends, FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import JSONResponse
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
 from moe_client import AsyncClient, ClientError
-from moe_client.apis.openai import Body, ChatBody, CompletionBody
-from moe_client.wire import pick_model
-from moe_server.gateway.answers import Answer, error_body, status_of
-
-MOST_BODY_BYTES = 16 << 20
-
-T = TypeVar("T")
+from moe_client.apis.anthropic import MessagesBody
+from moe_client.apis.base import ApiError, Body
+from moe_server.gateway.routes import routes
 
 
-def create_app(url: str, api_key: str | None) -> FastAPI:
+def create_app(
+    url: str, api_key: str | None, origins: Sequence[str] = (), checkpoint_defaults: bool = True
+) -> FastAPI:
     """`url` is Triton's gRPC address."""
 
     @contextlib.asynccontextmanager
@@ -34,101 +31,44 @@ def create_app(url: str, api_key: str | None) -> FastAPI:
             yield
 
     async def check_key(request: Request) -> None:
-        given = request.headers.get("authorization", "").encode("latin-1")
-        if api_key and not secrets.compare_digest(given, f"Bearer {api_key}".encode()):
-            raise HTTPException(401, "Incorrect API key provided.")
+        expected = {"authorization": f"Bearer {api_key}", "x-api-key": api_key or ""}
+        if api_key and not any(
+            secrets.compare_digest(request.headers.get(name, "").encode("latin-1"), value.encode())
+            for name, value in expected.items()
+        ):
+            raise ApiError(401, "Incorrect API key provided.", "invalid_api_key")
 
     app = FastAPI(lifespan=connected, openapi_url=None)
-    app.include_router(_routes, prefix="/v1", dependencies=[Depends(check_key)])
+    app.state.checkpoint_defaults, app.state.uploading = checkpoint_defaults, 0
+    app.include_router(routes, dependencies=[Depends(check_key)])
     app.add_api_route("/health", _health)
-    for kind in (HTTPException, ClientError, ValidationError):
+    for kind in (ApiError, HTTPException, ClientError, ValidationError):
         app.add_exception_handler(kind, _error_response)
+    if origins:
+        allowed = [origin.rstrip("/") for origin in origins]
+        app.add_middleware(CORSMiddleware, allowed, allow_methods=["*"], allow_headers=["*"])
     return app
 
 
-async def _error_response(_: Request, error: Exception) -> Response:
-    status, message, param = 500, str(error), None
-    if isinstance(error, HTTPException):
-        status, message = error.status_code, error.detail
-    elif isinstance(error, ClientError):
-        status = status_of(error)
-    elif isinstance(error, ValidationError):
-        problem = error.errors()[0]
-        status, param = 400, str(problem["loc"][0]) if problem["loc"] else None
-        message = f"{param or 'the body'}: {problem['msg']}"
-    return JSONResponse(error_body(status, message, param), status)
+async def _error_response(request: Request, error: Exception) -> Response:
+    path = request.url.path
+    if isinstance(error, HTTPException):  # only the router raises these
+        reason = f"the route {request.method} {path:.100} is not served"
+        error = ApiError(error.status_code, reason, "unknown_url")
+    problem = ApiError.of(error)
+    is_anthropic = path.startswith("/v1/messages") or "anthropic-version" in request.headers
+    api = MessagesBody if is_anthropic else Body
+    return JSONResponse(api.error_body(problem), problem.status)
 
 
 async def _health(request: Request) -> Response:
     return Response(status_code=200 if await request.app.state.client.models() else 503)
 
 
-_routes = APIRouter()
-
-
-def _card(name: str) -> dict[str, Any]:
-    return {"id": name, "object": "model", "created": 0, "owned_by": "moe-infinity-triton"}
-
-
-@_routes.get("/models")
-async def _models(request: Request) -> dict[str, Any]:
-    served = await request.app.state.client.models()
-    return {"object": "list", "data": [_card(model.public_name) for model in served]}
-
-
-@_routes.get("/models/{name:path}")
-async def _model(request: Request, name: str) -> dict[str, Any]:
-    return _card(pick_model(await request.app.state.client.models(), name).public_name)
-
-
-@_routes.post("/completions")
-async def _completions(request: Request) -> Response:
-    return await _answer(request, CompletionBody.model_validate_json(await _read(request)))
-
-
-@_routes.post("/chat/completions")
-async def _chat(request: Request) -> Response:
-    return await _answer(request, ChatBody.model_validate_json(await _read(request)))
-
-
-async def _read(request: Request) -> bytearray:
-    body = bytearray()
-    async for piece in request.stream():
-        body += piece
-        if len(body) > MOST_BODY_BYTES:
-            raise HTTPException(413, f"the body is too large: the limit is {MOST_BODY_BYTES} bytes")
-    return body
-
-
-async def _answer(request: Request, body: Body) -> Response:
-    client: AsyncClient = request.app.state.client
-    chunks = client._submit(body.prompts(), body.parameters(), bool(body.stream), body.model)
-    answer = Answer(body)
-    if not body.stream:
-        return JSONResponse(await _while_connected(request, answer.whole(chunks)))
-    first = await _while_connected(request, anext(chunks))  # so a refusal gets its own status
-    return StreamingResponse(answer.events(first, chunks), media_type="text/event-stream")
-
-
-async def _while_connected(request: Request, work: Awaitable[T]) -> T:
-    """Cancel the work, and so the engine's, if the client leaves first."""
-    task, gone = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
-    try:
-        await asyncio.wait([task, gone], return_when=asyncio.FIRST_COMPLETED)
-        if not task.done():
-            raise HTTPException(499, "the client has left")
-        return task.result()
-    finally:
-        task.cancel()
-        gone.cancel()
-
-
 @contextlib.contextmanager
-def serving(listener: socket.socket, url: str, api_key: str | None) -> Iterator[None]:
+def serving(listener: socket.socket, app: FastAPI) -> Iterator[None]:
     """Run the gateway on a thread."""
-    config = uvicorn.Config(
-        create_app(url, api_key), log_level="warning", timeout_graceful_shutdown=5
-    )
+    config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5)
     server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run, args=([listener],), name="moe-gateway")
     thread.start()

@@ -1,0 +1,64 @@
+"""A stream is never silent for long, and never holds much for a client that does not read."""
+
+import asyncio
+
+import pytest
+
+from moe_client import ClientError, Completion
+from moe_client.apis.anthropic import MessagesBody
+from moe_client.apis.openai import ChatBody
+from moe_server.gateway import events
+
+BODY = {"model": "a", "messages": [{"role": "user", "content": "a"}], "stream": True}
+
+
+def sent(kind, chunks, send_seconds=0):
+    parts = []
+
+    async def send(message):
+        parts.append(message.get("body", b"").decode())
+        await asyncio.sleep(send_seconds)
+
+    async def run():
+        stream = events.EventStream(chunks(), kind.read(BODY).writer())
+        await stream.begun()
+        await stream({}, asyncio.Event().wait, send)
+        await asyncio.sleep(0)
+
+    asyncio.run(run())
+    return parts[1:]
+
+
+@pytest.mark.parametrize(
+    ("kind", "filler"), [(ChatBody, ": keep-alive"), (MessagesBody, "event: ping")]
+)
+def test_a_long_prefill_is_not_silent_and_its_failure_is_an_event(kind, filler, monkeypatch):
+    async def chunks():
+        await asyncio.sleep(0.3)
+        raise ClientError("unavailable: gone")
+        yield
+
+    monkeypatch.setattr(events, "MOST_SILENT_SECONDS", 0.02)
+    parts = sent(kind, chunks)
+    assert all(part.startswith(filler) for part in parts[:2])
+    assert '"message": "unavailable: gone"' in "".join(parts)
+
+
+@pytest.mark.parametrize(
+    ("limit", "value"), [("MOST_UNSENT_BYTES", 5000), ("MOST_STALLED_SECONDS", 0.05)]
+)
+def test_a_client_that_does_not_read_is_cut_off(limit, value, monkeypatch):
+    ended = []
+
+    async def chunks():
+        try:
+            while True:
+                await asyncio.sleep(0.001)
+                yield Completion("a", [1], None, 1)
+        finally:
+            ended.append(True)
+
+    monkeypatch.setattr(events, limit, value)
+    parts = sent(ChatBody, chunks, send_seconds=0.3)
+    assert ended
+    assert ("5000 bytes behind" in parts[-1]) == (value == 5000)
