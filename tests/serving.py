@@ -87,13 +87,13 @@ class Served:
                 self.name, inputs(arrays | extra), outputs=wanted, client_timeout=timeout
             )
 
-    def stream(self, request=None, **arrays):
+    def stream(self, request=None, suffix="--stream", **arrays):
         """Every response of the streaming model, or its error raised."""
         responses, results = queue.Queue(), []
         with triton.InferenceServerClient(self.url) as client:
             client.start_stream(lambda result, error: responses.put(error or result), 240)
             client.async_stream_infer(
-                self.name + "--stream",
+                self.name + suffix,
                 inputs(arrays),
                 enable_empty_final_response=True,
                 **request or {},

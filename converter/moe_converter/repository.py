@@ -1,4 +1,4 @@
-"""Render the two Triton models of a checkpoint, and put them in a repository atomically."""
+"""Render the Triton models of a checkpoint, and put them in a repository atomically."""
 
 import fcntl
 import json
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import jinja2
 
-from moe_client.names import STREAM_SUFFIX
+from moe_client.names import STREAM_SUFFIX, VLLM_SUFFIX
 from moe_infinity.checkpoint.locate import find, local_path
 from moe_infinity.config import Config
 from moe_infinity.errors import ConfigError, StorageError
@@ -65,12 +65,18 @@ def render(model: str, config: Config) -> dict[str, dict[str, str]]:
     kinds = {
         unary: ("unary", "UnaryModel", {"stream_model": stream}),
         stream: ("stream", "StreamModel", engine),
+        unary + VLLM_SUFFIX: ("vllm", None, {"stream_model": stream}),
     }
+
+    def version(kind: str, adapter: str | None) -> dict[str, str]:
+        if adapter is None:
+            return {"1/README": "An ensemble has no code, but Triton needs this folder.\n"}
+        code = templates.get_template("model.py.j2").render(module=kind, adapter=adapter)
+        return {"1/model.py": code}
+
     return {
         name: {
-            "1/model.py": templates.get_template("model.py.j2").render(
-                module=kind, adapter=adapter
-            ),
+            **version(kind, adapter),
             "config.pbtxt": templates.get_template(f"{kind}.pbtxt.j2").render(
                 name=name,
                 max_batch_size=config.max_batch_size,
@@ -117,7 +123,8 @@ def _install(models: Mapping[str, Mapping[str, str]], output: Path) -> None:
                 stream.write(text)
                 stream.flush()
                 os.fsync(stream.fileno())
-        for name in sorted(models, reverse=True):  # the engine's model before the one that calls it
+        engine_first = sorted(models, key=lambda name: not name.endswith(STREAM_SUFFIX))
+        for name in engine_first:  # the others call it
             folder = output / name if (output / name).exists() else staging
             (folder / "1").mkdir(parents=True, exist_ok=True)
             for file in models[name]:

@@ -47,7 +47,7 @@ def test_flags_override_the_file_and_reach_the_repository(checkpoint, tmp_path):
     (tmp_path / "c.json").write_text('{"memory_limit": "2GiB", "max_batch_size": 4}')
     flags = "--config", "c.json", "--max-batch-size", 8, "--device", 1, "--no-prefetch"
     run("moe-convert", "--model", os.path.relpath(checkpoint, tmp_path), *flags, cwd=tmp_path)
-    unary, stream = (parse(p) for p in sorted(tmp_path.glob("model_repository/*/config.pbtxt")))
+    unary, stream, _ = (parse(p) for p in sorted(tmp_path.glob("model_repository/*/config.pbtxt")))
     expected = (
         '{"memory_limit": 2147483648, "device": "cuda:1", "prefetch": false, "max_batch_size": 8}'
     )
@@ -63,7 +63,11 @@ def test_names_stay_text_and_inside_the_output(checkpoint, stock, tmp_path):
     )
     output = tmp_path / "my models é; $(touch made)"
     name = convert(str(folder), Config(), output)
-    assert sorted(path.name for path in output.iterdir()) == [name, name + "--stream"]
+    assert sorted(path.name for path in output.iterdir()) == [
+        name,
+        name + "--stream",
+        name + "--vllm",
+    ]
     with serve(name, "--model-repository", output, cwd=tmp_path) as served:
         ids = served.unary([PROMPTS[1]], 3).as_numpy("output_ids")
         assert ids[0, -3:].tolist() == greedy(stock, PROMPTS[1], 3)

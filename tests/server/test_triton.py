@@ -153,6 +153,22 @@ def test_optional_outputs(server, stock):
     assert total == pytest.approx(float(expected.values[:, 0].sum()), rel=1e-4)
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_vllm_s_sample_client_sends_no_batch_dimension(server, stream):
+    options = {"temperature": "0", "top_p": "0.95", "max_tokens": "9"}
+    pieces = server.stream(
+        suffix="--vllm",
+        text_input=np.array([b"Hello"], dtype=object),
+        stream=np.array([stream]),
+        sampling_parameters=np.array([json.dumps(options).encode()], dtype=object),
+        exclude_input_in_output=np.array([True]),
+    )
+    (whole,) = server.stream(text_input="Hello", sampling_parameters=options)
+    texts = [text for piece in pieces for text in piece.as_numpy("text_output")]
+    assert b"".join([b"Hello", *texts]) == whole.as_numpy("text_output").item()
+    assert len(texts) == (9 if stream else 1)
+
+
 def test_genai_perf_s_input_and_request_parameters(server):
     options = {"max_tokens": "5", "min_tokens": "5"}
     pieces = server.stream(
