@@ -17,6 +17,7 @@ from pydantic import (
     Field,
     PositiveInt,
     ValidationError,
+    model_validator,
 )
 
 from moe_infinity.errors import ConfigError, explain
@@ -64,6 +65,12 @@ class Config(BaseModel):
     prefetch: bool = Field(True, description="Load predicted experts ahead.")
     trace_path: UserPath | None = Field(None, description="File that keeps activation traces.")
     trace_capacity: int = Field(1000, ge=0, description="How many traces are kept.")
+    prefix_cache_path: UserPath | None = Field(
+        None, description="Folder that keeps long prompts' state across restarts."
+    )
+    prefix_cache_size: Annotated[ByteSize, Field(gt=0)] = Field(
+        ByteSize(8 << 30), description="Most that it may hold."
+    )
     num_threads: Annotated[int, Field(gt=0, le=1024)] | None = Field(
         None, description="Compute threads."
     )
@@ -79,6 +86,12 @@ class Config(BaseModel):
     )
     revision: str | None = Field(None, description="Branch, tag or commit of a hub checkpoint.")
     trust_remote_code: bool = Field(False, description="Run the checkpoint's own Python code.")
+
+    @model_validator(mode="after")
+    def _prefixes_need_one_rank(self) -> Self:
+        if self.prefix_cache_path and self.tensor_parallel_size > 1:
+            raise ValueError("prefix_cache_path is not supported with several ranks")
+        return self
 
     @classmethod
     def parse(cls, source: ConfigSource = None, **overrides: object) -> Self:

@@ -1,5 +1,6 @@
 """Choose how a model's requests are batched, and hand each part what it needs."""
 
+import logging
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from moe_infinity.engine.sequence import Sequence
 from moe_infinity.loading.model import Flat, LoadedModel, NotFlat
 from moe_infinity.memory.footprint import UNLIMITED
 from moe_infinity.state.memory import StateMemory
+
+log = logging.getLogger(__name__)
 
 _LONGEST = 1 << 20  # tokens, for a model that states no limit
 
@@ -56,6 +59,8 @@ def choose_batching(model: LoadedModel) -> Choice:
         return _continuous(model, flat, longest)
     if isinstance(flat, Flat):
         flat = NotFlat("its rotary embedding depends on the longest row", can_pad=False)
+    if model.config.prefix_cache_path:
+        log.warning("No prefixes are kept on disk, as this model is served in padded batches")
     rows_apart = all(moe.family.rows_apart for moe in model.plan.inventory.expert_layers)
     most_rows = model.config.max_batch_size if flat.can_pad and steady and rows_apart else 1
     padded = PaddedBatching(model.generator, most_rows, longest)
@@ -79,5 +84,6 @@ def _continuous(model: LoadedModel, flat: Flat, longest: int) -> Choice:
         Rent(model.pager.cache, experts=0 if flat.gpu else len(model.pager.directory)),
         generator.history,
         generator.ranks,
+        flat.prefix_files,
     )
     return Choice(batching, room.longest(longest), "continuous batching")

@@ -19,6 +19,8 @@ from moe_infinity.hf.runner import FlatRunner, Step
 from moe_infinity.memory.budget import WorkingMemory
 from moe_infinity.state.batch import Segment
 from moe_infinity.state.memory import StateMemory
+from moe_infinity.state.paging import PAGE_SIZE
+from moe_infinity.state.prefix_files import BLOCK, PrefixFiles
 from moe_infinity.state.table import Changes
 
 
@@ -42,12 +44,18 @@ class ContinuousBatching:
         rent: Rent,
         history: History,
         ranks: Ranks,
+        files: PrefixFiles | None,
     ) -> None:
+        self._files = files
         self._scheduler, self._runner, self._room, self._memory = scheduler, runner, room, memory
         self._budget, self._rent, self._history, self._ranks = budget, rent, history, ranks
         self.waiting, self.running = scheduler.waiting, scheduler.running
 
     def step(self, report: Callable[[list[Token]], None]) -> None:
+        if self._files is not None:
+            for sequence in self._scheduler.next_to_start():
+                if sequence.snapshots is None:
+                    self._restore(self._files, sequence)
         work = self._scheduler.schedule()
         try:
             logits, routes = self._run(work)
@@ -60,6 +68,18 @@ class ContinuousBatching:
             report([])
         else:
             report(self._commit(work, logits, routes))
+
+    def _restore(self, files: PrefixFiles, sequence: Sequence) -> None:
+        """Bring what the disk has of a prompt into the prefix cache, and say what to add to it."""
+        tokens, scheduler = sequence.tokens, self._scheduler
+        found = files.find(tokens, sequence.logits_from)
+        sequence.snapshots = found.common, (sequence.prompt_length - PAGE_SIZE) // BLOCK * BLOCK
+        if found.usable and (state := scheduler.blank(tokens, found.usable)):
+            self._prepare(0, None)
+            if files.read(tokens, state, self._memory):
+                scheduler.prefixes.add(tokens, state, chance=1)
+            else:
+                scheduler.table.release(state)
 
     def _run(self, work: list[Work[Sequence]]) -> tuple[Tensor, Routes]:
         step, start = self._step_for(work), time.perf_counter()
@@ -105,6 +125,9 @@ class ContinuousBatching:
             places = places[count:]
             if item.end == sequence.prompt_length:
                 self._history.predict(sequence.trace, len(self.running))
+            for snapshot in item.snapshots:
+                if self._files is not None and snapshot.length % BLOCK == 0:
+                    self._files.write(sequence.tokens, snapshot, self._memory)
             if len(rows) > item.reaches_end:
                 sequence.score(rows[: len(rows) - item.reaches_end])
             for answering in self._scheduler.commit(item):

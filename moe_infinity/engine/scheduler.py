@@ -1,5 +1,6 @@
 """Decide which tokens of which sequences the next step computes. Integers only."""
 
+import itertools
 from array import array
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -19,6 +20,7 @@ class Schedulable(Protocol):
     tokens: "array[int]"
     prompt_length: int
     cached_tokens: int  # of its prompt; the scheduler sets it
+    snapshots: Sequence[int] | None  # more lengths at which it wants one
 
     @property
     def logits_from(self) -> int:
@@ -159,6 +161,19 @@ class Scheduler(Generic[S]):
         ):
             self.prefixes.shrink()
 
+    def next_to_start(self) -> list[S]:
+        return list(itertools.islice(self.waiting, self._max_batch_size - len(self.running)))
+
+    def blank(self, tokens: "array[int]", length: int) -> SequenceState | None:
+        """Pages for so many tokens, unless as many are cached already or there is no room."""
+        cached = self.prefixes.find(tokens).state
+        self.table.release(cached)
+        pages = [len(pool.paging.pages(length, length)) for pool in self.table.pools]
+        if cached.length >= length or not self._fits(pages, 0):
+            return None
+        self.make_room(pages, 0)
+        return self.table.blank(length)
+
     def _fits(self, pages: Sequence[int], activations: int) -> bool:
         """Beside what running sequences hold."""
         return self._room.fits(_total([self.table.held, pages]), activations)
@@ -192,6 +207,7 @@ class Scheduler(Generic[S]):
             return has_room
         match = self._find(sequence)
         wanted = self.prefixes.wanted(sequence.prompt_length, match)
+        wanted = dict.fromkeys(sequence.snapshots or (), 0.0) | wanted
         self._progress[sequence] = _Progress(match.state, wanted)
         if self.running and not self._has_room_for(sequence):
             self.table.release(self._progress.pop(sequence).state)

@@ -2,6 +2,7 @@
 
 import time
 from array import array
+from collections import abc
 from collections.abc import Collection
 
 from torch import Tensor
@@ -28,6 +29,7 @@ class Sequence:
         self.prompt_length = len(prompt.tokens)
         self.trace: Trace | None = None
         self.cached_tokens = 0
+        self.snapshots: abc.Sequence[int] | None = None  # None until the disk has been looked at
         self._scores: list[list[Logprob]] = []
         self._completion, self._params = completion, prompt.params
         self._end_tokens = self._params.stop_token_ids.union(

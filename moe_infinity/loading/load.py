@@ -1,6 +1,7 @@
 """From a checkpoint to a running model."""
 
 import contextlib
+import importlib.metadata
 import logging
 import os
 import threading
@@ -40,6 +41,8 @@ from moe_infinity.loading.preflight import obtain
 from moe_infinity.loading.sizing import size_up
 from moe_infinity.loading.skeleton import Skeleton, build_skeleton
 from moe_infinity.memory.budget import Budget, DeviceBudget, WorkingMemory
+from moe_infinity.state.layout import StateLayout
+from moe_infinity.state.prefix_files import PrefixFiles
 from moe_infinity.storage.source import CheckpointSource, Source
 from moe_infinity.storage.store import Store, store_path
 
@@ -121,7 +124,8 @@ class _Loader:
                 on_gpu, ways = self._gpu is not None, flattened.ways
                 footprints = size_up(skeleton.model, plan.inventory, plan.shapes, on_gpu, ways)
             layout = layout_in(self._kv_type(plan), flattened.survey.states)
-            flat = Flat(FlatRunner(flattened, runner), layout, footprints.flat, self._gpu)
+            files = self._prefix_files(plan, layout)
+            flat = Flat(FlatRunner(flattened, runner), layout, footprints.flat, self._gpu, files)
             forward = FlatForward(
                 module, flat.runner, layout, plan.shapes, flat.footprint, budget, self._gpu
             )
@@ -167,6 +171,15 @@ class _Loader:
         integers = self._config.quantize or plan.inventory.quantised_encodings - {Encoding.FP8}
         chosen = self._config.dtype or plan.shapes.dtype is not torch.bfloat16
         return torch.float16 if integers and not chosen else plan.shapes.dtype
+
+    def _prefix_files(self, plan: Plan, layout: StateLayout) -> PrefixFiles | None:
+        config = self._config
+        if config.prefix_cache_path is None:
+            return None
+        releases = [importlib.metadata.version(x) for x in ("moe-infinity-triton", "transformers")]
+        arithmetic = config.quantize, plan.shapes.dtype, self._kernels.name, releases
+        identity = repr((self._checkpoint.identity(), arithmetic))
+        return PrefixFiles(config.prefix_cache_path, config.prefix_cache_size, identity, layout)
 
     def _own(self, closable: Any) -> Any:
         return self._resources.enter_context(contextlib.closing(closable))

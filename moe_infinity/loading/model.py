@@ -26,6 +26,7 @@ from moe_infinity.loading.plan import Plan
 from moe_infinity.memory.budget import Budget, WorkingMemory
 from moe_infinity.memory.footprint import Footprint
 from moe_infinity.state.layout import StateLayout
+from moe_infinity.state.prefix_files import PrefixFiles
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Flat:
     layout: StateLayout
     footprint: Footprint
     gpu: Gpu | None
+    prefix_files: PrefixFiles | None
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,10 @@ class StateMemory:
             if name == KEYS
         }
 
+    def page(self, pool: int, page: int) -> Tensor:
+        """Its bytes."""
+        return self._pools[pool][page]
+
     def apply(self, changes: Changes) -> None:
         for pool, page in changes.freed if self._arenas else ():
             size = self.layout.pools[pool].page_bytes

@@ -103,6 +103,15 @@ class PageTable:
     def new(self) -> SequenceState:
         return SequenceState(0, [Span() for _ in self.pools], cached=False)
 
+    def blank(self, length: int) -> SequenceState:
+        """A cached state, whose pages the caller must fill."""
+        needed = [pool.paging.pages(length, length) for pool in self.pools]
+        spans = [
+            Span(pages.start, [allocator.allocate(cached=True) for _ in pages])
+            for pages, allocator in zip(needed, self._allocators, strict=True)
+        ]
+        return SequenceState(length, spans, cached=True)
+
     def _each(self, state: SequenceState) -> Iterator[tuple[Paging, _Allocator, Span]]:
         pagings = (pool.paging for pool in self.pools)
         return zip(pagings, self._allocators, state.spans, strict=True)

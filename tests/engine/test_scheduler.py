@@ -32,6 +32,7 @@ class Counting:
     prompt_length: int
     length: int  # at which it is finished
     cached_tokens: int = 0
+    snapshots: tuple = ()
 
     @property
     def logits_from(self):
