@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from moe_infinity.engine.continuous import ContinuousBatching
+from moe_infinity.engine.ledger import Ledger
 from moe_infinity.engine.padded import PaddedBatching
 from moe_infinity.engine.rent import Rent
 from moe_infinity.engine.request import Token
@@ -19,6 +20,7 @@ from moe_infinity.state.memory import StateMemory
 
 log = logging.getLogger(__name__)
 
+_REQUESTS_SHARE = 8  # KV never takes the last eighth, which experts use until requests need it
 _LONGEST = 1 << 20  # tokens, for a model that states no limit
 
 
@@ -50,6 +52,7 @@ class Choice:
     batching: Batching
     context: int  # the most tokens that one sequence can have
     description: str
+    ledger: Ledger
 
 
 def choose_batching(model: LoadedModel) -> Choice:
@@ -65,16 +68,21 @@ def choose_batching(model: LoadedModel) -> Choice:
     most_rows = model.config.max_batch_size if flat.can_pad and steady and rows_apart else 1
     padded = PaddedBatching(model.generator, most_rows, longest)
     description = f"padded batches of up to {most_rows}, because {flat.reason}"
-    return Choice(padded, padded.context, description)
+    return Choice(padded, padded.context, description, Ledger(0, shapes.vocabulary))
 
 
 def _continuous(model: LoadedModel, flat: Flat, longest: int) -> Choice:
     generator = model.generator
     budget, agreed = generator.budget, generator.budget.available  # all ranks have so much
     if flat.gpu:
-        room = Room.on_gpu(flat.layout, flat.footprint, agreed, model.plan.context)
+        room, share = Room.on_gpu(flat.layout, flat.footprint, agreed, model.plan.context), 0
     else:
-        room = Room.on_host(flat.layout, flat.footprint, lambda: min(agreed, budget.available))
+        spare = agreed - flat.footprint.least_bytes(model.plan.context)
+        share = max(0, min(agreed // _REQUESTS_SHARE, spare))
+        room = Room.on_host(
+            flat.layout, flat.footprint, lambda: min(agreed, budget.available) - share
+        )
+    ledger = Ledger(share, model.plan.shapes.vocabulary)
     batching = ContinuousBatching(
         Scheduler(room, model.config.max_batch_size),
         flat.runner,
@@ -85,5 +93,6 @@ def _continuous(model: LoadedModel, flat: Flat, longest: int) -> Choice:
         generator.history,
         generator.ranks,
         flat.prefix_files,
+        ledger,
     )
-    return Choice(batching, room.longest(longest), "continuous batching")
+    return Choice(batching, room.longest(longest), "continuous batching", ledger)

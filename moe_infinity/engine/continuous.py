@@ -10,6 +10,7 @@ from moe_infinity.cache import trace
 from moe_infinity.cache.history import History
 from moe_infinity.cache.routes import Routes
 from moe_infinity.distributed.ranks import Ranks
+from moe_infinity.engine.ledger import Ledger
 from moe_infinity.engine.rent import Rent
 from moe_infinity.engine.request import Token
 from moe_infinity.engine.room import Room
@@ -45,8 +46,9 @@ class ContinuousBatching:
         history: History,
         ranks: Ranks,
         files: PrefixFiles | None,
+        ledger: Ledger,
     ) -> None:
-        self._files = files
+        self._files, self._ledger = files, ledger
         self._scheduler, self._runner, self._room, self._memory = scheduler, runner, room, memory
         self._budget, self._rent, self._history, self._ranks = budget, rent, history, ranks
         self.waiting, self.running = scheduler.waiting, scheduler.running
@@ -102,7 +104,7 @@ class ContinuousBatching:
 
     def _prepare(self, activations: int, step: Step | None) -> None:
         table = self._scheduler.table
-        reserved = self._room.bytes_for(table.in_memory) + activations
+        reserved = self._room.bytes_for(table.in_memory) + activations + self._ledger.to_reserve
         self._budget.reserve(reserved)
         self._memory.apply(
             self._ranks.from_first(Order(reserved, table.take_changes(), step)).changes

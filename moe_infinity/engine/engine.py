@@ -4,6 +4,7 @@ import contextlib
 import logging
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -47,6 +48,7 @@ class Engine:
             scores_prompts=isinstance(choice.batching, ContinuousBatching),
         )
         log.info("Serving with %s; up to %d tokens a sequence", self.batching, context)
+        self._ledger = choice.ledger
         self._changed = threading.Condition()
         self._arrivals: dict[Request, list[Sequence]] = {}
         self._open: dict[Request, list[Sequence]] = {}
@@ -61,7 +63,7 @@ class Engine:
         """From any thread. Raises, and never calls back, if the request is refused."""
         self.limits.check_size(request.prompts)
         self.check_room()
-        sequences = []
+        sequences, size = [], self._ledger.check(request)
         for prompt in request.prompts:
             if prompt.params.stop and prompt.decode is None:
                 raise RequestError("`stop` needs a tokenizer, and this checkpoint has none")
@@ -74,6 +76,7 @@ class Engine:
                 )
         with self._changed:
             self.check_room()
+            self._ledger.add(request, size)
             self._arrivals[request] = sequences
             self._counts["prompt_tokens"] += sum(len(prompt.tokens) for prompt in request.prompts)
             self._changed.notify()
@@ -87,14 +90,13 @@ class Engine:
                 raise OverloadedError(f"{queued} sequences are waiting; try again later")
 
     def _queued(self) -> int:
-        """Sequences that will find no place in the next step."""
-        arriving = sum(map(len, list(self._arrivals.values())))
-        places = (
-            0
-            if self._batching.waiting
-            else self.limits.max_batch_size - len(self._batching.running)
-        )
-        return len(self._batching.waiting) + max(0, arriving - places)
+        """Sequences that will find no place in the next step. A request counts for a batch at
+        most, so that one cannot fill the queue."""
+        most, batching = self.limits.max_batch_size, self._batching
+        waiting = Counter(sequence.request for sequence in batching.waiting.copy())
+        arriving = sum(min(len(each), most) for each in list(self._arrivals.values()))
+        places = 0 if waiting else most - len(batching.running)
+        return sum(min(count, most) for count in waiting.values()) + max(0, arriving - places)
 
     def _serve(self) -> None:
         try:
@@ -103,7 +105,10 @@ class Engine:
                     self._turn_over([])
                     while self._open:
                         self._batching.step(self._report)
-                    self._batching.rest()
+                    self._output.wait()
+                    self._turn_over([])
+                    if not self._open:
+                        self._batching.rest()
                 self._traces.save_if_due()
             self._ranks.from_first(None)
         except BaseException as error:
@@ -117,8 +122,8 @@ class Engine:
 
     def _wait_for_work(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._arrivals or self._stopped)
-            return bool(self._arrivals)
+            self._changed.wait_for(lambda: self._arrivals or self._open or self._stopped)
+            return bool(self._arrivals or self._open)
 
     def _report(self, tokens: list[Token]) -> None:
         self._counts["steps"] += 1
@@ -131,6 +136,7 @@ class Engine:
             self._batching.waiting.extend(s for each in self._arrivals.values() for s in each)
             self._open |= self._arrivals
             self._arrivals = {}
+            self._ledger.settle()
         for request, sequences in self._open.items():
             if not all(sequence.over for sequence in sequences):
                 request.failure = request.failure or self._reason_to_drop(request)
@@ -152,6 +158,7 @@ class Engine:
         """The model's, and the queue's."""
         counts = self._counts | {"new_tokens": self._output.tokens}
         load = {"waiting": self._queued(), "running": len(self._batching.running)}
+        load["request_bytes"] = self._ledger.held
         return self.model.statistics.read() | self._batching.stats() | load | counts
 
     def stop(self) -> None:

@@ -10,6 +10,8 @@ from moe_infinity.engine.request import Request, Token
 
 log = logging.getLogger(__name__)
 
+_MOST_STEPS_BEHIND = 32  # then the engine waits
+
 
 @dataclass(frozen=True, slots=True)
 class Failure:
@@ -22,7 +24,7 @@ class Output:
 
     def __init__(self) -> None:
         self.tokens = 0  # delivered; those computed past a stop string do not count
-        self._queue = queue.SimpleQueue[list[Token | Failure] | None]()
+        self._queue = queue.Queue[list[Token | Failure] | None](_MOST_STEPS_BEHIND)
         self._thread = threading.Thread(target=self._serve, name="moe-output", daemon=True)
         self._thread.start()
 
@@ -32,13 +34,23 @@ class Output:
             self._queue.put(batch)
 
     def _serve(self) -> None:
-        while (batch := self._queue.get()) is not None:
-            open_before = dict.fromkeys(news.request for news in batch if not news.request.done)
-            for news in batch:
-                if not news.request.done:
-                    self._apply(news)
-            for request in open_before:
-                self._tell(request)
+        while self._deliver(self._queue.get()):
+            self._queue.task_done()
+
+    def _deliver(self, batch: list[Token | Failure] | None) -> bool:
+        if batch is None:
+            return False
+        open_before = dict.fromkeys(news.request for news in batch if not news.request.done)
+        for news in batch:
+            if not news.request.done:
+                self._apply(news)
+        for request in open_before:
+            self._tell(request)
+        return True
+
+    def wait(self) -> None:
+        """Until all that has been posted is delivered."""
+        self._queue.join()
 
     def _apply(self, news: Token | Failure) -> None:
         if isinstance(news, Failure):
@@ -56,6 +68,7 @@ class Output:
         except Exception:
             log.exception("Could not answer a request")
             request.is_cancelled = lambda: True
+        request.is_delivered = request.done
 
     def close(self) -> None:
         """Deliver what has been posted, and end."""

@@ -30,9 +30,11 @@ class Request:
     is_cancelled: Callable[[], bool] = lambda: False  # asked once a step, on the engine's thread
     deadline: float | None = None  # on time.monotonic's clock
     keep_logits: bool = False
+    streams: bool = False  # `on_progress` takes the logprobs as they come
     completions: list["Completion"] = field(default_factory=list)  # each prompt's choices, in turn
     error: Exception | None = None
     failure: Exception | None = None  # the same, from the moment that the engine knows of it
+    is_delivered: bool = False  # `on_progress` has returned for the last time
     arrived_at: float = field(default_factory=time.monotonic)
 
     @property
@@ -68,7 +70,8 @@ class Completion:
         self.prompt_length = len(prompt.tokens)
         self.finish_reason: str | None = None  # "stop" or "length"
         self.prompt = PromptReport()
-        self.logprobs: list[list[Logprob]] = []  # the reader may take them out
+        self.logprobs: list[list[Logprob]] = []
+        self.unsent_logprobs = 0  # entries
         self.cumulative_logprob = 0.0
         self.last_logits: Tensor | None = None
         self.first_token_at = self.last_token_at = 0.0
@@ -93,6 +96,12 @@ class Completion:
     def stop_string(self) -> str | None:
         return self._text.stopped_by if self._text else None
 
+    def take_logprobs(self) -> list[list[Logprob]]:
+        """Those since the last call. The last ones count until they have been sent."""
+        steps, self.logprobs = self.logprobs, []
+        self.unsent_logprobs *= self.finish_reason is not None
+        return steps
+
     def add(self, token: Token) -> None:
         self.last_token_at, self.last_logits = token.at, token.logits
         self.first_token_at = self.first_token_at or token.at
@@ -103,6 +112,7 @@ class Completion:
         self.tokens.append(token.id)
         if token.logprobs is not None:
             self.logprobs.append(token.logprobs)
+            self.unsent_logprobs += len(token.logprobs)
             self.cumulative_logprob += token.logprobs[0].logprob
         reason = token.finish_reason
         if self._text:

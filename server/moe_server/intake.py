@@ -100,6 +100,7 @@ class Intake:
                 is_cancelled=lambda: cancelled.is_set() or sender.is_cancelled(),
                 deadline=deadline,
                 keep_logits="logits" in call.wanted,
+                streams=call.streams,
             )
         )
 

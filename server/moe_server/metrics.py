@@ -30,6 +30,7 @@ _GAUGES = {
     "running": ("moe_batch_size", "Sequences in the batch"),
     "kv_bytes": ("moe_kv_bytes", "KV memory held by running sequences"),
     "kv_capacity_bytes": ("moe_kv_capacity_bytes", "The most KV memory there can be"),
+    "request_bytes": ("moe_request_bytes", "Memory of prompts, grammars and unsent output"),
     "prefix_cache_bytes": ("moe_prefix_cache_bytes", "KV memory kept for its prefixes"),
 }
 _HISTOGRAMS = {

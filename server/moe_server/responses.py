@@ -94,7 +94,7 @@ class _Choice:
         reason = completion.finish_reason
         if reason == "stop" and self._parser and self._parser.calls:
             reason = "tool_calls"
-        steps, completion.logprobs = completion.logprobs, []
+        steps = completion.take_logprobs()
         return {
             "ids": completion.tokens[0 if self._echoes else start :],
             "text_output": self._prompt_text() + text if self._echoes else text,
