@@ -72,7 +72,7 @@ class Job:
     """A request to an engine, submitted at once."""
 
     def __init__(self, engine, *prompts, request=None, decode=None, constraint=None, **params):
-        self._done, self.reports = threading.Event(), 0
+        self._done, self.reports, self.endings = threading.Event(), 0, 0
         params = {"max_tokens": 8, "temperature": 0, "ignore_eos": True} | params
         rows = [
             Prompt(prompt, SamplingParams.parse(params), constraint, decode) for prompt in prompts
@@ -83,6 +83,7 @@ class Job:
     def _on_progress(self, request):
         self.reports += 1
         if request.done:
+            self.endings += 1
             self._done.set()
 
     def wait(self):

@@ -7,18 +7,19 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
+from moe_infinity.engine import fairness
 from moe_infinity.engine.room import Room
 from moe_infinity.memory.footprint import LEAST_STEP_TOKENS, Extent
 from moe_infinity.state.prefixes import Match, PrefixCache
 from moe_infinity.state.table import PageTable, SequenceState
 
 _MOST_CACHED_SHARE = 0.5  # of the room, for prefixes that no running sequence holds
+_MOST_PASSING = 64  # or an endless run of quick requests would keep a long one waiting for ever
 _SCORED_SHARE = 8  # a chunk is so many times smaller if each of its tokens needs a row of logits
 
 
-class Schedulable(Protocol):
+class Schedulable(fairness.Contender, Protocol):
     tokens: "array[int]"
-    prompt_length: int
     cached_tokens: int  # of its prompt; the scheduler sets it
     snapshots: Sequence[int] | None  # more lengths at which it wants one
 
@@ -65,8 +66,8 @@ class Scheduler(Generic[S]):
     """Every running stream gets its token at each step, and prompts share a chunk beside them.
 
     Sequences start in order of arrival, once there is room for their prompt. If answers then
-    outgrow the memory, the youngest sequence gives up its state and is computed again later. A
-    prompt that equals one being computed waits for it, and then forks its state.
+    outgrow the memory, one gives up its state and is computed again later. `fairness` has the
+    exceptions. A prompt that equals one being computed waits for it, and then forks its state.
     """
 
     def __init__(self, room: Room, max_batch_size: int) -> None:
@@ -79,6 +80,7 @@ class Scheduler(Generic[S]):
         self._progress: dict[S, _Progress] = {}  # of the running ones that have a state
         self._leaders: dict[S, S] = {}  # and whom the others wait for
         self._blocked: S | None = None  # had no room, and nothing has been freed since
+        self._passed = 0  # newcomers, since a sequence last started in its turn
 
     @property
     def cached_bytes(self) -> int:
@@ -93,7 +95,7 @@ class Scheduler(Generic[S]):
         """The step's work, with its pages: first the sequences that add one token."""
         self._admit()
         while (work := self._largest_step()) is None and len(self.running) > 1:
-            self._preempt(self.running[-1])
+            self._preempt(fairness.first_to_go(self.running))
         work = work or self._share(LEAST_STEP_TOKENS)  # its reservation will say what it lacks
         pages, activations = self._lacking(work), self.activations(work)
         slot = [int(pool.paging.in_place) for pool in self.table.pools]
@@ -193,10 +195,29 @@ class Scheduler(Generic[S]):
 
     def _admit(self) -> None:
         while self.waiting and len(self.running) < self._max_batch_size:
-            if self.waiting[0] is self._blocked or not self._start(self.waiting[0]):
-                self._blocked = self.waiting[0]
-                return
-            self.running.append(self.waiting.popleft())
+            sequence = fairness.next_in_line(self.waiting, self.running)
+            if sequence is self._blocked or not self._run_if_room(sequence):
+                self._blocked = sequence
+                break
+            self._passed = 0
+        while self.waiting and self._passed < _MOST_PASSING:
+            newcomer = fairness.newcomer(self.waiting, self.running)
+            if newcomer is None or not self._let_in(newcomer):
+                break
+            self._passed += 1
+
+    def _let_in(self, newcomer: S) -> bool:
+        while not self._run_if_room(newcomer):
+            if (other := fairness.gives_way(newcomer, self.running)) is None:
+                return False
+            self._preempt(other)
+        return True
+
+    def _run_if_room(self, sequence: S) -> bool:
+        if started := len(self.running) < self._max_batch_size and self._start(sequence):
+            self.waiting.remove(sequence)
+            self.running.append(sequence)
+        return started
 
     def _start(self, sequence: S) -> bool:
         tokens = sequence.tokens

@@ -163,6 +163,25 @@ def test_answers_that_outgrow_kv_memory_take_turns(checkpoint, stock, monkeypatc
         assert engine.stats()["steps"] > 70
 
 
+@pytest.mark.parametrize("hog", ["every place", "all the memory"])
+def test_a_short_request_gets_past_one_that_has(checkpoint, stock, monkeypatch, hog):
+    prompt, choices = (PROMPTS[0], 100) if hog == "every place" else (random_prompts(600)[0], 1)
+    monkeypatch.setattr(Room, "fits", lambda _, pages, activations: pages[0] <= 39)
+    with engine_for(checkpoint, max_batch_size=4) as engine:
+        steps = []
+        slowly = {"is_cancelled": lambda: time.sleep(0.03)}
+        long = Job(engine, prompt, n=choices, max_tokens=20, request=slowly)
+        wait_for(lambda: long.reports)
+        short = Job(
+            engine, PROMPTS[1], max_tokens=2, request={"is_cancelled": lambda: steps.append(1)}
+        )
+        assert short.answers() == [greedy(stock, PROMPTS[1], 2)]
+        assert len(steps) <= 3
+        assert long.request.completions[-1].finish_reason is None
+        wait_for(lambda: long.request.completions[3 % choices].finish_reason)
+        assert long.request.completions[3 % choices].answer == greedy(stock, prompt, 20)
+
+
 def test_streams_keep_moving_while_a_long_prompt_is_read(engine):
     stream = Job(engine, PROMPTS[0], max_tokens=9000, request={"deadline": time.monotonic() + 60})
     wait_for(lambda: stream.reports)

@@ -31,8 +31,13 @@ class Counting:
     tokens: array
     prompt_length: int
     length: int  # at which it is finished
+    request: object
     cached_tokens: int = 0
     snapshots: tuple = ()
+
+    @property
+    def max_tokens(self):
+        return self.length - self.prompt_length
 
     @property
     def logits_from(self):
@@ -61,12 +66,14 @@ class Scheduling(RuleBasedStateMachine):
         length=st.integers(1, 70),
         fork=st.integers(0, 70),
         new=st.integers(1, 60),
-        copies=st.integers(1, 2),
+        copies=st.integers(1, 3),
     )
     def arrive(self, length, fork, new, copies):
         tokens = [int(at == fork) for at in range(length)]
+        request = object()
         for _ in range(copies):
-            self.scheduler.waiting.append(Counting(array("i", tokens), length, length + new))
+            sequence = Counting(array("i", tokens), length, length + new, request)
+            self.scheduler.waiting.append(sequence)
 
     @precondition(lambda self: self.sequences)
     @rule(steps=st.integers(1, 30))
