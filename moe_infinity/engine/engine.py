@@ -161,6 +161,10 @@ class Engine:
         load["request_bytes"] = self._ledger.held
         return self.model.statistics.read() | self._batching.stats() | load | counts
 
+    @property
+    def is_stopped(self) -> bool:
+        return self._stopped is not None
+
     def stop(self) -> None:
         """Take no more requests, and fail the open ones after the running step."""
         with self._changed:

@@ -1,7 +1,6 @@
 """`moe-serve`"""
 
 import contextlib
-import tempfile
 from pathlib import Path
 from typing import Annotated
 
@@ -14,6 +13,7 @@ from moe_infinity.errors import ConfigError
 from moe_infinity.loading.preflight import obtain
 from moe_server.gateway.flags import ApiKey, CheckpointDefaults, Origins
 from moe_server.launcher import Endpoints, listen, stop_signal, triton_server
+from moe_server.scratch import scratch_folder
 
 app = new_app()
 
@@ -47,7 +47,7 @@ def main(
     endpoints = Endpoints(host, http_port, grpc_port, metrics_port)
     with contextlib.ExitStack() as stack:
         front = None if openai_port is None else stack.enter_context(listen(host, openai_port))
-        repository = model_repository or Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        repository = model_repository or stack.enter_context(scratch_folder()) / "models"
         if model is not None:
             obtain(model, config, apart=True)  # shows progress
             convert(model, config, repository)

@@ -1,8 +1,6 @@
 """`make demo`: serve a model that does not fit in its limit, ask it two things, and stop."""
 
-import tempfile
 import time
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -13,6 +11,7 @@ from moe_converter.repository import convert
 from moe_infinity.config import Config
 from moe_infinity.loading.preflight import obtain
 from moe_server.launcher import Endpoints, stop_signal, triton_server
+from moe_server.scratch import scratch_folder
 
 QUESTIONS = (
     "Explain in three sentences why the sky is blue.",
@@ -28,9 +27,9 @@ app = new_app()
 def main(config: Config, model: Annotated[str, typer.Option()]) -> None:
     obtain(model, config, apart=True)
     endpoints, stop = Endpoints.unused(), stop_signal()
-    with tempfile.TemporaryDirectory() as repository:
-        convert(model, config, Path(repository))
-        with triton_server(Path(repository), endpoints) as server:
+    with scratch_folder() as scratch:
+        convert(model, config, scratch / "models")
+        with triton_server(scratch / "models", endpoints) as server:
             if not server.wait_until_ready(stop):
                 server.kill()
                 return

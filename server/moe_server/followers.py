@@ -20,6 +20,7 @@ from moe_infinity.distributed.ranks import STEP_TIMEOUT
 from moe_infinity.engine.engine import follow
 from moe_infinity.errors import MoEError
 from moe_infinity.loading.load import load_checkpoint
+from moe_server import lifetime
 
 
 class Followers:
@@ -29,7 +30,7 @@ class Followers:
         if size == 1 or "RANK" in os.environ:
             return
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"  # with a file to meet at, no other port is opened
-        self._folder = tempfile.TemporaryDirectory(prefix="moe-ranks-")
+        self._folder = tempfile.TemporaryDirectory(prefix="moe-ranks-", dir=lifetime.scratch())
         meeting = f"file://{self._folder.name}/ranks"
         command = [shutil.which("python3") or sys.executable, "-m", __name__, checkpoint]
         self._processes = [
@@ -61,6 +62,7 @@ def main(checkpoint: str, config_json: str, meeting: str | None = None, rank: st
     log_to_stderr()
     config = Config.parse(json.loads(config_json))
     if meeting is not None:
+        lifetime.die_with_parent()
         _join(meeting, int(rank), config.tensor_parallel_size)
     try:
         found = locate(checkpoint, config.revision, with_code=config.trust_remote_code)

@@ -4,16 +4,15 @@ import contextlib
 import ctypes
 import http.client
 import ipaddress
+import json
 import logging
 import os
 import re
 import signal
 import socket
 import subprocess
-import tempfile
 import threading
 import time
-import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +20,9 @@ from pathlib import Path
 import psutil
 
 from moe_infinity.errors import ConfigError, MoEError
+from moe_server import lifetime
 from moe_server.installation import find_triton
+from moe_server.scratch import regions_of, scratch_folder
 
 log = logging.getLogger(__name__)
 
@@ -54,17 +55,21 @@ class Endpoints:
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
         return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
-    def get(self, port: int, path: str) -> str | None:
+    def get(self, port: int, path: str, method: str = "GET") -> str | None:
         """The body of a page, or None unless it is served."""
         connection = http.client.HTTPConnection(self.address(port), timeout=5)
         with (
             contextlib.suppress(OSError, http.client.HTTPException),
             contextlib.closing(connection),
         ):
-            connection.request("GET", path)
+            connection.request(method, path)
             response = connection.getresponse()
             return response.read().decode() if response.status == 200 else None
         return None
+
+    def ready_models(self) -> list[str]:
+        index = json.loads(self.get(self.http, "/v2/repository/index", "POST") or "[]")
+        return [model["name"] for model in index if model.get("state") == "READY"]
 
     def metric(self, name: str) -> float:
         """A metric's value, summed over its labels."""
@@ -80,9 +85,15 @@ def listen(host: str, port: int) -> socket.socket:
         raise ConfigError(f"cannot listen on {host}, port {port}: {error}") from None
 
 
+def _model_of(process: psutil.Process) -> list[str]:
+    """A backend process is given its model's `name/1/model.py`."""
+    return [Path(x).parents[1].name for x in process.cmdline()[1:2] if x.endswith("/model.py")]
+
+
 class Server:
-    def __init__(self, process: psutil.Popen, endpoints: Endpoints) -> None:
-        self.process, self.endpoints = process, endpoints
+    def __init__(self, process: psutil.Popen, endpoints: Endpoints, scratch: Path) -> None:
+        self.process, self.endpoints, self._scratch = process, endpoints, scratch
+        self._had_backend: set[str] = set()  # models
         self.url = endpoints.address(endpoints.grpc)
         self._dead_for = 0
 
@@ -104,16 +115,24 @@ class Server:
             self._check_backends()
 
     def _check_backends(self) -> None:
-        """When a backend process dies, Triton goes on waiting for it, or calling itself ready."""
+        """When a backend process dies, Triton goes on waiting for it, or calling itself ready. An
+        old release leaves a zombie, and a current one nothing."""
         with contextlib.suppress(psutil.NoSuchProcess):
-            states = [child.status() for child in self.process.children()]
-            self._dead_for = self._dead_for + 1 if psutil.STATUS_ZOMBIE in states else 0
+            children = self.process.children()
+            has_zombie = any(child.status() == psutil.STATUS_ZOMBIE for child in children)
+            living = {model for child in children for model in _model_of(child)}
+            self._had_backend |= living
+            gone = self._had_backend - living
+            if gone and not (gone := gone.intersection(self.endpoints.ready_models())):
+                self._had_backend = living  # unloaded
+            self._dead_for = self._dead_for + 1 if has_zombie or gone else 0
         if self._dead_for > _DEAD_POLLS:
             self.kill()
             raise ServerError("a model's backend process died, perhaps killed for memory")
 
     def stop(self) -> None:
         if self.process.poll() is None:
+            (self._scratch / lifetime.STOPPING).touch()
             self.process.terminate()
         # Triton 24.10's backend process can crash while it stops. Its requests must not be left
         # waiting for the time-out.
@@ -140,8 +159,8 @@ def triton_server(
     with contextlib.ExitStack() as probes:
         for port in (endpoints.http, endpoints.grpc, endpoints.metrics):
             bound = probes.enter_context(listen(endpoints.host, port)).getsockname()[0]
-    with tempfile.TemporaryDirectory(prefix="moe-serve-") as scratch:
-        triton, regions = find_triton(Path(scratch)), f"moe_{uuid.uuid4().hex[:12]}_"
+    with scratch_folder() as scratch:
+        triton = find_triton(scratch)
         if triton.embedded and not ipaddress.ip_address(bound).is_loopback:
             log.warning(
                 "warning: listening on %s with Triton 24.10, which has published remote code "
@@ -149,7 +168,7 @@ def triton_server(
                 endpoints.host,
             )
         # Triton puts a model's path, unquoted, in a shell command, so it gets one of our choosing.
-        Path(scratch, "models").symlink_to(repository.resolve())
+        (scratch / "models").symlink_to(repository.resolve())
         command = [
             *triton.command,
             f"--model-repository={scratch}/models",
@@ -157,7 +176,7 @@ def triton_server(
             f"--http-address={bound}",
             f"--metrics-address={bound}",
             f"--grpc-address={f'[{bound}]' if ':' in bound else bound}",
-            f"--backend-config=python,shm-region-prefix-name={regions}",
+            f"--backend-config=python,shm-region-prefix-name={regions_of(scratch)}",
             f"--exit-timeout-secs={_EXIT_SECONDS}",
             "--disable-auto-complete-config",
             "--pinned-memory-pool-byte-size=0",
@@ -169,18 +188,16 @@ def triton_server(
         libc = ctypes.CDLL(None)
         process = psutil.Popen(
             command,
-            env=triton.environment,
+            env=triton.environment | {lifetime.SCRATCH_VARIABLE: str(scratch)},
             stdin=subprocess.DEVNULL,
             start_new_session=True,
-            preexec_fn=lambda: libc.prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
+            preexec_fn=lambda: libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
         )
-        server = Server(process, endpoints)
+        server = Server(process, endpoints, scratch)
         try:
             yield server
         finally:
             server.stop()
-            for region in Path("/dev/shm").glob(f"{regions}*"):
-                region.unlink(missing_ok=True)
 
 
 def stop_signal() -> threading.Event:

@@ -18,6 +18,7 @@ from moe_infinity.errors import MoEError
 from moe_infinity.loading.load import load_checkpoint
 from moe_infinity.text.frontend import Frontend, end_tokens
 from moe_infinity.text.tokenizer import Tokenizer
+from moe_server import lifetime
 from moe_server.followers import Followers
 from moe_server.intake import Intake
 from moe_server.metrics import Metrics
@@ -32,6 +33,7 @@ class StreamModel:
 
     def initialize(self, args: dict[str, str]) -> None:
         log_to_stderr()
+        lifetime.die_with_parent()
         self._name, self._version = args["model_name"], args["model_version"]
         try:
             parameters = read_parameters(json.loads(args["model_config"]))
@@ -60,15 +62,20 @@ class StreamModel:
         for request in requests:
             self._intake.accept(request)
 
+    def is_ready(self) -> bool:
+        """A current Triton asks."""
+        return not (self._engine.is_stopped or self._followers.any_died())
+
     def _watch(self) -> None:
         """Triton calls `finalize` only once every request is answered, so an unload or a shutdown
         has to be noticed from here."""
         while not self._closing.wait(_WATCH_SECONDS):
             stats = self._engine.stats()
             self._metrics.publish(stats)
-            if (stats["running"] or stats["waiting"]) and not self._is_served():
+            is_busy = stats["running"] or stats["waiting"]
+            if is_busy and (lifetime.is_stopping() or not self._is_served()):
                 self._engine.stop()
-            if self._followers.any_died() and not (stats["running"] or stats["waiting"]):
+            if self._followers.any_died() and not is_busy:
                 log.error("error: a rank has died")
                 os._exit(1)
 

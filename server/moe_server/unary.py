@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from moe_converter.repository import read_parameters
 from moe_infinity.errors import RequestError, StoppedError
-from moe_server import backend
+from moe_server import backend, lifetime
 
 _WATCH_SECONDS = 0.05
 _SECONDS_PER_CALL = 0.01  # each look is a round trip, and steps are longer with more calls too
@@ -99,8 +99,9 @@ class UnaryModel:
     """Each accepted call waits for its answer on a thread. The engine's queue bounds how many."""
 
     def initialize(self, args: dict[str, str]) -> None:
+        lifetime.die_with_parent()
         self._stream_model = read_parameters(json.loads(args["model_config"]))["stream_model"]
-        self._open: dict[str, Any] = {}  # senders of the calls that have not been cancelled
+        self._open: dict[str, tuple[Any, Any]] = {}  # each uncancelled call's sender and responses
         self._lock, self._closing = threading.Lock(), threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="moe-watcher", daemon=True)
         self._watcher.start()
@@ -115,7 +116,7 @@ class UnaryModel:
                 backend.fail(sender, *backend.describe(error))
                 continue
             with self._lock:
-                self._open[name] = sender
+                self._open[name] = sender, responses
             threading.Thread(target=self._relay, args=(name, ask, responses, sender)).start()
 
     def _call(
@@ -153,15 +154,18 @@ class UnaryModel:
             backend.fail(sender, *backend.describe(error))
 
     def _watch(self) -> None:
-        """This Triton cannot cancel a call between models, so a second call with its id does."""
+        """Triton 24.10 cannot cancel a call between models, so there a second call with its id
+        does."""
         while not self._closing.wait(max(_WATCH_SECONDS, _SECONDS_PER_CALL * len(self._open))):
             with self._lock:
-                left = [name for name, sender in self._open.items() if sender.is_cancelled()]
-                for name in left:
-                    del self._open[name]
-            for name in left:
-                with contextlib.suppress(StoppedError):
-                    list(self._call(name, {"stream": np.full((1, 1), False)}, ["output_ids"]))
+                names = [name for name, (sender, _) in self._open.items() if sender.is_cancelled()]
+                left = {name: self._open.pop(name)[1] for name in names}
+            for name, responses in left.items():
+                with contextlib.suppress(StoppedError, triton.TritonModelException):
+                    if hasattr(responses, "cancel"):
+                        responses.cancel()
+                    else:
+                        list(self._call(name, {"stream": np.full((1, 1), False)}, ["output_ids"]))
 
     def finalize(self) -> None:
         self._closing.set()

@@ -17,13 +17,14 @@ import tritonclient.grpc as triton
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
-from harness import GRANITE, PROMPTS, ROOT, greedy, run, wait_for
+from harness import BIN, GRANITE, PROMPTS, ROOT, greedy, run, wait_for
 from moe_client import AsyncClient, Client, ClientError
 from moe_client.prompt_files import read_prompts
 from moe_converter.repository import convert
 from moe_infinity import MoEError
 from moe_infinity.config import Config
 from moe_server import installation
+from moe_server.launcher import Endpoints, Server
 from serving import serve
 
 ENDLESS = {"max_tokens": 20000, "ignore_eos": True}
@@ -173,10 +174,50 @@ def test_the_end_under_load_fails_every_request_and_leaves_nothing(checkpoint, e
                 served.process.send_signal(signal.Signals[event])
         assert served.process.wait(15) == (event == "backend killed")
         assert ("backend process died" in served.log) == (event == "backend killed")
-    wait_for(
-        lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in family), 5
-    )
+    wait_for(lambda: all_ended(family), 5)
     assert not shared_memory(prefix)
+
+
+def all_ended(processes):
+    def is_alive(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    return not any(map(is_alive, processes))
+
+
+def test_nothing_outlives_kill_9_and_the_next_start_clears_up(checkpoint, tmp_path):
+    own = {"env": os.environ | {"TMPDIR": str(tmp_path)}}
+    with serve("tiny", "--model", checkpoint, **own) as served:
+        family, prefix = served.process.children(recursive=True), served.shared_memory_prefix
+        with under_load(served):
+            served.process.kill()
+            wait_for(lambda: all_ended(family), 10)
+    left = list(tmp_path.glob("moe-serve-*"))
+    assert left
+    assert shared_memory(prefix)
+    ports = [f"--{kind}-port={port}" for kind, port in vars(Endpoints.unused()).items()][1:]
+    loading = psutil.Popen([BIN / "moe-serve", "--model", checkpoint, *ports], **own)
+    try:
+        wait_for(lambda: len(loading.children(recursive=True)) >= 3)
+        family = loading.children(recursive=True)
+    finally:
+        loading.kill()
+    wait_for(lambda: all_ended(family), 10)
+    assert not shared_memory(prefix)
+    assert not any(folder.exists() for folder in left)
+
+
+def test_a_backend_that_triton_has_reaped_is_missed(server, monkeypatch, tmp_path):
+    """A current Triton leaves no zombie. This one would, so the engine is hidden."""
+    (process,), engine = server.process.children(), server.engine_process()
+    launcher, children = Server(process, server.endpoints, tmp_path), process.children()
+    monkeypatch.setattr(launcher, "kill", lambda: None)
+    for _ in range(12):
+        launcher._check_backends()
+    monkeypatch.setattr(process, "children", lambda: [x for x in children if x != engine])
+    with pytest.raises(MoEError, match="backend process died"):
+        [launcher._check_backends() for _ in range(12)]
 
 
 def test_a_burst_of_refusals_does_not_delay_the_end(checkpoint):
