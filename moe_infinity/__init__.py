@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 from moe_infinity.errors import MoEError
 
 if TYPE_CHECKING:
-    from moe_infinity.api import LLM, MoE, SparseMoELayer
+    from moe_infinity.api import LLM, MoE, SamplingParams, SparseMoELayer, StructuredOutputsParams
 
-__all__ = ["LLM", "MoE", "MoEError", "SparseMoELayer"]
+__all__ = ["LLM", "MoE", "MoEError", "SamplingParams", "SparseMoELayer", "StructuredOutputsParams"]
 
 
 def __getattr__(name: str) -> object:

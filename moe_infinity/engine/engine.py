@@ -171,10 +171,14 @@ class Engine:
             self._stopped = self._stopped or StoppedError("the model is shutting down")
             self._changed.notify()
 
-    def close(self) -> None:
+    def release(self) -> None:
+        """End, and leave the model open."""
         self.stop()
         self._thread.join()
         self._output.close()
+
+    def close(self) -> None:
+        self.release()
         self.model.close()
 
 

@@ -87,6 +87,13 @@ class SamplingParams(BaseModel):
     include_stop_str_in_output: bool = False
     structured_outputs: StructuredOutputsParams | None = None
 
+    def __init__(self, /, **values: Any) -> None:
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            known = type(self).model_fields
+            raise RequestError(explain(error, "sampling parameter", known)) from None
+
     @classmethod
     def parse(cls, values: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> Self:
         """A null means the default, as clients of OpenAI's API expect; `max_tokens` aside."""
@@ -97,10 +104,7 @@ class SamplingParams(BaseModel):
                 raise RequestError(f"{name} is not supported")
         if structure := _structure(given):
             given["structured_outputs"] = structure
-        try:
-            return cls.model_validate(given)
-        except ValidationError as error:
-            raise RequestError(explain(error, "sampling parameter", cls.model_fields)) from None
+        return cls(**given)
 
 
 def _structure(given: dict[str, Any]) -> Any:

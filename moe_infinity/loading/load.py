@@ -163,7 +163,15 @@ class _Loader:
         )
         resources = self._resources.pop_all()
         return LoadedModel(
-            self._config, plan, generator, flat, pager, statistics, self._gpu, resources
+            self._checkpoint,
+            self._config,
+            plan,
+            generator,
+            flat,
+            pager,
+            statistics,
+            self._gpu,
+            resources,
         )
 
     def _kv_type(self, plan: Plan) -> torch.dtype:

@@ -13,6 +13,7 @@ import torch
 
 from moe_infinity.cache.history import History
 from moe_infinity.cache.pager import Pager
+from moe_infinity.checkpoint.locate import Checkpoint
 from moe_infinity.config import Config
 from moe_infinity.distributed.ranks import Ranks
 from moe_infinity.errors import StoppedError
@@ -83,6 +84,7 @@ class Statistics:
 class LoadedModel:
     """No part is handed this whole. One step runs at a time, inside `running`."""
 
+    checkpoint: Checkpoint
     config: Config
     plan: Plan
     generator: Generator

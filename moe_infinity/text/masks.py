@@ -65,6 +65,7 @@ class Masks:
 
     def __init__(self, tokenizer: Tokenizer, size: int, end_tokens: Sequence[int]) -> None:
         self._tokenizer, self._size, self._end_tokens = tokenizer, size, list(end_tokens)
+        self.compile = functools.lru_cache(4)(self._compile)  # agents and batches repeat theirs
 
     @functools.cached_property
     def _vocabulary(self) -> llguidance.LLTokenizer:
@@ -76,7 +77,7 @@ class Masks:
         vocabulary.tokens.clear()
         return trie
 
-    def compile(self, grammar: str) -> Mask:
+    def _compile(self, grammar: str) -> Mask:
         if len(grammar) > MOST_GRAMMAR_BYTES:
             raise RequestError(
                 f"the schema, regex or tools are too large: the limit is {MOST_GRAMMAR_BYTES} bytes"
