@@ -22,6 +22,8 @@ from pydantic import (
 
 from moe_infinity.errors import ConfigError, explain
 
+_LEAST_BARE_SIZE = 1 << 20
+
 
 def _device_name(value: object) -> str:
     name = f"cuda:{value}" if str(value).isdecimal() else str(value)
@@ -34,6 +36,28 @@ def _dtype_name(value: object) -> str:
     return str(value).removeprefix("torch.")
 
 
+def _size(value: object) -> object:
+    """As people type it, or the doubt about it."""
+    if not isinstance(value, str):
+        return value
+    if not (match := re.fullmatch(r"\s*([0-9][0-9.,]*|\.[0-9]+)\s*([A-Za-z]*|%)\s*", value)):
+        raise ValueError("should be a size, such as 1.5GiB or 800MB")
+    number, unit = match.groups()
+    if unit == "%":
+        raise ValueError("should be a size; for a share of the memory, set host_memory_ratio")
+    if re.fullmatch(r"[1-9][0-9]{0,2}(,[0-9]{3}){2,}", number):
+        number = number.replace(",", "")
+    elif re.fullmatch(r"[0-9]+,[0-9]{1,2}", number):
+        number = number.replace(",", ".")
+    elif "," in number or number.count(".") > 1:
+        whole, decimal = re.sub("[.,]", "", number), number.replace(",", ".")
+        raise ValueError(f"could mean {whole}{unit} or {decimal}{unit}; write one of those")
+    if not unit and float(number) < _LEAST_BARE_SIZE:
+        raise ValueError(f"has no unit, and would be bytes; write {number}MiB or {number}GiB")
+    return number + unit + "B" * unit.lower().endswith("i")
+
+
+Size = Annotated[ByteSize, BeforeValidator(_size), Field(gt=0)]
 Ratio = Annotated[float, Field(gt=0, le=1)]
 UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 DType = Annotated[Literal["bfloat16", "float16", "float32"], BeforeValidator(_dtype_name)]
@@ -45,7 +69,7 @@ class Config(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    memory_limit: Annotated[ByteSize, Field(gt=0)] | None = Field(
+    memory_limit: Size | None = Field(
         None, description="Bound on the whole process's resident memory, such as 1.5GiB."
     )
     host_memory_ratio: Ratio = Field(
@@ -68,9 +92,7 @@ class Config(BaseModel):
     prefix_cache_path: UserPath | None = Field(
         None, description="Folder that keeps long prompts' state across restarts."
     )
-    prefix_cache_size: Annotated[ByteSize, Field(gt=0)] = Field(
-        ByteSize(8 << 30), description="Most that it may hold."
-    )
+    prefix_cache_size: Size = Field(ByteSize(8 << 30), description="Most that it may hold.")
     num_threads: Annotated[int, Field(gt=0, le=1024)] | None = Field(
         None, description="Compute threads."
     )
