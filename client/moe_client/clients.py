@@ -1,6 +1,7 @@
 """The two clients. A call is one gRPC stream, so leaving it early cancels the request."""
 
 import contextlib
+import re
 from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -31,6 +32,10 @@ def _explained(url: str) -> Iterator[None]:
         raise ClientError(f"{error.code().name.lower()}: {error.details()}") from None
 
 
+def _target(url: str) -> str:
+    return re.sub(r"^(?:http|grpc)://|/+$", "", url)
+
+
 def _one_choice(parameters: Mapping[str, Any]) -> Mapping[str, Any]:
     if parameters.get("n") not in (None, 1):
         raise ClientError(f"{INVALID}`generate` returns one answer; use `stream` for n > 1")
@@ -49,7 +54,7 @@ class Client:
         self, url: str = "localhost:8001", model: str | None = None, *, timeout: float | None = None
     ) -> None:
         self._url, self._model, self._timeout = url, model, timeout
-        self._channel = grpc.insecure_channel(url, _OPTIONS)
+        self._channel = grpc.insecure_channel(_target(url), _OPTIONS)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
 
     def models(self) -> list[ServedModel]:
@@ -100,7 +105,7 @@ class AsyncClient:
         self, url: str = "localhost:8001", model: str | None = None, *, timeout: float | None = None
     ) -> None:
         self._url, self._model, self._timeout = url, model, timeout
-        self._channel = grpc.aio.insecure_channel(url, _OPTIONS)
+        self._channel = grpc.aio.insecure_channel(_target(url), _OPTIONS)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
 
     async def models(self) -> list[ServedModel]:

@@ -10,14 +10,19 @@ from typing import Annotated, Any
 
 import typer
 
+from moe_client.terminal import Version, tolerate_encoding
 from moe_infinity.config import Config
-from moe_infinity.errors import MoEError
+from moe_infinity.errors import ConfigError, MoEError
+
+MODEL_HELP = "A hub name or address, a folder, or a GGUF or state-dict file."
 
 Command = Callable[..., None]
 
 
-def new_app() -> typer.Typer:
-    return typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+def one_model(argument: str | None, flag: str | None) -> str | None:
+    if argument is not None and flag is not None:
+        raise ConfigError("name the model once: as MODEL, or with --model")
+    return flag if argument is None else argument
 
 
 def log_to_stderr() -> None:
@@ -32,6 +37,7 @@ def explaining_errors(command: Command) -> Command:
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
         log_to_stderr()
+        tolerate_encoding()
         try:
             command(**arguments)
         except MoEError as error:
@@ -45,7 +51,7 @@ def with_config_flags(command: Command) -> Command:
     """Replace a command's `config: Config` with `--config FILE` and a flag for each key."""
 
     @functools.wraps(command)
-    def run(config: Path | None, **arguments: Any) -> None:
+    def run(config: Path | None, version: bool, **arguments: Any) -> None:
         flags = {key: arguments.pop(key) for key in Config.model_fields}
         given = {key: None if v == "none" else v for key, v in flags.items() if v is not None}
         command(config=Config.parse(config, **given), **arguments)
@@ -60,6 +66,11 @@ def with_config_flags(command: Command) -> Command:
     parameters.append(option("config", Path, "A JSON file of config keys. Flags override it."))
     for key, field in Config.model_fields.items():
         parameters.append(option(key, bool if field.annotation is bool else str, field.description))
+    parameters.append(
+        inspect.Parameter(
+            "version", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=Version
+        )
+    )
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run

@@ -11,7 +11,7 @@ from pathlib import Path
 import jinja2
 
 from moe_client.names import STREAM_SUFFIX, VLLM_SUFFIX
-from moe_infinity.checkpoint.locate import find, local_path
+from moe_infinity.checkpoint.locate import find, from_hub_url, local_path
 from moe_infinity.config import Config
 from moe_infinity.errors import ConfigError, StorageError
 
@@ -94,6 +94,9 @@ def convert(model: str, config: Config, output: Path) -> str:
 
     The checkpoint must exist, but no weight is read or downloaded.
     """
+    model, revision = from_hub_url(model, config.revision)
+    if revision != config.revision:
+        config = Config.parse(config, revision=revision)
     checkpoint = find(model, config.revision, with_code=config.trust_remote_code)
     folder = checkpoint.folder.resolve()
     if not checkpoint.is_gguf and folder in (

@@ -4,11 +4,13 @@ import glob
 import hashlib
 import json
 import os
+import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
@@ -69,6 +71,17 @@ class Checkpoint:
         return digest.hexdigest()
 
 
+def from_hub_url(model: str, revision: str | None = None) -> tuple[str, str | None]:
+    """The name and revision in an address copied from a browser. Anything else stays as it is."""
+    page = r"(?:/(?:tree|blob|resolve)/(?P<revision>[^/?#]+)(?:/(?P<file>[^?#]*))?)?/?(?:[?#].*)?"
+    site = r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/"
+    if not (match := re.fullmatch(rf"{site}(?P<name>[^/?#]+(?:/[^/?#]+)?){page}", model)):
+        return model, revision
+    file = unquote(match["file"] or "")
+    name = f"{match['name']}:{Path(file).name}" if file.endswith(".gguf") else match["name"]
+    return name, revision or (None if match["revision"] == "main" else match["revision"])
+
+
 def local_path(model: str | os.PathLike[str]) -> Path | None:
     """The folder or file that `model` names, or None if it is a hub name."""
     path = Path(model).expanduser()
@@ -92,6 +105,8 @@ def find(
     model: str | os.PathLike[str], revision: str | None = None, *, with_code: bool = False
 ) -> Checkpoint:
     """The same, but weights that are still on the hub stay there."""
+    if isinstance(model, str):
+        model, revision = from_hub_url(model, revision)
     path = local_path(model)
     if path is None:
         return _find_on_hub(str(model), revision, with_code)

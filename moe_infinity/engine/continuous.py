@@ -48,7 +48,7 @@ class ContinuousBatching:
         files: PrefixFiles | None,
         ledger: Ledger,
     ) -> None:
-        self._files, self._ledger = files, ledger
+        self._files, self._ledger, self._prefill_tokens = files, ledger, 0
         self._scheduler, self._runner, self._room, self._memory = scheduler, runner, room, memory
         self._budget, self._rent, self._history, self._ranks = budget, rent, history, ranks
         self.waiting, self.running = scheduler.waiting, scheduler.running
@@ -88,6 +88,7 @@ class ContinuousBatching:
         self._prepare(self._scheduler.activations(work), step)
         logits, routes = self._runner.run(step, self._memory)
         if (tokens := sum(item.end - item.begin for item in work)) > len(work):
+            self._prefill_tokens += tokens - sum(item.end == item.begin + 1 for item in work)
             self._rent.note_prefill(tokens, time.perf_counter() - start)
         return logits.cpu(), routes
 
@@ -155,4 +156,5 @@ class ContinuousBatching:
             "kv_capacity_bytes": min(room.available(), room.layout.bytes_of(room.capacities)),
             "prefix_cache_bytes": self._scheduler.cached_bytes,
             "prefix_cache_tokens": self._scheduler.reused_tokens,
+            "prefill_tokens": self._prefill_tokens,
         }

@@ -41,6 +41,8 @@ from moe_infinity.loading.preflight import obtain
 from moe_infinity.loading.sizing import size_up
 from moe_infinity.loading.skeleton import Skeleton, build_skeleton
 from moe_infinity.memory.budget import Budget, DeviceBudget, WorkingMemory
+from moe_infinity.memory.host import available_bytes, resident_bytes
+from moe_infinity.memory.units import mib
 from moe_infinity.state.layout import StateLayout
 from moe_infinity.state.prefix_files import PrefixFiles
 from moe_infinity.storage.source import CheckpointSource, Source
@@ -197,6 +199,15 @@ class _Loader:
             default_store = self._store_path() if prefer_store else None
             plan = Plan.of(skeleton, self._config, self._ranks, default_store, self._gpu)
             plan.check()
+            if (
+                plan.limit > (free := resident_bytes() + available_bytes())
+                and self._config.memory_limit
+            ):
+                log.warning(
+                    "warning: memory_limit is %s, but this machine has only %s to give",
+                    mib(plan.limit),
+                    mib(free),
+                )
             return plan, load_parameters(skeleton, plan.inventory)
 
     def _store_path(self) -> Path:

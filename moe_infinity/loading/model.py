@@ -64,6 +64,7 @@ class Statistics:
         return dataclasses.asdict(counts) | {
             "hit_rate": counts.hits / max(1, counts.hits + counts.misses),
             "bottleneck": max(seconds, key=seconds.__getitem__) if any(seconds.values()) else None,
+            "seconds": seconds,
             "kernels": self.kernels,
             "blocks": self.blocks,
             "collective_seconds": self.ranks.seconds,

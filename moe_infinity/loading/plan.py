@@ -179,6 +179,9 @@ class Plan:
             f"experts{' and dense pieces' * streams}"
             f" of {mib(self.slot_size)}, read {'from a store' if self.stored else 'in place'}",
         }
+        if not self.pieces:
+            del rows["cache"]
+            rows["KV and cache"] = f"{mib(self.limit - fixed)} for KV; every weight is in memory"
         if self.device_limit is not None:
             cache, working = self.device_shares(max(1, self.slot_size))
             del rows["KV and cache"]

@@ -12,8 +12,9 @@ import typer
 from transformers import AutoTokenizer
 
 from moe_client import Client, ClientError
+from moe_client.terminal import new_app
 from moe_client.wire import pick_model
-from moe_converter.options import explaining_errors, new_app
+from moe_converter.options import explaining_errors
 from moe_infinity.cache.trace import read_traces, shares_of
 from moe_infinity.checkpoint.locate import locate
 from moe_infinity.config import Config

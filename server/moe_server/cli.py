@@ -6,7 +6,9 @@ from typing import Annotated
 
 import typer
 
-from moe_converter.options import explaining_errors, new_app, with_config_flags
+from moe_client import Client
+from moe_client.terminal import new_app
+from moe_converter.options import MODEL_HELP, explaining_errors, one_model, with_config_flags
 from moe_converter.repository import convert
 from moe_infinity.config import Config
 from moe_infinity.errors import ConfigError
@@ -23,7 +25,8 @@ app = new_app()
 @with_config_flags
 def main(
     config: Config,
-    model: Annotated[str | None, typer.Option(help="A checkpoint to convert and serve.")] = None,
+    checkpoint: Annotated[str | None, typer.Argument(metavar="[MODEL]", help=MODEL_HELP)] = None,
+    model: Annotated[str | None, typer.Option(help="The same as MODEL.")] = None,
     model_repository: Annotated[Path | None, typer.Option(help="moe-convert's output.")] = None,
     host: str = Endpoints.host,
     http_port: int = Endpoints.http,
@@ -40,6 +43,7 @@ def main(
     ] = None,
 ) -> None:
     """Serve a checkpoint through Triton Inference Server, until Ctrl-C or SIGTERM."""
+    model = one_model(checkpoint, model)
     if (model is None) == (model_repository is None):
         raise ConfigError("give either --model or --model-repository")
     if model_repository is not None and config.given():
@@ -58,14 +62,21 @@ def main(
         if not server.wait_until_ready(stop):
             server.kill()  # Triton would finish loading first, and nothing is in flight
             return
-        ports = {"gRPC": grpc_port, "HTTP": http_port, "metrics": metrics_port}
+        urls = {
+            "gRPC": server.url,
+            "HTTP": f"http://{endpoints.address(http_port)}",
+            "metrics": f"http://{endpoints.address(metrics_port)}/metrics",
+        }
         if front is not None:
             from moe_server.gateway.app import create_app, serving  # FastAPI is slow to import
 
             gateway = create_app(server.url, api_key, allowed_origin or (), checkpoint_defaults)
             stack.enter_context(serving(front, gateway))
             stack.callback(server.stop)  # first, so that the gateway's requests are answered
-            ports["OpenAI"] = front.getsockname()[1]
-        where = ", ".join(f"{kind} on {endpoints.address(port)}" for kind, port in ports.items())
-        print(f"The server is ready: {where}", flush=True)
+            urls["Anthropic"] = f"http://{endpoints.address(front.getsockname()[1])}"
+            urls["OpenAI"] = f"{urls['Anthropic']}/v1"
+        where = ", ".join(f"{kind} on {url}" for kind, url in urls.items())
+        with Client(server.url) as client:
+            names = ", ".join(each.public_name for each in client.models()) or "no model yet"
+        print(f"The server is ready: {where}; it serves {names}", flush=True)
         server.watch(stop)

@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from moe_client import Client
-from moe_converter.options import explaining_errors, new_app, with_config_flags
+from moe_client.terminal import new_app
+from moe_converter.options import explaining_errors, with_config_flags
 from moe_converter.repository import convert
 from moe_infinity.config import Config
 from moe_infinity.loading.preflight import obtain

@@ -5,10 +5,13 @@ import json
 import logging
 import os
 import threading
+import time
+from pathlib import Path
 from typing import Any
 
 import triton_python_backend_utils as triton
 
+from moe_client.names import STREAM_SUFFIX
 from moe_converter.options import log_to_stderr
 from moe_converter.repository import read_parameters
 from moe_infinity.checkpoint.locate import locate
@@ -22,6 +25,8 @@ from moe_server import lifetime
 from moe_server.followers import Followers
 from moe_server.intake import Intake
 from moe_server.metrics import Metrics
+from moe_server.neighbours import with_its_share
+from moe_server.progress import ProgressLog
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +43,7 @@ class StreamModel:
         try:
             parameters = read_parameters(json.loads(args["model_config"]))
             config = Config.parse(json.loads(parameters["config"]))
+            config = with_its_share(config, Path(args["model_repository"]))
             checkpoint = locate(
                 parameters["checkpoint"], config.revision, with_code=config.trust_remote_code
             )
@@ -69,9 +75,11 @@ class StreamModel:
     def _watch(self) -> None:
         """Triton calls `finalize` only once every request is answered, so an unload or a shutdown
         has to be noticed from here."""
+        progress = ProgressLog(self._name.removesuffix(STREAM_SUFFIX), self._engine.stats())
         while not self._closing.wait(_WATCH_SECONDS):
             stats = self._engine.stats()
             self._metrics.publish(stats)
+            progress.note(stats, time.monotonic())
             is_busy = stats["running"] or stats["waiting"]
             if is_busy and (lifetime.is_stopping() or not self._is_served()):
                 self._engine.stop()
