@@ -133,7 +133,20 @@ class AsyncClient:
     ) -> AsyncGenerator[Completion, None]:
         """Several prompts' choices are numbered one after another."""
         found = wire.pick_model(await self.models(), self._model if model is None else model)
-        request, reader = wire.build_request(found, prompts, parameters, stream), wire.Reader()
+        async with contextlib.aclosing(
+            self._submit_to(found, prompts, parameters, stream)
+        ) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    async def _submit_to(
+        self,
+        model: ServedModel,
+        prompts: Sequence[Prompt],
+        parameters: Mapping[str, Any],
+        stream: bool,
+    ) -> AsyncGenerator[Completion, None]:
+        request, reader = wire.build_request(model, prompts, parameters, stream), wire.Reader()
         call = self._stub.ModelStreamInfer(iter([request]), timeout=self._timeout)
         try:
             with _explained(self._url):

@@ -19,7 +19,6 @@ from tritonclient.grpc import model_config_pb2
 
 from harness import BIN, GRANITE, PROMPTS, ROOT, greedy, run, wait_for
 from moe_client import AsyncClient, Client, ClientError
-from moe_client.prompt_files import read_prompts
 from moe_converter.repository import convert
 from moe_infinity import MoEError
 from moe_infinity.config import Config
@@ -279,47 +278,3 @@ def test_both_clients(server, stock):
 def test_the_client_needs_no_torch():
     script = "import sys, moe_client.cli; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
-
-
-def test_moe_client_asks_chats_and_reads_files(server, tmp_path):
-    def client(*arguments, **options):
-        return run("moe-client", "--url", server.url, "--max-tokens", 6, *arguments, **options)
-
-    def answer(*turns):
-        chat = [{"role": ("user", "assistant")[at % 2], "content": t} for at, t in enumerate(turns)]
-        with Client(server.url) as direct:
-            return direct.generate(chat, max_tokens=6, temperature=0).text
-
-    def printed(*texts):
-        return "".join(f"{text}\n" for text in texts).replace("\r\n", "\n").replace("\r", "\n")
-
-    first = answer("one")
-    assert client("one").stdout == printed(first)
-    assert client(input="one\n\ntwo\n").stdout == printed(first, answer("one", first, "two"))
-    (tmp_path / "p.txt").write_text("one\ntwo\n")
-    assert client("--file", tmp_path / "p.txt").stdout == printed(first, answer("two"))
-    wrong = client("--model", "other", "one", check=False)
-    assert (wrong.returncode, wrong.stderr) == (
-        1,
-        "error: unknown model: 'other'; the server has tiny\n",
-    )
-
-
-def test_prompt_files_as_editors_save_them(tmp_path):
-    text, lines = tmp_path / "à lire.txt", tmp_path / "p.JSONL"
-    text.write_text("un\n\n  \ndeux é", encoding="utf-8-sig", newline="\r\n")
-    lines.write_text(
-        '"un"\n\n{"prompt": "a\\nb\u2028"}\n{"messages": [{"role": "user", "content": "c"}]}\n',
-        encoding="utf-8-sig",
-        newline="\r\n",
-    )
-    assert read_prompts(text) == ["un", "deux é"]
-    assert read_prompts(lines) == ["un", "a\nb\u2028", [{"role": "user", "content": "c"}]]
-    for content, cause in (
-        ("un".encode("utf-16"), "save it as UTF-8"),
-        (b'"a"\n{"text": 1}', "line 2"),
-        (b"\n", "no prompts"),
-    ):
-        lines.write_bytes(content)
-        with pytest.raises(ClientError, match=cause):
-            read_prompts(lines)

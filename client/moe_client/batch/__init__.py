@@ -1,0 +1,1 @@
+"""Batch files: read rows, keep the server full, and write a record for each."""

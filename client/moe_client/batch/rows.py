@@ -1,0 +1,171 @@
+"""Read a file's rows one at a time, so that its size does not matter."""
+
+import csv
+import itertools
+import json
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import Any, TextIO
+
+from moe_client.errors import ClientError
+
+MOST_ROW_CHARACTERS = 16 << 20
+_CHUNK = 1 << 16
+_LINES_BEFORE_HEADER = 10  # a title, or Excel's `sep=;`
+
+
+class Format(StrEnum):
+    TEXT = "text"
+    JSON = "json"  # JSON Lines, or an array
+    CSV = "csv"  # with commas, semicolons or tabs
+
+
+_SUFFIXES = dict.fromkeys((".jsonl", ".ndjson", ".json"), Format.JSON)
+_SUFFIXES |= dict.fromkeys((".csv", ".tsv", ".tab"), Format.CSV)
+
+
+@dataclass(frozen=True)
+class Row:
+    line: int
+    value: Any = None  # text, or what JSON holds; a table's row is an object of texts
+    error: str | None = None
+    is_cells: bool = False
+
+
+@dataclass(frozen=True)
+class RowFile:
+    """It can be read any number of times."""
+
+    path: Path
+    name: str
+    format: Format | None = None
+    encoding: str | None = None
+    headings: Collection[str] = ()  # a table's header has one of these, in lower case
+
+    def __iter__(self) -> Iterator[Row]:
+        try:
+            with self.path.open("rb") as raw:
+                start = raw.read(4)
+            if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+                raise ClientError(f"{self.name} is a workbook or an archive; save it as CSV")
+            with self.path.open(encoding=self.encoding or json.detect_encoding(start)) as file:
+                yield from self._rows(file)
+        except OSError as error:
+            raise ClientError(f"cannot read {self.name}: {error.strerror}") from None
+        except (UnicodeError, LookupError):
+            raise ClientError(
+                f"{self.name} is not {self.encoding or 'UTF-8'} text; save it as UTF-8, or name "
+                "its encoding, such as --encoding cp1252"
+            ) from None
+
+    def _rows(self, file: TextIO) -> Iterator[Row]:
+        start = file.read(_CHUNK).lstrip()
+        file.seek(0)
+        guessed = Format.JSON if re.match(r'(\[\s*)?\{\s*"|\[\s*"', start) else Format.TEXT
+        by_name = _SUFFIXES.get(self.path.suffix.lower(), Format.TEXT if self.path.suffix else None)
+        format = self.format or by_name or guessed
+        if format is Format.CSV:
+            return self._table(file)
+        if format is Format.JSON and re.match(r"\[|\{\s*\n", start):
+            return self._document(file)
+        lines = ((at, line.strip()) for at, line in enumerate(self._lines(file), 1))
+        make = _json_row if format is Format.JSON else Row
+        return (make(at, line) for at, line in lines if line)
+
+    def _lines(self, file: TextIO) -> Iterator[str]:
+        for at, line in enumerate(iter(lambda: file.readline(MOST_ROW_CHARACTERS), ""), 1):
+            if len(line) == MOST_ROW_CHARACTERS:
+                raise self._refusal(at, f"it is longer than {MOST_ROW_CHARACTERS} characters")
+            if "\0" in line:
+                raise UnicodeError
+            yield line.removeprefix("\ufeff")  # files that were joined have one each
+
+    def _refusal(self, line: int, reason: str) -> ClientError:
+        return ClientError(f"{self.name}, line {line}: {reason}")
+
+    def _document(self, file: TextIO) -> Iterator[Row]:
+        """An array's items, or objects that each take several lines."""
+        decoder, text, line = json.JSONDecoder(strict=False), file.read(_CHUNK), 1
+        is_open, text = text.lstrip().startswith("["), re.sub(r"^(\s*)\[", r"\1", text)
+        while True:
+            more = file.read(max(_CHUNK, len(text))) if len(text) < MOST_ROW_CHARACTERS else ""
+            text += more
+            while rest := text.lstrip(", \t\n"):
+                line, text = line + text.count("\n", 0, len(text) - len(rest)), rest
+                if is_open and text.startswith("]"):
+                    is_open, text = False, text[1:]
+                    continue
+                try:
+                    value, end = decoder.raw_decode(text)
+                except (ValueError, RecursionError) as error:
+                    if more:
+                        break
+                    raise self._refusal(line, _not_json(error)) from None
+                if end == len(text) and more:
+                    break  # a number may go on
+                yield Row(line, value)
+                line, text = line + text.count("\n", 0, end), text[end:]
+            if not more and is_open:
+                raise self._refusal(line, "the array is cut off")
+            if not more:
+                return
+
+    def _table(self, file: TextIO) -> Iterator[Row]:
+        lines = self._lines(file)
+        line, delimiter, names = self._header(lines)
+        csv.field_size_limit(MOST_ROW_CHARACTERS)
+        skips = delimiter != "\t"
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=skips, strict=True)
+        while True:
+            at = line + reader.line_num + 1
+            try:
+                cells = next(reader, None)
+            except csv.Error as error:
+                raise self._refusal(at, f"its quotes do not pair up ({error})") from None
+            if cells is None:
+                return
+            cells = [cell.strip() for cell in cells]
+            if any(cells[len(names) :]):
+                yield Row(at, error=f"{len(cells)} cells under {len(names)} headings")
+            elif any(cells) and cells != names:
+                pairs = enumerate(itertools.zip_longest(names, cells[: len(names)], fillvalue=""))
+                named = {name or f"column {n + 1}": x for n, (name, x) in pairs if name or x}
+                yield Row(at, named, is_cells=True)
+
+    def _header(self, lines: Iterator[str]) -> tuple[int, str, list[str]]:
+        """Its line, the delimiter, and the headings. With one column, no delimiter cuts a cell."""
+        seen = []
+        for at, line in enumerate(itertools.islice(lines, _LINES_BEFORE_HEADER), 1):
+            seen += [line.strip()] * bool(line.strip())
+            cuts = {
+                x: next(csv.reader([line], delimiter=x, skipinitialspace=True)) for x in "\0,;\t"
+            }
+            fitting = [
+                (delimiter, [cell.strip() for cell in cells])
+                for delimiter, cells in cuts.items()
+                if any(cell.strip().lower() in self.headings for cell in cells)
+            ]
+            if fitting:
+                delimiter, names = max(fitting, key=lambda each: len(each[1]))
+                if twice := [x for x in names if x and names.count(x) > 1]:
+                    raise self._refusal(at, f"two columns are named {twice[0]!r}")
+                return at, delimiter, names
+        raise ClientError(
+            f"{self.name} has no heading {' or '.join(sorted(self.headings))}; it begins "
+            f"{next(iter(seen), '')!r:.100}. Name a heading with --column or --template, or give "
+            "--format text if each line is a prompt"
+        )
+
+
+def _json_row(line: int, text: str) -> Row:
+    try:
+        return Row(line, json.loads(text, strict=False))
+    except (ValueError, RecursionError) as error:
+        return Row(line, error=_not_json(error))
+
+
+def _not_json(error: Exception) -> str:
+    return f"not JSON ({getattr(error, 'msg', 'nested too deeply')})"
