@@ -211,10 +211,12 @@ def _sources(given: Any) -> list[Source] | None:
 
 
 def _source(item: str | dict[str, Any]) -> Source:
+    if isinstance(item, str):
+        return item
     match item:
-        case {"prompt_token_ids": ids} if item.keys() <= {"prompt", "prompt_token_ids"}:
+        case {"prompt_token_ids": ids, **rest} if rest.keys() <= {"prompt"}:
             return [int(token) for token in ids]
-        case str(text) | {"prompt": str(text)} if isinstance(item, str) or len(item) == 1:
+        case {"prompt": str(text), **rest} if not rest:
             return text
     raise RequestError("a prompt is text, or a dict of `prompt` or `prompt_token_ids` alone")
 

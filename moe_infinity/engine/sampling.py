@@ -27,7 +27,9 @@ class Logprob:
 class Constraint(Protocol):
     """Which tokens may come next in one answer."""
 
-    size: int  # about the bytes that it takes
+    @property
+    def size(self) -> int:
+        """About the bytes that it takes."""
 
     def fork(self) -> Self: ...
 

@@ -88,7 +88,7 @@ def _from_json(run: str) -> list[ToolCall]:
     for each in value if isinstance(value, list) else [value]:
         if not isinstance(each, dict) or not isinstance(each.get("name"), str):
             raise ValueError("not a call")
-        arguments = each.get("arguments", each.get("parameters", {}))
+        arguments: Any = each.get("arguments", each.get("parameters", {}))
         calls.append(
             ToolCall(each["name"], _loads(arguments) if isinstance(arguments, str) else arguments)
         )

@@ -143,7 +143,7 @@ def _arguments(rules: _Rules, syntax: CallSyntax, tool: Definition) -> str:
     schema = tool.parameters
     if syntax.text_argument is None:
         return rules.json({"type": "object"} | schema, tool.strict)
-    shared = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
+    shared: dict[str, Any] = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
     comma = rules.literal(syntax.between_arguments)
     # Built from the end: the rest as it is at the start, and as it is after some argument.
     first = later = '""'

@@ -37,7 +37,7 @@ class Tokenizer:
         named = stock.chat_template if isinstance(stock.chat_template, dict) else None
         self.template: str = "\0".join(named.values()) if named else stock.chat_template or ""
         self.special = {x.content: at for at, x in stock.added_tokens_decoder.items() if x.special}
-        self.added = {at: x.content for at, x in stock.added_tokens_decoder.items()}
+        self.added: dict[int, str] = {at: x.content for at, x in stock.added_tokens_decoder.items()}
         # What a chat template's markup is made of.
         self.control = self.special | {
             text: at for at, text in self.added.items() if text.strip() and text in self.template

@@ -126,7 +126,7 @@ class _Writer(BlockWriter):
         yield {"type": "message_start", "message": self.answer() | open_ended}
 
     def opened(self, block: Block) -> Iterator[Json]:
-        empty = _content(block) | ({"input": {}} if block.call else {})
+        empty: Json = _content(block) | ({"input": {}} if block.call else {})
         yield {"type": "content_block_start", "index": block.index, "content_block": empty}
 
     def grew(self, block: Block, text: str) -> Json:

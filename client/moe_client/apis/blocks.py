@@ -98,7 +98,7 @@ class BlockBody(Body):
 def text_of(content: Any) -> str:
     """Text, or parts of it."""
     if not isinstance(content, list):
-        return content or ""  # type: ignore[no-any-return]
+        return content or ""
     for part in content:
         if not part["type"].endswith("text"):
             raise unsupported(f"content of type {part['type']!r}")

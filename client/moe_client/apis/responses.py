@@ -118,7 +118,9 @@ class _Writer(BlockWriter):
             yield self._event(kind, response=self._head | {"status": "in_progress", "output": []})
 
     def opened(self, block: Block) -> Iterator[Json]:
-        item = _item(block) | {"status": "in_progress"} | ({} if block.call else {"content": []})
+        item: Json = (
+            _item(block) | {"status": "in_progress"} | ({} if block.call else {"content": []})
+        )
         yield self._event("output_item.added", output_index=block.index, item=item)
         if not block.call:
             yield self._about("content_part.added", block, part=_part(block))

@@ -57,7 +57,7 @@ class Recipe:
         if self.instruction:
             text = f"{self.instruction}\n\n{text}"
         system = self.system if system is None else system
-        chat = [{"role": "system", "content": system}] * (system is not None)
+        chat = [] if system is None else [{"role": "system", "content": system}]
         return text if self.raw else [*chat, {"role": "user", "content": text}]
 
 

@@ -67,12 +67,13 @@ def _answering(kind: type[Body]) -> Callable[[Request], Awaitable[Response]]:
     return answer
 
 
-for _path, _kind in {
+_APIS: dict[str, type[Body]] = {
     "/v1/completions": CompletionBody,
     "/v1/chat/completions": ChatBody,
     "/v1/responses": ResponsesBody,
     "/v1/messages": MessagesBody,
-}.items():
+}
+for _path, _kind in _APIS.items():
     routes.add_api_route(_path, _answering(_kind), methods=["POST"])
 
 
