@@ -3,7 +3,7 @@ LIMIT ?= 1536MiB
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo serve test test-models test-rest test-stand-in test-tools gpu lint setup
+.PHONY: demo serve test test-models test-rest test-stand-in test-tools ecosystem gpu lint setup
 
 demo: setup
 	$(BIN)/python -m moe_server.demo --model "$(MODEL)" --memory-limit "$(LIMIT)"
@@ -36,6 +36,15 @@ test-tools:
 	@missing=$$(for name in $(TEST_TOOLS); do \
 		dpkg -s $$name 2> /dev/null | grep -q 'ok installed' || echo $$name; done); \
 	[ -z "$$missing" ] || { $(SUDO) apt-get update -q && $(SUDO) apt-get install -y -q $$missing; }
+
+# Other people's clients, in an environment of their own that also sees ours.
+ecosystem: setup
+	$(PYTHON) -m venv .venv/ecosystem
+	$(BIN)/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
+		> $$(echo .venv/ecosystem/lib/*/site-packages)/project.pth
+	.venv/ecosystem/bin/pip install 'numpy<2' langchain-openai==1.8.11 'lm_eval[api]==0.4.13' openai-agents==0.28.0
+	ln -sf ../../bin/moe-serve .venv/ecosystem/bin/
+	.venv/ecosystem/bin/python -m pytest tests/ecosystem
 
 gpu: setup
 	$(BIN)/python -c "import torch; torch.cuda.init()"
