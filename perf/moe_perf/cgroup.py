@@ -4,12 +4,14 @@ import contextlib
 import os
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from moe_infinity.errors import MoEError
 from moe_infinity.memory.host import cgroups
+
+_THROTTLE = "blkio.throttle.read_bps_device"
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,29 @@ def memory_cgroup(size: int) -> Iterator[Cgroup]:
                 "under `systemd-run --user --scope -p Delegate=yes`"
             ) from None
         yield group
+
+
+@contextlib.contextmanager
+def throttled(files: Iterable[Path], bytes_per_second: int) -> Iterator[None]:
+    """Inside, this process and its children read so fast at most from these files' disks."""
+    try:
+        parent = next(folder for folder in cgroups("blkio") if (folder / _THROTTLE).exists())
+        (folder := parent / f"moe-perf-{uuid.uuid4().hex[:8]}").mkdir()
+    except (OSError, StopIteration):
+        raise MoEError("throttling needs root, and cgroup v1's blkio controller") from None
+    try:
+        for device in {_whole_disk(path.stat().st_dev) for path in files}:
+            (folder / _THROTTLE).write_text(f"{device} {bytes_per_second}")
+        (folder / "cgroup.procs").write_text(str(os.getpid()))
+        yield
+    finally:
+        (parent / "cgroup.procs").write_text(str(os.getpid()))
+        _remove(folder)
+
+
+def _whole_disk(device: int) -> str:
+    own = Path(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}").resolve()
+    return ((own.parent if (own / "partition").exists() else own) / "dev").read_text().strip()
 
 
 def _remove(folder: Path) -> None:

@@ -1,5 +1,6 @@
 """`moe-perf`"""
 
+import contextlib
 import dataclasses
 import itertools
 import json
@@ -23,11 +24,15 @@ from moe_infinity.loading.load import load_checkpoint
 from moe_infinity.memory.cores import available_cores
 from moe_infinity.memory.units import mib
 from moe_infinity.storage.bandwidth import disk_bandwidth, memory_bandwidth
+from moe_perf import llama_build
 from moe_perf.analyzer import find_analyzer
-from moe_perf.compare import CONTENDERS, Bench, Result, bench_contenders, check_names
+from moe_perf.cgroup import throttled
+from moe_perf.compare import CONTENDERS, Bench, Contender, Result, bench_contenders, check_names
 from moe_perf.limits import arithmetic_peak
 from moe_perf.load import LoadTest, Point, input_data
+from moe_perf.offload import ReplayBench, Resident, rows_of
 from moe_perf.replay import Recording, sweep
+from moe_perf.replayed import read_routes, replayed_folder
 from moe_perf.report import print_table, write_chart, write_heat_map, write_json
 from moe_perf.shapes import SHAPES, shape_folder
 from moe_perf.workloads import DEFAULT_MODEL, WORKLOADS, short_prompts
@@ -152,6 +157,57 @@ def compare(
     ticks = {x: _limit_name(size) for size, x in places.items()}
     title = f"{WORKLOADS[kinds[0]].title}, tokens/s"
     write_chart(output / "compare.png", series, "memory limit", title, ticks)
+
+
+@app.command()
+@explaining_errors
+def offload(
+    routes: Annotated[Path, typer.Option(help="A .npy of the experts chosen, [steps, layers, k].")],
+    gguf: Annotated[
+        str | None, typer.Option(help="Run this quantisation, such as Q4_K_M, in place of bf16.")
+    ] = None,
+    shares: Annotated[str, typer.Option(help="Of the experts, cached.")] = "0.06,0.12,0.25",
+    systems: Annotated[str, typer.Option(help="One of ours comes first.")] = "ours,llama.cpp",
+    llama_cli: Annotated[
+        list[str] | None, typer.Option(help="NAME=COMMAND adds a `llama-cli` as a system.")
+    ] = None,
+    workloads: str = "decode128",
+    throttle: Annotated[str | None, typer.Option(help="Bytes a second, such as 500MB.")] = None,
+    offload_path: Annotated[list[Path] | None, typer.Option(help="May be repeated.")] = None,
+    output: Output = Path("results"),
+) -> None:
+    """Tokens/s under memory limits, on random weights that replay a real model's routing."""
+    peers, recording = bench_contenders(llama_cli or []), read_routes(routes)
+    names, kinds, known = (
+        [*_split(systems), *list(peers)[::3]],
+        _split(workloads),
+        CONTENDERS | peers,
+    )
+    check_names(names, known, "system")
+    check_names(kinds, WORKLOADS, "workload")
+    if offload_path:
+        known["ours"] = Contender("ours.InProcess", {"offload_path": list(map(str, offload_path))})
+    checkpoint = locate(replayed_folder(recording))
+    checkpoint = locate(llama_build.gguf(checkpoint, gguf)) if gguf else checkpoint
+    bench = ReplayBench(checkpoint, available_cores(), contenders=known)
+    bench.routes = recording
+    for name in names:
+        bench.prepare(name)
+    (alone,) = bench.measure(names[0], ["decode128"], None)
+    if alone.rate is None:
+        raise MoEError(f"the resident run failed: {alone.failure}")
+    resident, rows, results = Resident(alone.rate, alone.stats["budget"]), list[list[str]](), []
+    disks = [checkpoint.files[0], *(offload_path or ())]
+    most = Config.parse(memory_limit=throttle).memory_limit
+    with throttled(disks, most) if most else contextlib.nullcontext():
+        disk = disk_bandwidth(checkpoint.files[0]) * len(offload_path or [None])
+        for share, kind in itertools.product(_numbers(shares), kinds):
+            found = [bench.measure(name, [kind], resident.limit_for(share))[0] for name in names]
+            rows += rows_of(found, resident, recording, disk)
+            results += map(dataclasses.asdict, found)
+    columns = "", "memory", "system", "tokens/s", "of resident", "of Belady's limit", "our time"
+    print_table(columns, rows, f"In brackets, how many times faster ours is. Disk {disk:.2e} B/s")
+    write_json(output / "offload.json", {"disk": disk, "resident": alone.rate, "results": results})
 
 
 def _limit_name(size: int | None) -> str:

@@ -27,7 +27,7 @@ from moe_perf import llama_bench, llama_build
 from moe_perf.cgroup import memory_cgroup
 from moe_perf.limits import Demand
 from moe_perf.systems import Setup
-from moe_perf.workloads import WORKLOADS, long_prompt
+from moe_perf.workloads import WORKLOADS, Batch, long_prompt
 
 log = logging.getLogger(__name__)
 
@@ -152,6 +152,9 @@ class Bench:
                     self.demands[name] = Demand.of(loaded.plan)
         return self._prepared[name]
 
+    def prompts(self, kind: str) -> list[Batch]:
+        return WORKLOADS[kind].batches(self._tokenizer)
+
     def measure(self, name: str, workloads: Sequence[str], limit: int | None) -> list[Result]:
         """Under a limit each workload starts cold. Resident ones share a process."""
         if self._contenders[name].command:
@@ -168,12 +171,12 @@ class Bench:
         output, failure = _run(command, limit)
         if failure is not None:
             return Result(name, kind, limit, None, failure=failure)
-        rates = llama_bench.rates(output)
+        rates = llama_bench.rates(output, WORKLOADS[kind])
         return Result(name, kind, limit, statistics.median(rates), rates)
 
     def _in_process(self, name: str, kinds: list[str], limit: int | None) -> list[Result]:
         contender, weights = self._contenders[name], self.prepare(name)
-        asked = {k: (WORKLOADS[k].batches(self._tokenizer), WORKLOADS[k].new_tokens) for k in kinds}
+        asked = {k: (self.prompts(k), WORKLOADS[k].new_tokens) for k in kinds}
         runs = [run for at, run in enumerate(asked.values()) if run not in [*asked.values()][:at]]
         # Resident systems first see enough text to have touched their experts.
         warm_up = [] if limit else [[long_prompt(self._tokenizer, 256, seed=-100)]]
@@ -217,6 +220,8 @@ def _run(command: list[str], limit: int | None) -> tuple[str, str | None]:
                 env=environment,
                 capture_output=True,
                 text=True,
+                errors="replace",
+                stdin=subprocess.DEVNULL,
                 timeout=_MOST_SECONDS,
             )
         except subprocess.TimeoutExpired:
@@ -224,4 +229,7 @@ def _run(command: list[str], limit: int | None) -> tuple[str, str | None]:
         if group and group.kills():
             return "", "killed for memory"
     last_words = done.stderr.strip().rpartition("\n")[2]
-    return done.stdout, f"status {done.returncode}: {last_words}" if done.returncode else None
+    return (
+        done.stdout + done.stderr,
+        f"status {done.returncode}: {last_words}" if done.returncode else None,
+    )

@@ -19,7 +19,7 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], title:
     table = Table(*columns, box=box.MARKDOWN)
     for row in rows:
         table.add_row(*map(str, row))
-    Console(width=200, markup=False).print(table)
+    Console(width=300, markup=False).print(table)
 
 
 def write_json(path: Path, content: object) -> None:

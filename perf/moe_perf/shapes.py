@@ -18,7 +18,7 @@ from moe_perf.workloads import DEFAULT_MODEL
 
 log = logging.getLogger(__name__)
 
-_COMMON: dict[str, Any] = {
+COMMON: dict[str, Any] = {
     "num_hidden_layers": 4,
     "vocab_size": 49216,
     "max_position_embeddings": 131072,
@@ -99,14 +99,15 @@ def shape_folder(name: str) -> Path:
         log.info("Writing %s", folder)
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            write_shape(Path(scratch) / name, **_COMMON | SHAPES[name])
+            write_shape(Path(scratch) / name, **COMMON | SHAPES[name])
             AutoTokenizer.from_pretrained(DEFAULT_MODEL).save_pretrained(Path(scratch) / name)
             (Path(scratch) / name).rename(folder)
     return folder
 
 
 @torch.no_grad()
-def write_shape(folder: Path, model_type: str, **sizes: Any) -> None:
+def random_model(model_type: str, **sizes: Any) -> tuple[Any, dict[str, torch.Size]]:
+    """And the shapes of the weights that are left out, to be written as MXFP4."""
     config, in_mxfp4 = AutoConfig.for_model(model_type, **sizes), model_type == "gpt_oss"
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
@@ -122,8 +123,13 @@ def write_shape(folder: Path, model_type: str, **sizes: Any) -> None:
             for part in x.view(-1).split(_POOL):
                 part.copy_(pool[int(torch.randint(_POOL, ())) :][: len(part)])
     model.get_input_embeddings().weight.div_(_SPREAD)
+    return model, stacked
+
+
+def write_shape(folder: Path, model_type: str, **sizes: Any) -> None:
+    model, stacked = random_model(model_type, **sizes)
     model.save_pretrained(folder)
-    if in_mxfp4:
+    if stacked:
         _put_mxfp4(folder, stacked)
 
 

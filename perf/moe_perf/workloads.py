@@ -61,6 +61,7 @@ class Workload:
 
 WORKLOADS = {
     "decode": Workload("decode", streams=1, new_tokens=24, runs=5),
+    "decode128": Workload("decode of 128", streams=1, new_tokens=128, runs=1),
     "streams8": Workload("8 streams", streams=8, new_tokens=16, runs=3),
     "streams16": Workload("16 streams", streams=16, new_tokens=16, runs=3),
     "prefill256": Workload("prefill 256", streams=1, new_tokens=1, runs=3, prompt_length=256),

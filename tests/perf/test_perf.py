@@ -5,11 +5,16 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
+import torch
+
 from harness import run
 from moe_infinity.cache.trace import TraceBook
 from moe_perf.cgroup import Cgroup, delegate_memory, memory_cgroup
 from moe_perf.compare import Result
+from moe_perf.offload import belady_reads
 from moe_perf.replay import Recording, sweep
+from moe_perf.replayed import replaying_model, token_for
 from tiny import save_byte_tokenizer
 
 
@@ -26,6 +31,27 @@ def test_compare(packable, tmp_path):
     assert f"{roomy[0]['rate'] / roomy[1]['rate']:.2f}x" in table
     assert report["machine"]["disk_bytes_per_second"] > 0
     assert (tmp_path / "compare.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_weights_replay_their_recording_and_early_guesses_are_often_wrong():
+    draw = np.random.default_rng(0)
+    routes = np.argsort(draw.random((16, 4, 32)))[:, :, :4]
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 32, "num_experts": 32, "vocab_size": 99}
+    model = replaying_model(routes, model_type="qwen3_moe", norm_topk_prob=True, **sizes).float()
+    inputs, gates = [], [layer.mlp.gate for layer in model.model.layers]
+    hooks = [gate.register_forward_pre_hook(lambda _, x: inputs.append(x[0])) for gate in gates]
+    tokens = [token_for(step, 16) for step in range(17)]
+    assert model(torch.tensor([tokens[:16]])).logits[0].argmax(-1).tolist() == tokens[1:]
+    for hook in hooks:
+        hook.remove()
+
+    def agreement(layer, x):
+        chosen = (x.view(16, -1) @ gates[layer].weight.T).topk(4).indices.numpy()
+        return np.mean([np.isin(*pair) for pair in zip(chosen, routes[:, layer], strict=True)])
+
+    assert [agreement(layer, inputs[layer]) for layer in range(4)] == [1] * 4
+    assert 0.65 < np.mean([agreement(layer, inputs[layer - 1]) for layer in (1, 2, 3)]) < 0.9
+    assert belady_reads(routes, 128) == len({*(routes + 32 * np.arange(4)[:, None]).ravel()}) / 16
 
 
 def test_rounds_are_pooled_and_a_failure_stands():
