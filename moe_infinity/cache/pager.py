@@ -1,7 +1,9 @@
 """What a model's layers talk to: it fetches what they need, and starts on what comes next."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+
+from torch import Tensor
 
 from moe_infinity.cache.directory import Directory
 from moe_infinity.cache.policy import ActivationPolicy
@@ -13,20 +15,26 @@ from moe_infinity.storage.source import Source
 _DENSE_AHEAD = 8  # pieces of streamed dense layers to have on their way
 
 
+def _loader(directory: Directory, source: Source) -> Callable[[int, Tensor], None]:
+    return lambda key, buffer: source.read(directory.units[key], buffer)
+
+
 def host_cache(directory: Directory, source: Source, most_bytes: int) -> ExpertCache:
     """It has no slots until it is resized."""
     whole = len(directory) * max((layout.size for layout in directory.layouts), default=0)
     return ExpertCache(
         Arena(min(most_bytes, whole)),
         directory.layouts,
-        lambda key, buffer: source.read(directory.units[key], buffer),
+        _loader(directory, source),
         ActivationPolicy(directory.layer_of),
+        uniform=len(directory.trace_rows) < len(directory.keys),  # dense pieces deserve any slot
     )
 
 
 class Pager:
     def __init__(self, directory: Directory, cache: ExpertCache, prefetch: bool) -> None:
         self.directory, self.cache, self._prefetch = directory, cache, prefetch
+        self.next_source: Source | None = None  # any thread may set it; the next step takes it
         self._lookahead = Lookahead(cache.present)
         self._guessed: list[int] = []
         layers = len(directory.keys)
@@ -45,6 +53,9 @@ class Pager:
         return self._prefetch and len(self.cache.present) < len(self.directory)
 
     def begin_step(self, tokens: int, sequences: int) -> None:
+        if (source := self.next_source) is not None:
+            units, self.next_source = self.directory.units, None
+            self.cache.switch(list(map(source.layout, units)), _loader(self.directory, source))
         for cache in self.levels:
             cache.begin_step(tokens, sequences)
 

@@ -1,5 +1,6 @@
 """Fixed slots, filled by loader threads while the caller computes."""
 
+import contextlib
 import threading
 import time
 from collections import deque
@@ -10,6 +11,7 @@ from typing import Protocol
 from torch import Tensor
 
 from moe_infinity.cache.policy import ActivationPolicy
+from moe_infinity.cache.slot_map import SlotMap
 from moe_infinity.errors import StoppedError
 from moe_infinity.kernels.matrix import WeightBuffer
 from moe_infinity.storage.reader import LOADERS
@@ -54,20 +56,18 @@ class ExpertCache:
         layouts: Sequence[Layout],
         load: Callable[[int, Tensor], None],
         policy: ActivationPolicy,
+        uniform: bool = False,
     ) -> None:
+        """With `uniform`, every slot takes any key."""
         self.stats = CacheStats()
-        self.slot_size = max((layout.size for layout in layouts), default=1)
-        self.most_slots = min(len(layouts), len(slots.bytes) // self.slot_size)
-        self.capacity = 0
-        self._slots, self._layouts, self._load, self._policy = slots, layouts, load, policy
+        self._slots, self._policy, self._uniform = slots, policy, uniform
+        self._lay_out(layouts, load)
         self._lock = threading.Lock()
         self._work, self._progress = (threading.Condition(self._lock) for _ in range(2))
-        self._free: list[int] = []  # the lowest last, so that memory is touched from the bottom
         self._loading: dict[int, bool] = {}  # key -> whether it is a guess
         self._cached: dict[int, WeightBuffer] = {}
         self.present = self._cached.keys()  # a live view
         self._slot_of: dict[int, int] = {}
-        self._touched_slots = 0
         self._fetches: list[Fetch] = []
         self._demands: deque[int] = deque()
         self._guesses: deque[int] = deque()
@@ -82,13 +82,23 @@ class ExpertCache:
         for thread in self._threads:
             thread.start()
 
+    def _lay_out(self, layouts: Sequence[Layout], load: Callable[[int, Tensor], None]) -> None:
+        self._layouts, self._load = layouts, load
+        self.slot_size = max((layout.size for layout in layouts), default=1)  # of the largest
+        sizes = [self.slot_size if self._uniform else layout.size for layout in layouts]
+        self._map = SlotMap(sizes, len(self._slots.bytes))
+        self.most_slots, self.capacity, self._touched_slots = self._map.most, 0, 0
+
+    def slots_in(self, size: int) -> int:
+        return self._map.slots_in(size)
+
     @property
     def resident_bytes(self) -> int:
-        return self._touched_slots * self.slot_size
+        return self._map.offsets[self._touched_slots]
 
     def memory(self) -> Tensor:
         """The bytes of all the slots that it has now."""
-        return self._slots.bytes[: self.capacity * self.slot_size]
+        return self._slots.bytes[: self._map.offsets[self.capacity]]
 
     def holds_or_loads(self, key: int) -> bool:
         return key in self._cached or key in self._loading
@@ -175,7 +185,7 @@ class ExpertCache:
                 self._finish(key, slot, weights)
 
     def _weights(self, key: int, slot: int) -> WeightBuffer:
-        layout, start = self._layouts[key], slot * self.slot_size
+        layout, start = self._layouts[key], self._map.offsets[slot]
         return WeightBuffer(self._slots.bytes[start : start + layout.size], layout.placed)
 
     def _next_job(self) -> tuple[int, int] | None:
@@ -190,31 +200,39 @@ class ExpertCache:
                 continue
             if guess and sum(self._loading.values()) >= MOST_GUESSES_IN_FLIGHT:
                 return None
-            if not self._free and (
-                queue is self._warming or not self._evict(pinned, force=not guess)
-            ):
+            slot = self._map.take(queue[0])
+            if slot is None and queue is not self._warming:
+                self._evict(pinned | self._too_small_for(queue[0]), force=not guess)
+                slot = self._map.take(queue[0])
+            if slot is None:
                 if guess:
                     queue.clear()
                 return None
-            key, slot = queue.popleft(), self._free.pop()
+            key = queue.popleft()
             self._loading[key] = guess
             self._touched_slots = max(self._touched_slots, slot + 1)
             return key, slot
         return None
 
-    def _evict(self, pinned: set[int], *, force: bool) -> bool:
-        """Free one slot. Only with `force` may it be one whose key is expected."""
+    def _too_small_for(self, newcomer: int) -> set[int]:
+        """The keys whose slots are."""
+        sizes, need = self._map.sizes, self._map.needs[newcomer]
+        if need == self._map.least:
+            return set()
+        return {key for key, slot in self._slot_of.items() if sizes[slot] < need}
+
+    def _evict(self, pinned: set[int], *, force: bool) -> None:
+        """Free one slot, if one can be. Only with `force` may it be one whose key is expected."""
         key = self._policy.evict(pinned | self._expected)
         if key is None and force:
             key = self._policy.evict(pinned)
         if key is None:
-            return False
+            return
         del self._cached[key]
-        self._free.append(self._slot_of.pop(key))
+        self._map.give(self._slot_of.pop(key))
         if key in self._unproven:
             self._unproven.remove(key)
             self.stats.prefetches_wasted += 1
-        return True
 
     def _finish(self, key: int, slot: int, weights: WeightBuffer) -> None:
         with self._lock:
@@ -228,7 +246,7 @@ class ExpertCache:
 
     def _fail(self, key: int, slot: int, error: Exception) -> None:
         with self._lock:
-            self._free.append(slot)
+            self._map.give(slot)
             was_guess = self._loading.pop(key)
             for fetch in self._fetches:
                 if key in fetch.held and was_guess:
@@ -240,38 +258,56 @@ class ExpertCache:
     def resize(self, capacity: int) -> None:
         """Between fetches, change the number of slots. Shrinking keeps the best experts, moves
         them to the bottom of the arena, and gives the top back."""
-        capacity = max(1, min(capacity, self.most_slots))
+        capacity = min(max(1, min(capacity, self.most_slots)), len(self._layouts))
         with self._lock:
-            if capacity >= self.capacity:
-                self._free[:0] = range(capacity - 1, self.capacity - 1, -1)
-            elif capacity >= self._touched_slots:
-                self._free = [slot for slot in self._free if slot < capacity]
-            else:
-                self._paused = True
-                try:
-                    self._progress.wait_for(lambda: not self._loading)
+            for slot in range(self.capacity, capacity):
+                self._map.give(slot)
+            if capacity < self._touched_slots:
+                with self._without_loads():
                     self._shrink(capacity)
-                finally:
-                    self._paused = False
-                    self._work.notify_all()
+            if capacity < self.capacity:
+                self._map.drop_from(capacity)
             self.capacity = capacity
+
+    @contextlib.contextmanager
+    def _without_loads(self) -> Iterator[None]:
+        self._paused = True
+        try:
+            self._progress.wait_for(lambda: not self._loading)
+            yield
+        finally:
+            self._paused = False
+            self._work.notify_all()
 
     def _shrink(self, capacity: int) -> None:
         while len(self._cached) > capacity:
             self._evict(set(), force=True)
-        self._free = sorted((slot for slot in self._free if slot < capacity), reverse=True)
-        for key in [key for key, slot in self._slot_of.items() if slot >= capacity]:
-            self._slot_of[key] = self._free.pop()
-            moved = self._weights(key, self._slot_of[key])
+        self._map.drop_from(capacity)
+        above = [key for key, slot in self._slot_of.items() if slot >= capacity]
+        for key in sorted(above, key=self._map.needs.__getitem__, reverse=True):
+            if (slot := self._map.take(key)) is None:
+                self._evict(self._cached.keys() - {key}, force=True)
+                self._map.drop_from(capacity)
+                continue
+            moved, self._slot_of[key] = self._weights(key, slot), slot
             moved.buffer.copy_(self._cached[key].buffer)
             self._cached[key] = moved
         self._touched_slots = capacity
-        self._slots.release(capacity * self.slot_size)
+        self._slots.release(self._map.offsets[capacity])
+
+    def switch(self, layouts: Sequence[Layout], load: Callable[[int, Tensor], None]) -> None:
+        """Between fetches, change to another source. What was cached is read again from there."""
+        with self._lock, self._without_loads():
+            keys, size = sorted(self._cached), self._map.offsets[self.capacity]
+            self._shrink(0)
+            self._lay_out(layouts, load)
+        self.resize(self.slots_in(size))
+        self.warm(keys)
 
     def census(self) -> dict[str, int]:
         with self._lock:
-            states = self._free, self._loading, self._cached, self._pinned()
-            return dict(zip(("free", "loading", "cached", "pinned"), map(len, states), strict=True))
+            held = {"loading": self._loading, "cached": self._cached, "pinned": self._pinned()}
+            return {"free": self._map.free} | {name: len(keys) for name, keys in held.items()}
 
     def close(self) -> None:
         with self._lock:

@@ -41,7 +41,9 @@ class TieredPager(Pager):
         self.host, self._gpu = host, gpu
         slots, policy = _DeviceSlots(device_bytes, gpu), ActivationPolicy(directory.layer_of)
         super().__init__(
-            directory, ExpertCache(slots, directory.layouts, self._copy, policy), prefetch
+            directory,
+            ExpertCache(slots, directory.layouts, self._copy, policy, uniform=True),
+            prefetch,
         )
         self.cache.resize(len(directory))
         # By a slot's offset: after the last kernel that read it. At first, after any earlier user.

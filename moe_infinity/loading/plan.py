@@ -115,7 +115,16 @@ class Plan:
 
     @property
     def slot_size(self) -> int:
+        """Of the largest."""
         return max((self.size_of(unit) for x in self.paged for unit in x.units[:2]), default=0)
+
+    @property
+    def mean_slot_size(self) -> int:
+        if any(isinstance(layer, DenseLayer) for layer in self.paged):
+            return self.slot_size
+        return sum(self.size_of(x.units[0]) * len(x.units) for x in self.paged) // max(
+            1, self.pieces
+        )
 
     @property
     def fixed(self) -> int:
@@ -163,7 +172,7 @@ class Plan:
 
     def slots(self, fixed: int) -> int:
         """With no KV memory in use."""
-        return min(self.pieces, (self.limit - fixed) // max(1, self.slot_size))
+        return min(self.pieces, (self.limit - fixed) // max(1, self.mean_slot_size))
 
     def describe(self, fixed: int) -> str:
         """`fixed` is the plan's own estimate, or what was measured after loading."""
@@ -177,7 +186,7 @@ class Plan:
             f"{mib(self._state_bytes(1))} a sequence at least",
             "cache": f"up to {self.slots(fixed)} of {self.pieces} "
             f"experts{' and dense pieces' * streams}"
-            f" of {mib(self.slot_size)}, read {'from a store' if self.stored else 'in place'}",
+            f" of {mib(self.mean_slot_size)}, read {'from a store' if self.stored else 'in place'}",
         }
         if not self.pieces:
             del rows["cache"]

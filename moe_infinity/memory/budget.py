@@ -29,6 +29,8 @@ class ElasticCache(Protocol):
     @property
     def resident_bytes(self) -> int: ...
 
+    def slots_in(self, size: int) -> int: ...
+
     def census(self) -> dict[str, int]: ...
 
     def resize(self, capacity: int) -> None: ...
@@ -102,5 +104,5 @@ class Budget:
         self._resize()
 
     def _resize(self) -> None:
-        slots = (self.limit - self.fixed - self.reserved) // self._cache.slot_size
+        slots = self._cache.slots_in(self.limit - self.fixed - self.reserved)
         self._cache.resize(max(LEAST_SLOTS, slots))

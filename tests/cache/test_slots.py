@@ -10,6 +10,7 @@ from moe_infinity.memory.arena import Arena
 from moe_infinity.storage.source import Layout
 
 KEYS = st.lists(st.integers(0, 11), unique=True, max_size=8)
+LAYOUTS = [Layout(4096 * (2, 1, 3)[key // 4], ()) for key in range(12)]
 
 
 class Cache(RuleBasedStateMachine):
@@ -19,7 +20,7 @@ class Cache(RuleBasedStateMachine):
         super().__init__()
         self.broken = set()
         policy = ActivationPolicy([key // 4 for key in range(12)])
-        self.cache = ExpertCache(Arena(12 * 4096), [Layout(4096, ())] * 12, self.load, policy)
+        self.cache = ExpertCache(Arena(24 * 4096), LAYOUTS, self.load, policy)
         self.cache.resize(3)
 
     def load(self, key, buffer):
@@ -48,7 +49,11 @@ class Cache(RuleBasedStateMachine):
     @rule(slots=st.integers(1, 12))
     def resize(self, slots):
         self.cache.resize(slots)
-        assert self.cache.resident_bytes <= slots * 4096
+        assert self.cache.resident_bytes <= (2 * slots + 1) * 4096
+
+    @rule()
+    def switch(self):
+        self.cache.switch(LAYOUTS, self.load)
 
     @rule(keys=KEYS)
     def warm(self, keys):
@@ -66,6 +71,18 @@ class Cache(RuleBasedStateMachine):
 
     def teardown(self):
         self.cache.close()
+
+
+def test_experts_of_different_sizes_waste_no_memory():
+    sizes = [4096 * (3 if key < 40 else 1) for key in range(120)]
+    policy = ActivationPolicy([key // 40 for key in range(120)])
+    cache = ExpertCache(Arena(sum(sizes)), [Layout(x, ()) for x in sizes], lambda *_: None, policy)
+    cache.resize(cache.slots_in(sum(sizes) // 2))
+    for key in range(20):
+        with cache.fetch([key, 40 + key, 80 + key]) as batches:
+            list(batches)
+    assert sum(sizes[key] for key in cache.present) == sum(sizes) // 2
+    cache.close()
 
 
 TestCache = Cache.TestCase
