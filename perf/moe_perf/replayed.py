@@ -48,16 +48,21 @@ def token_for(step: int, steps: int) -> int:
 
 
 def replayed_folder(routes: Routes) -> Path:
-    """At Qwen3-30B-A3B's widths. It is written once."""
+    """It is written once."""
     name = f"replayed-{hashlib.sha256(routes.tobytes()).hexdigest()[:8]}"
     if not (folder := cache_folder() / "shapes" / name).exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            model = replaying_model(routes, **COMMON | SHAPES["qwen3-30b-a3b"])
-            model.save_pretrained(Path(scratch) / name, max_shard_size="2GB")
-            AutoTokenizer.from_pretrained(DEFAULT_MODEL).save_pretrained(Path(scratch) / name)
+            write_replayed(Path(scratch) / name, routes)
             (Path(scratch) / name).rename(folder)
     return folder
+
+
+def write_replayed(folder: Path, routes: Routes) -> None:
+    """At Qwen3-30B-A3B's widths."""
+    model = replaying_model(routes, **COMMON | SHAPES["qwen3-30b-a3b"])
+    model.save_pretrained(folder, max_shard_size="2GB")
+    AutoTokenizer.from_pretrained(DEFAULT_MODEL).save_pretrained(folder)
 
 
 @torch.no_grad()
