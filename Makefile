@@ -42,7 +42,8 @@ ecosystem: setup
 	$(PYTHON) -m venv .venv/ecosystem
 	$(BIN)/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
 		> $$(echo .venv/ecosystem/lib/*/site-packages)/project.pth
-	.venv/ecosystem/bin/pip install 'numpy<2' langchain-openai==1.8.11 'lm_eval[api]==0.4.13' openai-agents==0.28.0
+	.venv/ecosystem/bin/pip install 'numpy<2' 'pyarrow<24' \
+		langchain-openai==1.8.11 'lm_eval[api]==0.4.13' openai-agents==0.28.0
 	ln -sf ../../bin/moe-serve .venv/ecosystem/bin/
 	.venv/ecosystem/bin/python -m pytest tests/ecosystem
 

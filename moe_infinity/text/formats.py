@@ -34,11 +34,16 @@ class CallSyntax:
     json_argument: str | None = None  # the same, if that is not given
     between_arguments: str = ""
     quote: str | None = None  # then they are JSON, but with bare keys and these around strings
+    also_opens: str | None = None  # what some of the family's models write in its place
     opens_pattern: str | None = None  # for reading, where models vary
     call_pattern: str | None = None
     call_id: str | None = None  # how the template wants the history's ids
     parallel: bool = True  # the template shows more than one call of a turn
     ends_turn: str | None = None  # a token after which the model waits for the results
+
+    @property
+    def openers(self) -> list[str]:
+        return [self.opens, *filter(None, [self.also_opens])]
 
 
 _THINK = ReasoningSyntax("</think>", "<think>", "</think>")
@@ -185,7 +190,9 @@ CALLS = {
         quote='<|"|>',
         ends_turn="<|tool_response>",
     ),
-    "Granite 3": replace(_LISTED, marks=("<|tool_call|>",), opens="<|tool_call|>"),
+    "Granite 3": replace(
+        _LISTED, marks=("<|tool_call|>",), opens="<|tool_call|>", also_opens="<tool_call>"
+    ),
     "Qwen XML": replace(
         _TAGGED,
         marks=("<tool_call>", "<function="),

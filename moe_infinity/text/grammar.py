@@ -49,9 +49,9 @@ def write_grammar(
     lead = rules.literal(reasoning.syntax.then) if reasoning else ""
     answers = []
     if calls and calls.tools:
-        opens, runs = calls.syntax.opens, _runs(rules, calls)
-        may_talk = not (structure or calls.required or lead)
-        answers.append(f"{rules.until(opens) if may_talk else rules.literal(opens)} {runs}")
+        runs, may_talk = rules.named(_runs(rules, calls)), not (structure or calls.required or lead)
+        begin = rules.until if may_talk else rules.literal
+        answers += [f"{begin(opens)} {runs}" for opens in calls.syntax.openers]
     if not (calls and calls.required):
         answers.append(f"{lead} {_structure(rules, structure) if structure else _ANY}")
     start = f"({' | '.join(answers)})"

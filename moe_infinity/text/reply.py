@@ -31,8 +31,14 @@ def _template(format: Format, with_calls: bool) -> Any:
             fields["noise"] = {"open_pattern": reasoning.noise, "close_pattern": ""}
     if with_calls:
         calls = format.calls
-        fields["calls"] = {"open_pattern": calls.opens_pattern or regex.escape(calls.opens)}
-        fields["calls"] |= {"close": calls.closes} if calls.closes else {}
+        opens = calls.opens_pattern or "|".join(map(regex.escape, calls.openers))
+        fields["calls"] = {
+            "open_pattern": f"(?P<opens>{opens})(?P<closes>)",
+            "transform": ["{opens}", "{content}", "{closes}"],
+            "content_args": {"strip": False},
+        }
+        if calls.closes:
+            fields["calls"]["close_pattern"] = f"(?P<closes>{regex.escape(calls.closes)})"
     return load_response_template({"start_anchor": "\0", "fields": fields})
 
 
@@ -49,7 +55,7 @@ class ReplyParser:
         self._syntax, self._schemas, self._most_calls = format.calls, schemas, most_calls
         self._regions = ResponseParser(_template(format, bool(schemas)), prefix="")
         self._is_plain = not (schemas or format.reasoning)
-        self._run = self._held = ""  # the open run of calls; white space that may be dropped
+        self._held = ""  # white space that may be dropped
         self._after_markup = False
         if reasons and format.reasoning:
             self.feed(format.reasoning.opens)
@@ -59,14 +65,14 @@ class ReplyParser:
             return Reply(text)
         reply = Reply()
         for event in self._regions.feed(text):
-            self._take(event, reply, self._syntax.closes)
+            self._take(event, reply)
         if last:
             for event in self._regions.finalize()[1]:
-                self._take(event, reply, closes="")
+                self._take(event, reply)
             reply.content += self._held
         return reply
 
-    def _take(self, event: dict[str, Any], reply: Reply, closes: str) -> None:
+    def _take(self, event: dict[str, Any], reply: Reply) -> None:
         match event["field"], event["type"]:
             case "content", "region_chunk":
                 reply.content += self._release(event["text"])
@@ -74,17 +80,14 @@ class ReplyParser:
                 reply.reasoning += self._release(event["text"])
             case "reasoning", _:
                 self._held, self._after_markup = "", True
-            case "calls", "region_chunk":
-                self._run += event["text"]
             case "calls", "region_close":
-                self._close_run(reply, closes)
+                self._close_run(reply, *event["value"])
 
-    def _close_run(self, reply: Reply, closes: str) -> None:
-        run, self._run = self._run, ""
+    def _close_run(self, reply: Reply, opens: str, run: str, closes: str) -> None:
         try:
             calls = read_calls(self._syntax, run, self._schemas)
         except ValueError:
-            reply.content += self._release(self._syntax.opens + run + closes)
+            reply.content += self._release(opens + run + closes)
             return
         calls = calls[: self._most_calls - self.calls]
         reply.tool_calls += calls

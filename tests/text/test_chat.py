@@ -134,6 +134,13 @@ def test_what_does_not_parse_is_content(text):
     assert parse(format_of("Qwen-Qwen3-0.6B"), text) == Reply(text)
 
 
+def test_small_granites_spell_their_token_as_text():
+    format = format_of("ibm-granite-granite-3.3-2B-Instruct")
+    call = '<tool_call>[{"arguments": {"city": "12"}, "name": "get_weather"}]'
+    assert parse(format, call) == Reply(tool_calls=[SECOND])
+    assert parse(format, call[:-1]) == Reply(call[:-1])
+
+
 def test_calls_are_content_without_tools_and_stop_at_the_limit():
     format = format_of("Qwen3-Coder")
     text = write_calls(format.calls, [FIRST, SECOND])
