@@ -79,7 +79,11 @@ class Config(BaseModel):
         "auto", description="auto, cpu, cuda, cuda:N, or just N."
     )
     device_memory_ratio: Ratio = Field(0.9, description="Share of the GPU's free memory to use.")
-    offload_path: UserPath | None = Field(None, description="Folder for the packed weight store.")
+    offload_path: Annotated[UserPath | list[UserPath], Field(union_mode="left_to_right")] | None = (
+        Field(
+            None, description="Folder for the packed weight store; or one on each of several disks."
+        )
+    )
     dtype: DType | None = Field(
         None, description="Type of KV memory and logits: bfloat16, float16 or float32."
     )
@@ -135,6 +139,11 @@ class Config(BaseModel):
     def gpu_index(self) -> int | None:
         """The GPU that `device` names, if it names one."""
         return int(self.device.partition(":")[2] or 0) if self.device.startswith("cuda") else None
+
+    @property
+    def offload_paths(self) -> list[Path]:
+        given = self.offload_path or []
+        return list(dict.fromkeys(given)) if isinstance(given, list) else [given]
 
     def given(self) -> dict[str, Any]:
         """The keys that the user set, as JSON values."""

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from moe_infinity.checkpoint.headers import bytes_to_download, headers_of, spans_of
 from moe_infinity.checkpoint.locate import find
-from moe_infinity.config import Config, default_stores
+from moe_infinity.config import Config
 from moe_infinity.distributed.ranks import Ranks
 from moe_infinity.kernels.native import best_kernels
 from moe_infinity.loading.inventory import ExpertLayer
 from moe_infinity.loading.plan import Plan
 from moe_infinity.loading.skeleton import build_skeleton
+from moe_infinity.loading.stores import store_paths
 from moe_infinity.memory.budget import enough
 from moe_infinity.memory.units import MIB, mib
 from moe_infinity.storage.bandwidth import disk_bandwidth, memory_bandwidth
@@ -26,13 +27,15 @@ def describe(model: str, config: Config) -> None:
     checkpoint = find(model, config.revision, with_code=config.trust_remote_code)
     headers = headers_of(checkpoint)
     skeleton = build_skeleton(checkpoint, headers, config.trust_remote_code)
-    default_store = None if checkpoint.is_gguf else default_stores() / "new.store"
-    plan = Plan.of(skeleton, config, Ranks(), default_store)
+    stores = store_paths(checkpoint, config, Ranks())
+    plan = Plan.of(skeleton, config, Ranks(), None if checkpoint.is_gguf else stores[0])
     plan.check()
     disk, memory = _disk_speed(checkpoint.files[0], checkpoint.folder), memory_bandwidth()
     slowest, fastest = decode_rates(plan, disk, memory)
     missing = bytes_to_download(headers)
-    store = sum(unit.stored_size for unit in plan.inventory.units) if plan.stored else 0
+    unbuilt = sum(not path.exists() for path in stores) * plan.stored
+    store = unbuilt * sum(unit.stored_size for unit in plan.inventory.units)
+    built = ", which is built" * (plan.stored and not unbuilt)
     experts = sum(unit.size for moe in plan.inventory.expert_layers for unit in moe.units)
     dense = sum(span.size for span in spans_of(headers)) - experts
     streaming = plan.streaming().least_limit
@@ -40,7 +43,7 @@ def describe(model: str, config: Config) -> None:
         "checkpoint": f"{mib(experts)} of experts, {mib(dense)} dense",
         "least memory": f"{mib(enough(plan.least_limit))} as planned, "
         f"{mib(enough(min(streaming, plan.least_limit)))} at the very least",
-        "disk needed": f"{mib(missing)} to download, {mib(store)} for the store",
+        "disk needed": f"{mib(missing)} to download, {mib(store)} for the store{built}",
         "measured here": f"disk {disk / 1e9:.1f} GB/s, memory {memory / 1e9:.1f} GB/s",
         "one stream": f"{slowest:.3g} to {fastest:.3g} tokens/s, on the {best_kernels().name}",
     }

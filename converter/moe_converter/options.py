@@ -53,10 +53,12 @@ def with_config_flags(command: Command) -> Command:
     @functools.wraps(command)
     def run(config: Path | None, version: bool, **arguments: Any) -> None:
         flags = {key: arguments.pop(key) for key in Config.model_fields}
+        if paths := flags["offload_path"]:
+            flags["offload_path"] = paths if len(paths) > 1 else paths[0]
         given = {key: None if v == "none" else v for key, v in flags.items() if v is not None}
         command(config=Config.parse(config, **given), **arguments)
 
-    def option(name: str, kind: type, text: str | None) -> inspect.Parameter:
+    def option(name: str, kind: Any, text: str | None) -> inspect.Parameter:
         annotation = Annotated[kind | None, typer.Option(help=text, show_default=False)]  # type: ignore[valid-type]
         return inspect.Parameter(
             name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
@@ -65,7 +67,8 @@ def with_config_flags(command: Command) -> Command:
     parameters = [p for p in inspect.signature(command).parameters.values() if p.name != "config"]
     parameters.append(option("config", Path, "A JSON file of config keys. Flags override it."))
     for key, field in Config.model_fields.items():
-        parameters.append(option(key, bool if field.annotation is bool else str, field.description))
+        kind = list[str] if key == "offload_path" else bool if field.annotation is bool else str
+        parameters.append(option(key, kind, field.description))
     parameters.append(
         inspect.Parameter(
             "version", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=Version

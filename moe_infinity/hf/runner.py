@@ -1,5 +1,6 @@
 """Run one forward pass, and return what it made."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from moe_infinity.state.memory import StateMemory
 
 T = TypeVar("T")
 
+_BETWEEN_STEPS = 0.2  # seconds, at most
 _MEMORY_BOUND_TOKENS = 8  # up to so many tokens in a step, reading weights outlasts multiplying
 
 
@@ -26,6 +28,12 @@ class Runner:
     def __init__(self, pager: Pager, recorder: RouteRecorder, ranks: Ranks) -> None:
         self._pager, self._recorder, self._ranks = pager, recorder, ranks
         self.seconds = {"memory": 0.0, "compute": 0.0}  # of passes bound by each, less the disk's
+        self._busy_until = 0.0
+
+    @property
+    def is_busy(self) -> bool:
+        """For other threads to ask."""
+        return time.monotonic() < self._busy_until
 
     def run(
         self, forward: Callable[[], T], tokens: int, sequences: int, stock_mixers: bool = True
@@ -35,8 +43,12 @@ class Runner:
         start = self._clock()
         kind = "memory" if tokens <= _MEMORY_BOUND_TOKENS else "compute"
         threads = native.own_threads(not stock_mixers)
-        with threads, self._ranks.in_step(), self._recorder.recording() as routes:
-            output = forward()
+        self._busy_until = math.inf
+        try:
+            with threads, self._ranks.in_step(), self._recorder.recording() as routes:
+                output = forward()
+        finally:
+            self._busy_until = time.monotonic() + _BETWEEN_STEPS
         self.seconds[kind] += self._clock() - start
         return output, routes
 

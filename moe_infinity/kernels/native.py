@@ -80,6 +80,13 @@ def release_threads() -> None:
         pause(_OMP_PAUSE_SOFT)
 
 
+def compute_alone() -> None:
+    """From now on the calling thread, which is one of a pool, starts no team of its own."""
+    torch.get_num_threads()  # or torch would set the thread's count at its first operation
+    if available() and (limit := getattr(core().library, "omp_set_num_threads", None)):
+        limit(1)
+
+
 def floats(x: Tensor) -> Tensor:
     return x if x.dtype is torch.float32 and x.is_contiguous() else x.float().contiguous()
 

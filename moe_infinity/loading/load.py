@@ -1,6 +1,7 @@
 """From a checkpoint to a running model."""
 
 import contextlib
+import dataclasses
 import importlib.metadata
 import logging
 import os
@@ -18,7 +19,7 @@ from moe_infinity.cache.routes import RouteRecorder
 from moe_infinity.cache.trace import TraceBook
 from moe_infinity.checkpoint.headers import headers_of
 from moe_infinity.checkpoint.locate import Checkpoint
-from moe_infinity.config import Config, default_stores
+from moe_infinity.config import Config
 from moe_infinity.distributed.ranks import Ranks
 from moe_infinity.gpu.device import Gpu, wants_gpu
 from moe_infinity.gpu.tiers import TieredPager
@@ -40,16 +41,20 @@ from moe_infinity.loading.plan import Plan
 from moe_infinity.loading.preflight import obtain
 from moe_infinity.loading.sizing import size_up
 from moe_infinity.loading.skeleton import Skeleton, build_skeleton
+from moe_infinity.loading.stores import LateStore, store_paths
 from moe_infinity.memory.budget import Budget, DeviceBudget, WorkingMemory
 from moe_infinity.memory.host import available_bytes, resident_bytes
 from moe_infinity.memory.units import mib
 from moe_infinity.state.layout import StateLayout
 from moe_infinity.state.prefix_files import PrefixFiles
+from moe_infinity.storage.build import Build, worker_bytes
 from moe_infinity.storage.source import CheckpointSource, Source
-from moe_infinity.storage.store import Store, store_path
+from moe_infinity.storage.store import Store
+from moe_infinity.storage.store_folder import note_use
 
 log = logging.getLogger(__name__)
 
+_BUILD_SHARE = 16  # of the limit, for the threads of a build that runs beside the model
 _BUILDING = threading.Lock()  # transformers changes torch's default type while it builds a model
 
 
@@ -57,7 +62,8 @@ def load(
     model: str | os.PathLike[str], config: Config, *, prefer_store: bool = False
 ) -> LoadedModel:
     """With `prefer_store`, a config that does not mention `offload_path` gets a store in the user's
-    cache folder, if that would shrink the weights and the disk has room. GGUF gets none."""
+    cache folder, if that would shrink the weights and the disk has room. GGUF gets none. A
+    lossless store is then built while the model answers from the checkpoint."""
     return load_checkpoint(obtain(model, config), config, prefer_store=prefer_store)
 
 
@@ -73,7 +79,7 @@ def load_checkpoint(
         gpu = Gpu((config.gpu_index or 0) + ranks.index % ranks.on_this_host) if on_gpu else None
         with computing(config.num_threads or ranks.cores, gpu):
             return _Loader(checkpoint, config, ranks, gpu, resources).load(
-                skeleton, prefer_store and not checkpoint.is_gguf
+                skeleton, prefer_store and not checkpoint.is_gguf, in_background=prefer_store
             )
 
 
@@ -99,10 +105,13 @@ class _Loader:
         self._device = gpu.device if gpu else torch.device("cpu")
         self._kernels = gpu.kernels if gpu else native.best_kernels()
 
-    def load(self, skeleton: Skeleton, prefer_store: bool) -> LoadedModel:
+    def load(self, skeleton: Skeleton, prefer_store: bool, in_background: bool) -> LoadedModel:
         plan, module = self._build(skeleton, prefer_store)
         origin = self._own(CheckpointSource(self._checkpoint.files))
-        source = self._open_store(plan, origin) if plan.stored else origin
+        build = self._store_build(plan, origin) if plan.stored else None
+        if build and in_background and (in_place := self._meanwhile(plan, build)):
+            plan = in_place
+        source = self._own(Store(build)) if build and plan.stored else origin
         resident = load_resident([x.units for x in plan.resident], source, self._device)
         origin.reader.drop_cached_pages()
         pager, host_budget, budget = self._start_caches(plan, source)
@@ -152,7 +161,7 @@ class _Loader:
         )
         name = self._kernels.name
         statistics = Statistics(
-            pager, budget, host_budget, history, self._ranks, runner.seconds, name, counted
+            pager, budget, host_budget, history, self._ranks, runner.seconds, name, counted, build
         )
         log.info(
             "Loaded %s on %s, with %d threads and the %s:\n%s\nIts blocks run so:\n%s",
@@ -163,6 +172,9 @@ class _Loader:
             plan.describe(host_budget.fixed),
             blocks.describe(counted),
         )
+        if build and not plan.stored:
+            build.is_busy = lambda: runner.is_busy
+            self._own(LateStore(build, lambda store: setattr(pager, "next_source", store)))
         resources = self._resources.pop_all()
         return LoadedModel(
             self._checkpoint,
@@ -196,7 +208,7 @@ class _Loader:
 
     def _build(self, skeleton: Skeleton, prefer_store: bool) -> tuple[Plan, Any]:
         with _BUILDING:
-            default_store = self._store_path() if prefer_store else None
+            default_store = self._store_paths()[0] if prefer_store else None
             plan = Plan.of(skeleton, self._config, self._ranks, default_store, self._gpu)
             plan.check()
             if (
@@ -210,15 +222,29 @@ class _Loader:
                 )
             return plan, load_parameters(skeleton, plan.inventory)
 
-    def _store_path(self) -> Path:
-        config, ranks = self._config, self._ranks
-        share = f"-rank{ranks.index}of{ranks.size}" if ranks.size > 1 else ""
-        variant = (config.quantize or "lossless") + share
-        return store_path(config.offload_path or default_stores(), self._checkpoint, variant)
+    def _store_paths(self) -> list[Path]:
+        return store_paths(self._checkpoint, self._config, self._ranks)
 
-    def _open_store(self, plan: Plan, origin: CheckpointSource) -> Any:
-        identity = self._checkpoint.identity()
-        return self._own(Store(self._store_path(), identity, plan.inventory.units, origin))
+    def _store_build(self, plan: Plan, origin: CheckpointSource) -> Build:
+        paths, units = self._store_paths(), plan.inventory.units
+        room = max(0, plan.limit - plan.runtime) // worker_bytes(units)
+        workers = max(1, min(torch.get_num_threads(), room))
+        for path in paths:
+            note_use(path, self._checkpoint)
+        return Build(paths, self._checkpoint.identity(), units, origin, workers)
+
+    def _meanwhile(self, plan: Plan, build: Build) -> Plan | None:
+        """A plan that reads the checkpoint while the store is built, if the bits are the same."""
+        if self._config.quantize or self._gpu or self._ranks.size > 1 or build.is_done():
+            return None
+        each = worker_bytes(build.units)
+        workers = max(1, min(build.workers, plan.limit // _BUILD_SHARE // each))
+        in_place = dataclasses.replace(plan, stored=False, pending=plan.pending + workers * each)
+        if in_place.least_limit > plan.limit:
+            return None
+        build.check_room()
+        build.workers = workers
+        return in_place
 
     def _open_traces(self, plan: Plan) -> TraceBook:
         layers, config = plan.inventory.expert_layers, self._config

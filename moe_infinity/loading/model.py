@@ -28,6 +28,7 @@ from moe_infinity.memory.budget import Budget, WorkingMemory
 from moe_infinity.memory.footprint import Footprint
 from moe_infinity.state.layout import StateLayout
 from moe_infinity.state.prefix_files import PrefixFiles
+from moe_infinity.storage.build import Build
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class Statistics:
     seconds: dict[str, float]  # the runner's
     kernels: str
     blocks: Blocks
+    build: Build | None  # of the store
 
     def read(self) -> dict[str, Any]:
         cache, counts = self.pager.levels[-1], dataclasses.replace(self.pager.counts())
@@ -65,6 +67,7 @@ class Statistics:
             "hit_rate": counts.hits / max(1, counts.hits + counts.misses),
             "bottleneck": max(seconds, key=seconds.__getitem__) if any(seconds.values()) else None,
             "seconds": seconds,
+            "store_built": self.build.share_done if self.build else None,
             "kernels": self.kernels,
             "blocks": self.blocks,
             "collective_seconds": self.ranks.seconds,

@@ -20,8 +20,9 @@ from moe_infinity.memory.budget import LEAST_SLOTS, MARGIN, too_small
 from moe_infinity.memory.footprint import LEAST_CONTEXT, LEAST_STEP_TOKENS, Extent
 from moe_infinity.memory.host import available_bytes, resident_bytes, trim_heap
 from moe_infinity.memory.units import MIB, mib
+from moe_infinity.storage.records import encoding_bytes
 from moe_infinity.storage.source import LoadUnit, layout_in_place
-from moe_infinity.storage.store import encoding_bytes, has_room
+from moe_infinity.storage.store_folder import has_room
 
 log = logging.getLogger(__name__)
 

@@ -12,17 +12,15 @@ from moe_infinity.memory.arena import Arena
 from moe_infinity.memory.units import MIB
 from moe_infinity.storage.reader import ALIGNMENT, LOADERS, FileReader
 
-_SECONDS = 1.0
 
-
-def disk_bandwidth(path: Path, read_size: int = 2 * MIB) -> float:
+def disk_bandwidth(path: Path, read_size: int = 2 * MIB, seconds: float = 1) -> float:
     """Bytes/s of scattered direct reads from a file, made as the cache makes them."""
     blocks = path.stat().st_size // ALIGNMENT
     size = max(1, min(read_size // ALIGNMENT, blocks))
 
     def read(seed: int) -> int:
         buffer, places, total = Arena(size * ALIGNMENT).bytes.numpy().data, random.Random(seed), 0
-        while time.perf_counter() < start + _SECONDS:
+        while time.perf_counter() < start + seconds:
             offset = places.randint(0, max(0, blocks - size)) * ALIGNMENT
             reader.read(path, offset, buffer, len(buffer) if blocks else 1)
             total += len(buffer)

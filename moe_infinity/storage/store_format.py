@@ -1,7 +1,10 @@
 """The store's file: a header, aligned records, and an index. docs/storage.md describes it."""
 
+import logging
 import os
+import re
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -11,7 +14,9 @@ from pydantic import BaseModel
 
 from moe_infinity.errors import StorageError
 from moe_infinity.storage.reader import ALIGNMENT
-from moe_infinity.storage.source import Layout
+from moe_infinity.storage.source import Layout, LoadUnit
+
+log = logging.getLogger(__name__)
 
 VERSION = 1
 _MAGIC = b"MOESTORE"
@@ -68,3 +73,35 @@ def read_index(path: Path) -> Index:
     if any(record.offset + record.layout.size > offset for record in index.records.values()):
         raise ValueError("a record reaches past the end of the file")
     return index
+
+
+def identity_of(path: Path) -> str | None:
+    """Quickly, and without checking the index."""
+    with path.open("rb") as file:
+        magic, _, offset, *_ = _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size))
+        start = os.pread(file.fileno(), 200, min(offset, 1 << 62)) if magic == _MAGIC else b""
+    return found[1].decode() if (found := re.match(rb'{"identity":"(\w+)"', start)) else None
+
+
+def usable_index(path: Path, identity: str, units: Sequence[LoadUnit]) -> Index | None:
+    if not path.exists():
+        return None
+    try:
+        index = read_index(path)
+        if index.identity != identity:
+            raise ValueError("the checkpoint has changed")
+        if not all(_holds(index, unit) for unit in units):
+            raise ValueError("it lacks some of the model's weights")
+    except StorageError:
+        raise
+    except ValueError as reason:
+        log.info("%s must be built again: %.200s", path, reason)
+        return None
+    return index
+
+
+def _holds(index: Index, unit: LoadUnit) -> bool:
+    """The kernels trust these shapes, so they must be the model's and not merely the file's."""
+    found = index.records[unit.name].layout.placed if unit.name in index.records else ()
+    shapes = [(p.matrix.inputs, p.matrix.outputs) for p in found]
+    return shapes == [(matrix.inputs, matrix.outputs) for matrix in unit.shapes]

@@ -30,6 +30,7 @@ _GAUGES = {
     "running": ("moe_batch_size", "Sequences in the batch"),
     "kv_bytes": ("moe_kv_bytes", "KV memory held by running sequences"),
     "kv_capacity_bytes": ("moe_kv_capacity_bytes", "The most KV memory there can be"),
+    "store_built": ("moe_store_built_ratio", "Share of the store that has been built"),
     "request_bytes": ("moe_request_bytes", "Memory of prompts, grammars and unsent output"),
     "prefix_cache_bytes": ("moe_prefix_cache_bytes", "KV memory kept for its prefixes"),
 }
@@ -94,7 +95,7 @@ class Metrics:
             metric = self._metrics[key]
             (metric.observe if key in _HISTOGRAMS else metric.increment)(value)
         for key in (*_COUNTERS, *_GAUGES):
-            value, before = stats.get(key, 0), self._published.get(key, 0)
+            value, before = stats.get(key) or 0, self._published.get(key, 0)
             if value != before:
                 self._metrics[key].increment(value - before)
                 self._published[key] = value

@@ -17,16 +17,16 @@ from harness import PROMPTS, Job, assert_idle, engine_for, greedy, shrink_cache
 from moe_infinity import MoE, MoEError
 from moe_infinity.config import Config
 from moe_infinity.loading import load
-from moe_infinity.storage import store, store_format
+from moe_infinity.storage import build, store, store_format
 from tiny import save_tiny
 
 IDS = torch.tensor([PROMPTS[0]])
 BUILD = """
 import os, signal, sys
 from moe_infinity import MoE
-from moe_infinity.storage import store
+from moe_infinity.storage import build
 if sys.argv[3:]:
-    store.write_index = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    build.write_index = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 MoE(sys.argv[1], {"offload_path": sys.argv[2]}).close()
 """
 
@@ -134,14 +134,14 @@ def test_a_disk_that_fills_up_leaves_no_store(packable, tmp_path):
             through_store(packable, tmp_path)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert [path.suffix for path in tmp_path.iterdir()] in ([], [".lock"])
+    assert {path.suffix for path in tmp_path.iterdir()} <= {".lock", ".users"}
 
 
 def test_a_server_s_default_store_needs_room(packable, checkpoint, tmp_path, monkeypatch):
     def stored(folder, **config):
         model = load.load(folder, Config.parse(config), prefer_store=True)
         model.close()
-        return model.plan.stored
+        return model.statistics.build is not None
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     with monkeypatch.context() as full:
@@ -161,7 +161,7 @@ def test_a_read_only_folder_serves_a_store_but_cannot_take_one(
         raise OSError(errno.EROFS, os.strerror(errno.EROFS))
 
     through_store(packable, tmp_path / "built")
-    monkeypatch.setattr(store, "FileLock", read_only)  # the first thing that a build creates
+    monkeypatch.setattr(build, "FileLock", read_only)  # the first thing that a build creates
     assert torch.equal(through_store(packable, tmp_path / "built"), exact)
     with pytest.raises(MoEError, match="Read-only file system"):
         through_store(packable, tmp_path / "empty")
@@ -244,11 +244,11 @@ def test_version_1_files_still_open(tmp_path, monkeypatch):
     with zipfile.ZipFile(Path(__file__).parents[1] / "formats" / "version1.zip") as archive:
         archive.extractall(tmp_path)
     expected = np.load(tmp_path / "logits.npz")
-    monkeypatch.setattr(store, "_build", None)
+    monkeypatch.setattr(build.Build, "_build", None)
     monkeypatch.setattr(store.Store, "_repair", None)
     for quantize in (None, "int8", "int4"):
         path = tmp_path / f"{quantize or 'lossless'}.store"
-        monkeypatch.setattr(load._Loader, "_store_path", lambda _, path=path: path)
+        monkeypatch.setattr(load._Loader, "_store_paths", lambda _, path=path: [path])
         identity = store_format.read_index(path).identity  # unpacking changed the files' times
         monkeypatch.setattr(
             "moe_infinity.checkpoint.locate.Checkpoint.identity", lambda _, i=identity: i
