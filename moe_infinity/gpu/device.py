@@ -1,7 +1,7 @@
 """All that is said to CUDA. Tests put a stand-in with the same methods in its place."""
 
 import importlib.util
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any, Protocol
 
 import torch
@@ -50,15 +50,23 @@ class Gpu:
         return torch.cuda.device(self.device)
 
     def free_bytes(self) -> int:
-        torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(self.device)[0]
+        with self.current():
+            torch.cuda.empty_cache()
+            return torch.cuda.mem_get_info(self.device)[0]
 
-    def pin(self, host: Tensor) -> None:
-        """In place, as torch's pinned allocator rounds sizes up to a power of two."""
-        torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(host.data_ptr(), len(host), 0))
+    def pin(self, host: Tensor) -> bool:
+        """In place, as torch's pinned allocator rounds sizes up to a power of two. Returns whether
+        the system allowed it."""
+        with self.current():
+            if not int(torch.cuda.cudart().cudaHostRegister(host.data_ptr(), len(host), 0)):
+                return True
+            with suppress(RuntimeError):  # the next kernel reports the error, which clears it
+                torch.ones(1, device=self.device)
+            return False
 
     def unpin(self, host: Tensor) -> None:
-        torch.cuda.check_error(torch.cuda.cudart().cudaHostUnregister(host.data_ptr()))
+        with self.current():
+            torch.cuda.check_error(torch.cuda.cudart().cudaHostUnregister(host.data_ptr()))
 
     def fence(self) -> Fence:
         """After the kernels that have been launched so far."""
@@ -66,8 +74,9 @@ class Gpu:
         return event
 
     def copy(self, source: Tensor, target: Tensor, after: Any) -> Fence:
-        """Start a copy from pinned memory, once the fence `after` is passed."""
-        with torch.cuda.stream(self._copies):
+        """Start a copy from the host, once the fence `after` is passed."""
+        # A loader's own device is the first, and leaving a stream would open a context there.
+        with self.current(), torch.cuda.stream(self._copies):
             self._copies.wait_event(after)
             target.copy_(source, non_blocking=True)
             event: Fence = self._copies.record_event(torch.cuda.Event(blocking=True))

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import statistics
 import time
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
@@ -18,6 +19,8 @@ from moe_infinity.gpu.device import Fence, Gpu
 from moe_infinity.gpu.split import Speeds, keep_on_host
 from moe_infinity.kernels.native import best_kernels
 from moe_infinity.kernels.reference import Kernels
+
+log = logging.getLogger(__name__)
 
 _TIMED_EXPERTS, _TIMED_ROWS = 8, 17
 
@@ -51,9 +54,10 @@ class TieredPager(Pager):
         self._expected: Sequence[int] = ()
         self._hits = self._misses = self._computed_on_host = 0
         with contextlib.ExitStack() as undo:
-            if len(pinned := host.memory()):
-                gpu.pin(pinned)
+            if len(pinned := host.memory()) and gpu.pin(pinned):
                 undo.callback(gpu.unpin, pinned)
+            elif len(pinned):
+                log.warning("warning: the host's cache cannot be pinned, so copies will be slower")
             undo.callback(self.cache.close)
             timed = [directory.keys[layer][:_TIMED_EXPERTS] for layer in directory.trace_rows]
             self.speeds = self._measure(timed[0], best_kernels()) if timed else Speeds(0, 0, 0)

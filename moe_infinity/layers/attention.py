@@ -28,9 +28,15 @@ class Scoring:
         """One sequence's [1, heads, T, D]. Without `allowed`, [T, n], query i sees keys 0 to i."""
         if self.sinks is None and self.softcap is None and keys.shape[3] == values.shape[3]:
             causal = allowed is None  # skips half the work
-            return F.scaled_dot_product_attention(
-                query, keys, values, allowed, is_causal=causal, scale=self.scale, enable_gqa=True
+            # Each KV head is a batch of its own. With `enable_gqa`, float32 on CUDA may find no
+            # fused kernel, and form every score at once.
+            grouped = query[0].unflatten(0, (keys.shape[1], -1))
+            keys, values = (
+                x.transpose(0, 1).expand(-1, grouped.shape[1], -1, -1) for x in (keys, values)
             )
+            return F.scaled_dot_product_attention(
+                grouped, keys, values, allowed, is_causal=causal, scale=self.scale
+            ).flatten(0, 1)[None]
         if allowed is None:
             allowed = query.new_ones(query.shape[2], keys.shape[2], dtype=torch.bool).tril_()
         blocks = zip(query.split(_QUERIES_AT_ONCE, 2), allowed.split(_QUERIES_AT_ONCE), strict=True)

@@ -132,7 +132,7 @@ class StandInKernels(Kernels):
 
 
 class StandIn:
-    device, runtime_bytes = DEVICE, 0
+    device, runtime_bytes, can_pin = DEVICE, 0, True
 
     def __init__(self, size=1 << 30, arithmetic=None):
         self.size, self.arithmetic = size, arithmetic or NativeKernels()
@@ -146,7 +146,9 @@ class StandIn:
         return self.size
 
     def pin(self, host):
-        self.pinned = range(host.data_ptr(), host.data_ptr() + len(host))
+        if self.can_pin:
+            self.pinned = range(host.data_ptr(), host.data_ptr() + len(host))
+        return self.can_pin
 
     def unpin(self, host):
         assert host.data_ptr() == self.pinned.start
@@ -158,7 +160,8 @@ class StandIn:
     def copy(self, source, target, after):
         if self.read_at.get(target.inner.data_ptr(), -1) > after:
             self.faults.append("a slot was reused under a kernel")
-        if not all(source.data_ptr() + at in self.pinned for at in (0, len(source) - 1)):
+        ends = source.data_ptr(), source.data_ptr() + len(source) - 1
+        if self.can_pin and not all(end in self.pinned for end in ends):
             self.faults.append("a copy came from memory that is not pinned")
         target.inner.fill_(255)
 

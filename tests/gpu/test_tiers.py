@@ -129,6 +129,14 @@ def test_dense_weights_stream_when_the_device_is_small(fake, tmp_path):
             model(IDS.repeat(64, 20))
 
 
+def test_a_cache_that_cannot_be_pinned_is_only_slower(fake, cramp, checkpoint, stock, caplog):
+    cramp()
+    fake.can_pin = False
+    with MoE(checkpoint) as model:
+        assert greedy(model, PROMPTS[0]) == greedy(stock, PROMPTS[0])
+    assert "cannot be pinned" in caplog.text
+
+
 def test_the_host_does_not_wait_for_each_expert(fake, cramp, checkpoint):
     cramp(32, 32, "copy all")
     with MoE(checkpoint, {"prefetch": False}) as model:
