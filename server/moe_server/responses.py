@@ -138,9 +138,10 @@ class _Choice:
 
     def _entry(self, entry: Logprob) -> dict[str, Any]:
         """Rank 0 is a prompt's first token, which nothing predicts."""
+        raw = self._frontend.bytes_of(entry.token)
         return {
             "logprob": max(entry.logprob, -9999.0) if entry.rank else None,
             "rank": entry.rank,
-            "decoded_token": self._frontend.spell([entry.token]) if self._prompt.decode else None,
-            "hex": self._frontend.bytes_of(entry.token).hex(),
+            "decoded_token": raw.decode(errors="replace") if self._prompt.decode else None,
+            "hex": raw.hex(),
         }

@@ -11,7 +11,7 @@ from moe_client import ClientError, Completion
 from moe_client.apis.base import ApiError, Json, Writer
 
 MOST_SILENT_SECONDS = 5.0
-MOST_UNSENT_BYTES = 4 << 20
+MOST_UNSENT_BYTES = 2 << 20
 MOST_STALLED_SECONDS = 60.0
 
 

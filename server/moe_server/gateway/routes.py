@@ -115,30 +115,35 @@ async def _detokenize(request: Request) -> Json:
 
 
 async def _read(request: Request) -> bytearray:
-    body, values, state = bytearray(), 0, request.app.state
+    """A body that is refused is still read to its end, or its sender would see only a reset."""
+    body, values, state, refusal = bytearray(), 0, request.app.state, None
     try:
         async with asyncio.timeout(_UPLOAD_SECONDS):
             async for piece in request.stream():
-                body += piece
-                state.uploading += len(piece)
-                values += sum(map(piece.count, (b",", b"[", b"{")))
-                _check_size(len(body), values, state.uploading)
+                if refusal is None:
+                    body += piece
+                    state.uploading += len(piece)
+                    values += sum(map(piece.count, (b",", b"[", b"{")))
+                    refusal = _too_large(len(body), values, state.uploading)
     except TimeoutError:
         raise ApiError(408, f"the body did not arrive within {_UPLOAD_SECONDS} seconds") from None
     finally:
         state.uploading -= len(body)
+    if refusal is not None:
+        raise refusal
     return body
 
 
-def _check_size(size: int, values: int, uploading: int) -> None:
+def _too_large(size: int, values: int, uploading: int) -> ApiError | None:
     if size > MOST_BODY_BYTES:
-        raise ApiError(413, f"the body is too large: the limit is {MOST_BODY_BYTES} bytes")
+        return ApiError(413, f"the body is too large: the limit is {MOST_BODY_BYTES} bytes")
     if values > MOST_BODY_VALUES:
-        raise ApiError(
+        return ApiError(
             413, f"the body is too large: the limit is {MOST_BODY_VALUES} commas and brackets"
         )
     if size > MOST_BODY_BYTES // 16 and uploading > MOST_UPLOADING_BYTES:
-        raise ApiError(429, "too many large bodies are arriving; try again later", "overloaded")
+        return ApiError(429, "too many large bodies are arriving; try again later", "overloaded")
+    return None
 
 
 async def _all_of(chunks: AsyncIterator[T]) -> list[T]:
