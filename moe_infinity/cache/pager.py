@@ -1,5 +1,6 @@
 """What a model's layers talk to: it fetches what they need, and starts on what comes next."""
 
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 
@@ -12,6 +13,7 @@ from moe_infinity.cache.slots import Batches, CacheStats, ExpertCache
 from moe_infinity.memory.arena import Arena
 from moe_infinity.storage.source import Source
 
+_MEMORY = 0.25  # weight of the newest layer in their running time
 _DENSE_AHEAD = 8  # pieces of streamed dense layers to have on their way
 
 
@@ -40,6 +42,7 @@ class Pager:
         layers = len(directory.keys)
         # Which layer ran after which, last time; at first, the order of the modules.
         self._successor = [(layer + 1) % layers for layer in range(layers)]
+        self._clock = self._layer_seconds = 0.0  # without stalls
         self._previous: int | None = None
         self._streams_dense = len(directory.trace_rows) < layers
 
@@ -65,6 +68,9 @@ class Pager:
         if layer in self.directory.trace_rows:
             self._lookahead.score(layer, counts)
             self._guessed = []
+            before, self._clock = self._clock, time.perf_counter() - self.counts().stall_seconds
+            if self._previous is not None and layer > self._previous:
+                self._layer_seconds += _MEMORY * (self._clock - before - self._layer_seconds)
         if self._previous is not None:
             self._successor[self._previous] = layer
         self._previous = layer
@@ -75,7 +81,15 @@ class Pager:
     def guess(self, layer: int, ranked: Sequence[Sequence[int]]) -> None:
         """Each token's likely experts at a layer that is still to come, best first."""
         offset, keys = self.directory.offsets[layer], self.directory.keys[layer]
-        self._guessed = self._lookahead.choose(layer, offset, keys, ranked)
+        self._guessed = self._lookahead.choose(layer, offset, keys, ranked, self._idle_reads())
+
+    def _idle_reads(self) -> float:
+        """How many reads fit in the time that a layer has lately computed for."""
+        stats = self.levels[-1].stats
+        if not stats.read_seconds:
+            return 1
+        bandwidth = stats.bytes_read / stats.read_seconds
+        return self._layer_seconds * bandwidth / self.levels[-1].slot_size
 
     def look_ahead(self, layer: int) -> None:
         """Start on what comes after `layer`: the guessed experts, and streamed dense layers."""

@@ -3,12 +3,21 @@
 import itertools
 from collections.abc import Container, Sequence
 
-LEAST_PRECISION = 0.7  # a wrong guess costs a whole read, and a right one saves only part of one
 _UNTRIED = 0.8
 _MEMORY = 0.02  # weight of the newest outcome in a running precision
+# Of a wrong read, beside the delay: the cores and the memory bus that it takes, and the expert that
+# it evicts. It is in reads hidden, and hiding one saves only about half of its time.
+_SIDE_COST = 2
 
 # Guesses of one kind are about equally good: their best rank, and how many tokens agree.
 Kind = tuple[int, int]
+
+
+def is_worth_reading(precision: float, idle: float) -> bool:
+    """`idle` is how many reads the disk has time for before the layer comes. A right guess saves
+    the part of its read that fits in there, and a wrong one delays the layer by the rest."""
+    hidden = min(1.0, max(0.1, idle))
+    return precision * hidden > (1 - precision) * (1 - hidden + _SIDE_COST)
 
 
 class Lookahead:
@@ -21,9 +30,9 @@ class Lookahead:
         self._open: dict[int, list[tuple[int, Kind]]] = {}  # layer -> guesses not yet scored
 
     def choose(
-        self, layer: int, offset: int, keys: range, ranked: Sequence[Sequence[int]]
+        self, layer: int, offset: int, keys: range, ranked: Sequence[Sequence[int]], idle: float
     ) -> list[int]:
-        """From each token's guessed experts, best first, the keys to load, likeliest first."""
+        """From each token's guessed experts, best first, the keys to keep or load."""
         by_rank = list(itertools.chain.from_iterable(zip(*ranked, strict=True)))
         chosen, guesses = [], self._open.setdefault(layer, [])
         for expert in dict.fromkeys(by_rank):
@@ -33,8 +42,9 @@ class Lookahead:
             if key not in self._cached:
                 kind = by_rank.index(expert) // len(ranked), min(by_rank.count(expert), 3)
                 guesses.append((key, kind))
-                if self._precision.get(kind, _UNTRIED) < LEAST_PRECISION:
+                if not is_worth_reading(self._precision.get(kind, _UNTRIED), idle):
                     continue
+                idle -= 1
             chosen.append(key)
         return chosen
 

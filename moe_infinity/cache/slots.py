@@ -37,6 +37,7 @@ class CacheStats:
     misses: int = 0
     bytes_read: int = 0
     stall_seconds: float = 0.0
+    read_seconds: float = 0.0  # during which some read was under way
     prefetches: int = 0
     prefetches_used: int = 0
     prefetches_wasted: int = 0  # evicted before their first use
@@ -75,6 +76,7 @@ class ExpertCache:
         self._warming: deque[int] = deque()
         self._unproven: set[int] = set()  # loaded on a guess, and not used yet
         self._paused = self._closed = False
+        self._noted_at = 0.0
         self._threads = [
             threading.Thread(target=self._serve, name="moe-loader", daemon=True)
             for _ in range(LOADERS)
@@ -209,10 +211,16 @@ class ExpertCache:
                     queue.clear()
                 return None
             key = queue.popleft()
+            self._note_reading()
             self._loading[key] = guess
             self._touched_slots = max(self._touched_slots, slot + 1)
             return key, slot
         return None
+
+    def _note_reading(self) -> None:
+        """Before the number of loads changes."""
+        before, self._noted_at = self._noted_at, time.perf_counter()
+        self.stats.read_seconds += bool(self._loading) * (self._noted_at - before)
 
     def _too_small_for(self, newcomer: int) -> set[int]:
         """The keys whose slots are."""
@@ -236,6 +244,7 @@ class ExpertCache:
 
     def _finish(self, key: int, slot: int, weights: WeightBuffer) -> None:
         with self._lock:
+            self._note_reading()
             self._cached[key], self._slot_of[key] = weights, slot
             self._policy.add(key)
             self.stats.bytes_read += self._layouts[key].size

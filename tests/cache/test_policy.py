@@ -5,7 +5,7 @@ import sys
 import numpy as np
 
 from moe_infinity.cache.policy import ActivationPolicy
-from moe_infinity.cache.prefetch import Lookahead
+from moe_infinity.cache.prefetch import Lookahead, is_worth_reading
 from moe_perf.replay import Recording, sweep
 
 
@@ -39,9 +39,15 @@ def test_lookahead_depth_follows_precision():
     lookahead = Lookahead(cached={100})
     for used, expected in (({101, 102}, [100, 101, 102]), ({101, 102, 103}, [100, 101, 102, 103])):
         for _ in range(100):
-            chosen = lookahead.choose(1, 100, range(100, 104), [[0, 1, 2, 3, 4]])
+            chosen = lookahead.choose(1, 100, range(100, 104), [[0, 1, 2, 3, 4]], idle=9)
             lookahead.score(1, used)
         assert chosen == expected
+
+
+def test_a_slow_disk_is_given_only_sure_guesses():
+    assert [is_worth_reading(0.75, idle) for idle in (0, 0.5, 1)] == [False, False, True]
+    assert is_worth_reading(0.99, idle=0)
+    assert not is_worth_reading(0.6, idle=9)
 
 
 def test_bookkeeping_does_not_grow_with_the_number_of_experts():
