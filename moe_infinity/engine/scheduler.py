@@ -262,11 +262,12 @@ class Scheduler(Generic[S]):
         return self._fits(_total(pages), self._room.footprint.step_bytes(extents, len(sequences)))
 
     def _largest_step(self) -> list[Work[S]] | None:
-        """None if not even the smallest fits. A larger one leaves a quarter of its room unused."""
-        reads = any(len(s.tokens) > p.state.length + 1 for s, p in self._progress.items())
-        for chunk in self._room.footprint.chunks() if reads else [LEAST_STEP_TOKENS]:
+        """None if not even the smallest fits. A usual one leaves a quarter of its room unused."""
+        left = [len(s.tokens) - p.state.length for s, p in self._progress.items()]
+        chunks = self._room.footprint.chunks(sum(left) if min(left, default=1) > 1 else 0)
+        for chunk in chunks if max(left, default=1) > 1 else [LEAST_STEP_TOKENS]:
             work = self._share(chunk)
-            thirds = 4 if chunk > LEAST_STEP_TOKENS else 3
+            thirds = 4 if LEAST_STEP_TOKENS < chunk <= self._room.footprint.prefill_tokens else 3
             if self._fits(self._lacking(work), self.activations(work) * thirds // 3):
                 return work
         return None

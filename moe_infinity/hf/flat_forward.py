@@ -182,7 +182,7 @@ class FlatForward:
         """The largest next step that fits, as each row's number of tokens."""
         length = rows.length + call.width
         whole = call.width == 1 or length > self._shapes.steady_length
-        for chunk in [UNLIMITED] if whole else self.footprint.chunks():
+        for chunk in [UNLIMITED] if whole else self.footprint.chunks(sum(map(len, left.values()))):
             shares, room = {}, chunk
             for row, tokens in left.items():
                 if room:
@@ -194,7 +194,8 @@ class FlatForward:
             logit_rows = sum(min(count, call.keep) for count in shares.values())
             work = self.footprint.step_bytes(extents, logit_rows)
             kept = rows.bytes + pages + result_bytes
-            if kept + work * 4 // 3 <= self._budget.available:
+            thirds = 3 if chunk > self.footprint.prefill_tokens else 4
+            if kept + work * thirds // 3 <= self._budget.available:
                 break
         self._budget.reserve(kept + work, f"{len(call.tokens)} x {length} tokens")
         return dict(sorted(shares.items(), key=lambda share: share[1] > 1))

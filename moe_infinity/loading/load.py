@@ -55,6 +55,7 @@ from moe_infinity.storage.store_folder import note_use
 log = logging.getLogger(__name__)
 
 _BUILD_SHARE = 16  # of the limit, for the threads of a build that runs beside the model
+_LONGEST_CHUNK = 16384  # tokens
 _BUILDING = threading.Lock()  # transformers changes torch's default type while it builds a model
 
 
@@ -134,9 +135,12 @@ class _Loader:
             if flattened.ways != footprints.ways:
                 on_gpu, ways = self._gpu is not None, flattened.ways
                 footprints = size_up(skeleton.model, plan.inventory, plan.shapes, on_gpu, ways)
+            footprint = footprints.flat
+            if pager.cache.capacity < len(pager.directory):  # each chunk reads the experts again
+                footprint = dataclasses.replace(footprint, lone_prefill_tokens=_LONGEST_CHUNK)
             layout = layout_in(self._kv_type(plan), flattened.survey.states)
             files = self._prefix_files(plan, layout)
-            flat = Flat(FlatRunner(flattened, runner), layout, footprints.flat, self._gpu, files)
+            flat = Flat(FlatRunner(flattened, runner), layout, footprint, self._gpu, files)
             forward = FlatForward(
                 module, flat.runner, layout, plan.shapes, flat.footprint, budget, self._gpu
             )

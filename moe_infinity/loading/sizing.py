@@ -68,7 +68,7 @@ def _measured(
         flat = FlatModel(model, survey, ways, shapes.piece)
         token_bytes, mixers = measure(model, flat, layout, shapes.piece, in_c)
         flat.undo()
-        token_bytes = int(_SLACK * (token_bytes + _experts_bytes(inventory, shapes)))
+        token_bytes = int(_SLACK * (token_bytes + _experts_bytes(inventory, shapes, in_c)))
         return token_bytes, tuple(mixer.scaled(_SLACK) for mixer in mixers)
 
     ways = ways or fastest(in_c)
@@ -87,10 +87,12 @@ def _measured(
     )
 
 
-def _experts_bytes(inventory: Inventory, shapes: Shapes) -> int:
-    """For each token. The C core allocates most of them itself, so they are not measured."""
+def _experts_bytes(inventory: Inventory, shapes: Shapes, in_c: bool = False) -> int:
+    """For each token; they are not measured. The C core takes one expert's tokens at a time
+    between the projections, once those are many."""
     inner = (moe.units[0].matrices[-1].matrix.inputs for moe in inventory.expert_layers)
-    return max((4 * shapes.top_k * (shapes.hidden + 2 * width) for width in inner), default=0)
+    at_once = 2 if in_c else shapes.top_k  # the second is for what the narrowed copies take
+    return max((4 * (shapes.top_k * shapes.hidden + at_once * 2 * x) for x in inner), default=0)
 
 
 def _estimate(inventory: Inventory, shapes: Shapes) -> Footprint:

@@ -63,6 +63,7 @@ class Footprint:
     logit_bytes: int  # of each token whose logits are wanted
     mixers: tuple[MixerBytes, ...]
     prefill_tokens: int  # the chunk that a long prompt is best cut into
+    lone_prefill_tokens: int = 0  # a larger one, for when no stream would have to wait for it
 
     def step_bytes(self, extents: Sequence[Extent], logit_rows: int) -> int:
         tokens = sum(extent.tokens for extent in extents)
@@ -78,7 +79,10 @@ class Footprint:
         state = self.state.sequence_bytes(context, LEAST_STEP_TOKENS)
         return state + self.least_step_bytes(context)
 
-    def chunks(self) -> list[int]:
-        """Sizes to try for a step's prompt tokens, the best first."""
+    def chunks(self, lone_tokens: int = 0) -> list[int]:
+        """Sizes to try for a step's prompt tokens, the best first. `lone_tokens` are left to read,
+        if nothing else is running: they go in as few equal parts as memory allows."""
+        parts = (-(-lone_tokens // count) for count in range(1, 17))
+        large = [x for x in parts if self.prefill_tokens < x <= self.lone_prefill_tokens]
         halves = (self.prefill_tokens >> n for n in range(self.prefill_tokens.bit_length()))
-        return [*(tokens for tokens in halves if tokens > LEAST_STEP_TOKENS), LEAST_STEP_TOKENS]
+        return [*large, *(x for x in halves if x > LEAST_STEP_TOKENS), LEAST_STEP_TOKENS]

@@ -21,6 +21,7 @@ from moe_infinity.engine.engine import Engine
 from moe_infinity.engine.room import Room
 from moe_infinity.errors import CancelledError, OverloadedError, StoppedError
 from moe_infinity.loading.load import load
+from moe_infinity.memory.budget import Budget
 from tiny import load_stock, save_tiny
 
 
@@ -180,6 +181,14 @@ def test_a_short_request_gets_past_one_that_has(checkpoint, stock, monkeypatch, 
         assert long.request.completions[-1].finish_reason is None
         wait_for(lambda: long.request.completions[3 % choices].finish_reason)
         assert long.request.completions[3 % choices].answer == greedy(stock, prompt, 20)
+
+
+def test_a_lone_prompt_reads_each_expert_once(checkpoint, stock, monkeypatch):
+    monkeypatch.setattr(Budget, "_resize", lambda budget: budget._cache.resize(4))
+    (prompt,) = random_prompts(1500)
+    with engine_for(checkpoint, prefetch=False) as engine:
+        assert Job(engine, prompt, max_tokens=1).answers() == [greedy(stock, prompt, 1)]
+        assert engine.stats()["misses"] == 32
 
 
 def test_streams_keep_moving_while_a_long_prompt_is_read(engine):
