@@ -43,7 +43,7 @@ from moe_infinity.loading.sizing import size_up
 from moe_infinity.loading.skeleton import Skeleton, build_skeleton
 from moe_infinity.loading.stores import LateStore, store_paths
 from moe_infinity.memory.budget import Budget, DeviceBudget, WorkingMemory
-from moe_infinity.memory.host import available_bytes, resident_bytes
+from moe_infinity.memory.host import available_bytes, drop_library_code, resident_bytes
 from moe_infinity.memory.units import mib
 from moe_infinity.state.layout import StateLayout
 from moe_infinity.state.prefix_files import PrefixFiles
@@ -120,6 +120,7 @@ class _Loader:
 
         attachment = Attachment(module, plan, pager, self._kernels, self._ranks, self._device)
         attachment.dense(resident, origin)
+        drop_library_code()  # the trial brings back what this model runs
         flattened = self._try_flat(module, plan)
         flat_model = flattened if isinstance(flattened, FlatModel) else None
         routers = {}

@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import mmap
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,6 +21,17 @@ def resident_bytes() -> int:
 def trim_heap() -> None:
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc only
         trim(0)
+
+
+def drop_library_code() -> None:
+    """Unmap torch's code, most of which only its import has run. What is needed comes back from the
+    page cache."""
+    with contextlib.suppress(OSError):
+        maps = (OWN_PROCESS / "smaps").read_text(errors="replace")
+        unchanged = r"^(\w+)-(\w+) r-xp .*/libtorch\w*\.so\n(?:[A-Z].*\n)*?Anonymous: +0 kB"
+        for start, end in re.findall(unchanged, maps, re.MULTILINE):
+            address, size = ctypes.c_void_p(int(start, 16)), int(end, 16) - int(start, 16)
+            ctypes.CDLL(None).madvise(address, ctypes.c_size_t(size), mmap.MADV_DONTNEED)
 
 
 def available_bytes() -> int:
