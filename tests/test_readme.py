@@ -37,7 +37,7 @@ def test_the_dry_run_downloads_no_weights(tmp_path):
     assert "2304 MiB of experts" in report
     assert "2546 MiB to download" in report
     slowest, fastest = map(float, re.search(r"([\d.]+) to ([\d.]+) tokens/s", report).groups())
-    assert 0 < slowest < fastest
+    assert 0 < slowest < fastest <= 2 * slowest
     assert sum(path.stat().st_size for path in tmp_path.rglob("*")) < 20e6
 
 

@@ -1,5 +1,6 @@
 """`moe-convert --dry-run`: will it run here, and how fast? From config and headers alone."""
 
+import math
 import os
 import tempfile
 from pathlib import Path
@@ -17,9 +18,11 @@ from moe_infinity.memory.budget import enough
 from moe_infinity.memory.units import MIB, mib
 from moe_infinity.storage.bandwidth import disk_bandwidth, memory_bandwidth
 
-# Seconds of Python, at best and at worst: for a layer, and for an expert that has to be read.
-_LAYER_SECONDS = 0.2e-3, 0.7e-3
-_READ_SECONDS = 0.05e-3, 0.3e-3
+# Fitted to decoding with Granite's and Qwen3-30B's routing.
+_LAYER_SECONDS = 0.5e-3  # of Python
+_STREAMING_COST, _READING_COST = 1.25, 0.85  # times the bytes over the bandwidth
+_REUSE = 0.3  # each token's worth of slots leaves e to the minus this of the misses
+_SPREAD = 1.4  # either way
 
 
 def describe(model: str, config: Config) -> None:
@@ -52,22 +55,18 @@ def describe(model: str, config: Config) -> None:
 
 
 def decode_rates(plan: Plan, disk: float, memory: float) -> tuple[float, float]:
-    """At worst, routing is uniform and nothing overlaps. At best, it is as skewed as in trained
-    models and reads hide behind the arithmetic."""
+    """The likely range, in tokens/s."""
     active = sum(
         plan.shapes.top_k if isinstance(layer, ExpertLayer) else len(layer.units)
         for layer in plan.paged
     )
-    cached = plan.slots(plan.fixed) / max(1, plan.pieces)
-    streaming = (plan.dense_bytes + active * plan.slot_size) / memory
+    slots, size = plan.slots(plan.fixed), plan.mean_slot_size
+    absent = 1 - slots / max(1, plan.pieces)
+    misses = active * absent * math.exp(-_REUSE * slots / max(1, active))
     layers = max(len(plan.inventory.expert_layers), len(plan.inventory.dense_layers) // 7)
-    few, many = active * (1 - cached**0.35), active * (1 - cached)
-    best = max(
-        streaming + layers * _LAYER_SECONDS[0] + few * _READ_SECONDS[0], few * plan.slot_size / disk
-    )
-    worst = 1.5 * streaming + layers * _LAYER_SECONDS[1]
-    worst += many * (_READ_SECONDS[1] + plan.slot_size / disk)
-    return 1 / worst, 1 / best
+    seconds = _STREAMING_COST * (plan.dense_bytes + active * size) / memory
+    seconds += layers * _LAYER_SECONDS + _READING_COST * misses * size / disk
+    return 1 / seconds / _SPREAD, _SPREAD / seconds
 
 
 def _disk_speed(weights: Path, folder: Path) -> float:
