@@ -3,7 +3,7 @@ LIMIT ?= 1536MiB
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo serve test test-models test-rest test-stand-in test-tools ecosystem gpu lint setup
+.PHONY: demo serve test test-models test-servers test-rest test-stand-in test-tools ecosystem gpu lint setup
 
 demo: setup
 	$(BIN)/python -m moe_server.demo --model "$(MODEL)" --memory-limit "$(LIMIT)"
@@ -12,17 +12,23 @@ serve: setup
 	$(BIN)/moe-serve --model "$(MODEL)" --memory-limit "$(LIMIT)" $(FLAGS)
 
 # Two things run at a time, so threads must not spin.
-test: test-tools setup .venv/triton-language
-	OMP_WAIT_POLICY=passive $(MAKE) -j2 --output-sync test-rest test-models test-stand-in lint
+test:
+	$(MAKE) -j2 --output-sync test-tools setup .venv/triton-language
+	OMP_WAIT_POLICY=passive $(MAKE) -j2 -k --output-sync \
+		test-models test-rest test-servers test-stand-in lint
 
 # These compute on tiny tensors, for which a second thread costs more than it gives.
 MODEL_TESTS := tests/hf tests/kernels tests/checkpoint tests/text
+SERVER_TESTS := tests/server tests/client tests/engine tests/state
 
 test-models:
 	OMP_NUM_THREADS=1 $(BIN)/pytest -p no:cacheprovider --durations=10 $(MODEL_TESTS)
 
+test-servers:
+	$(BIN)/pytest -p no:cacheprovider --durations=10 $(SERVER_TESTS)
+
 test-rest:
-	$(BIN)/pytest --durations=10 $(addprefix --ignore=,$(MODEL_TESTS))
+	$(BIN)/pytest --durations=10 $(addprefix --ignore=,$(MODEL_TESTS) $(SERVER_TESTS))
 
 test-stand-in:
 	$(BIN)/pytest -p no:cacheprovider tests/gpu

@@ -1,5 +1,6 @@
 """Builds the C code. Everything else about the package is in pyproject.toml."""
 
+import os
 import sys
 from glob import glob
 
@@ -15,7 +16,7 @@ setup(
             sources=sorted(glob("moe_infinity/kernels/csrc/*.c")),
             depends=sorted(glob("moe_infinity/kernels/csrc/*.h")),
             extra_compile_args=[
-                "-O2",
+                *([] if "-O" in os.environ.get("CFLAGS", "") else ["-O2"]),
                 "-ftree-vectorize",
                 "-g0",
                 "-std=gnu11",

@@ -1,5 +1,6 @@
 """The wheel, and the container files."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -16,7 +17,8 @@ from serving import serve
 def test_the_wheel_serves_outside_the_checkout(checkpoint, stock, tmp_path):
     ignored = shutil.ignore_patterns(".*", "*.so", "build", "dist", "*.egg-info", "results")
     source, venv = shutil.copytree(ROOT, tmp_path / "source", ignore=ignored), tmp_path / "venv"
-    run("python", "-m", "build", source, "--outdir", tmp_path / "dist")  # through an sdist
+    quickly = os.environ | {"CFLAGS": "-O0"}
+    run("python", "-m", "build", source, "--outdir", tmp_path / "dist", env=quickly)  # via an sdist
     shutil.rmtree(source)
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
     (wheel,) = (tmp_path / "dist").glob("*.whl")
