@@ -68,7 +68,7 @@ def choose_batching(model: LoadedModel) -> Choice:
     most_rows = model.config.max_batch_size if flat.can_pad and steady and rows_apart else 1
     padded = PaddedBatching(model.generator, most_rows, longest)
     description = f"padded batches of up to {most_rows}, because {flat.reason}"
-    return Choice(padded, padded.context, description, Ledger(0, shapes.vocabulary))
+    return Choice(padded, padded.context, description, Ledger(0, padded.context))
 
 
 def _continuous(model: LoadedModel, flat: Flat, longest: int) -> Choice:
@@ -82,7 +82,8 @@ def _continuous(model: LoadedModel, flat: Flat, longest: int) -> Choice:
         room = Room.on_host(
             flat.layout, flat.footprint, lambda: min(agreed, budget.available) - share
         )
-    ledger = Ledger(share, model.plan.shapes.vocabulary)
+    context = room.longest(longest)
+    ledger = Ledger(share, context)
     batching = ContinuousBatching(
         Scheduler(room, model.config.max_batch_size),
         flat.runner,
@@ -95,4 +96,4 @@ def _continuous(model: LoadedModel, flat: Flat, longest: int) -> Choice:
         flat.prefix_files,
         ledger,
     )
-    return Choice(batching, room.longest(longest), "continuous batching", ledger)
+    return Choice(batching, context, "continuous batching", ledger)

@@ -4,28 +4,30 @@ from moe_infinity.engine.request import Prompt, Request
 from moe_infinity.errors import MemoryLimitError, OverloadedError
 from moe_infinity.memory.units import MIB, mib
 
-IN_THE_MARGIN = 8 * MIB  # so much needs no reservation
+_IN_THE_MARGIN = 8 * MIB  # so much needs no reservation
 _SMALL = 32 << 10  # such a request is let in however full the ledger is; the queue bounds them
 _PROMPT_TOKEN, _SEQUENCE_TOKEN, _SEQUENCE = 40, 24, 8 << 10
 _LOGPROB = 600  # as an object, and as the JSON that it becomes, in the copies that sending takes
-_LOGITS_ON_THEIR_WAY = 4  # rows
+_LOGIT = 4 * 4  # likewise
 
 
 class Ledger:
     """A request counts until its last answer has been sent. The engine's lock guards this."""
 
-    def __init__(self, most: int, vocabulary: int) -> None:
-        self.most, self._vocabulary = IN_THE_MARGIN + most, vocabulary
+    def __init__(self, reservable: int, context: int) -> None:
+        """However little can be reserved, there is room for the longest prompt."""
+        self.most = _IN_THE_MARGIN + max(reservable, context * (_PROMPT_TOKEN + _SEQUENCE_TOKEN))
+        self._reservable = reservable
         self.held = 0  # as of the last `add` or `settle`
         self._fixed: dict[Request, int] = {}
 
     @property
     def to_reserve(self) -> int:
-        return min(max(0, self.held - IN_THE_MARGIN), self.most - IN_THE_MARGIN)
+        return min(max(0, self.held - _IN_THE_MARGIN), self._reservable)
 
     def check(self, request: Request) -> int:
         """Raise unless there is room for it. Returns what it takes from the start."""
-        fixed = sum(self._at_the_start(request, prompt) for prompt in request.prompts)
+        fixed = sum(_at_the_start(prompt) for prompt in request.prompts)
         certain = fixed + sum(_certain_growth(request, prompt) for prompt in request.prompts)
         if certain > self.most:
             raise self._too_much(certain)
@@ -47,19 +49,18 @@ class Ledger:
             if grown[largest] > _SMALL and largest.failure is None:
                 largest.failure = self._too_much(self.held)
 
-    def _at_the_start(self, request: Request, prompt: Prompt) -> int:
-        length, params = len(prompt.tokens), prompt.params
-        each = _SEQUENCE + length * _SEQUENCE_TOKEN
-        each += prompt.constraint.size if prompt.constraint else 0
-        each += length * _logprob_bytes(params.prompt_logprobs)
-        each += request.keep_logits * _LOGITS_ON_THEIR_WAY * 4 * self._vocabulary
-        return length * _PROMPT_TOKEN + 100 * len(params.logit_bias) + params.n * each
-
     def _too_much(self, size: int) -> MemoryLimitError:
         return MemoryLimitError(
             f"requests may hold {mib(self.most)} of prompts, grammars, logprobs and unsent output, "
             f"and this one makes it {mib(size)}; stream it, ask for less, or raise memory_limit"
         )
+
+
+def _at_the_start(prompt: Prompt) -> int:
+    length, params = len(prompt.tokens), prompt.params
+    each = _SEQUENCE + length * (_SEQUENCE_TOKEN + _logprob_bytes(params.prompt_logprobs))
+    each += prompt.constraint.size if prompt.constraint else 0
+    return length * _PROMPT_TOKEN + 100 * len(params.logit_bias) + params.n * each
 
 
 def _logprob_bytes(top: int | None) -> int:
@@ -75,6 +76,8 @@ def _certain_growth(request: Request, prompt: Prompt) -> int:
 
 def _growth(request: Request) -> int:
     return sum(
-        completion.answered * _SEQUENCE_TOKEN + completion.unsent_logprobs * _LOGPROB
+        completion.answered * _SEQUENCE_TOKEN
+        + completion.unsent_logprobs * _LOGPROB
+        + (0 if completion.last_logits is None else len(completion.last_logits) * _LOGIT)
         for completion in request.completions
     )
