@@ -36,7 +36,7 @@ def host_cache(directory: Directory, source: Source, most_bytes: int) -> ExpertC
 class Pager:
     def __init__(self, directory: Directory, cache: ExpertCache, prefetch: bool) -> None:
         self.directory, self.cache, self._prefetch = directory, cache, prefetch
-        self.next_source: Source | None = None  # any thread may set it; the next step takes it
+        self.next_source: Source | None = None
         self._lookahead = Lookahead(cache.present)
         self._guessed: list[int] = []
         layers = len(directory.keys)
@@ -54,6 +54,10 @@ class Pager:
     @property
     def wants_guesses(self) -> bool:
         return self._prefetch and len(self.cache.present) < len(self.directory)
+
+    def switch_to(self, source: Source) -> None:
+        """From any thread. The next step reads from there."""
+        self.next_source = source
 
     def begin_step(self, tokens: int, sequences: int) -> None:
         if (source := self.next_source) is not None:

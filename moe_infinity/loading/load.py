@@ -110,8 +110,9 @@ class _Loader:
         plan, module = self._build(skeleton, prefer_store)
         origin = self._own(CheckpointSource(self._checkpoint.files))
         build = self._store_build(plan, origin) if plan.stored else None
+        late = None
         if build and in_background and (in_place := self._meanwhile(plan, build)):
-            plan = in_place
+            plan, late = in_place, self._own(LateStore(build))  # it must outlast the cache
         source = self._own(Store(build)) if build and plan.stored else origin
         resident = load_resident([x.units for x in plan.resident], source, self._device)
         origin.reader.drop_cached_pages()
@@ -177,9 +178,8 @@ class _Loader:
             plan.describe(host_budget.fixed),
             blocks.describe(counted),
         )
-        if build and not plan.stored:
-            build.is_busy = lambda: runner.is_busy
-            self._own(LateStore(build, lambda store: setattr(pager, "next_source", store)))
+        if late:
+            late.start(pager.switch_to, lambda: runner.is_busy)
         resources = self._resources.pop_all()
         return LoadedModel(
             self._checkpoint,

@@ -25,13 +25,19 @@ def store_paths(checkpoint: Checkpoint, config: Config, ranks: Ranks) -> list[Pa
 class LateStore:
     """Builds on a thread, and hands the store over once it is whole."""
 
-    def __init__(self, build: Build, use: Callable[[Store], None]) -> None:
-        self._build, self._use = build, use
+    def __init__(self, build: Build) -> None:
+        self._build = build
         self._store: Store | None = None
-        self._thread = threading.Thread(target=self._run, name="moe-store", daemon=True)
+        self._thread: threading.Thread | None = None
+
+    def start(self, use: Callable[[Store], None], is_busy: Callable[[], bool]) -> None:
+        self._build.is_busy = is_busy
+        self._thread = threading.Thread(
+            target=self._run, args=(use,), name="moe-store", daemon=True
+        )
         self._thread.start()
 
-    def _run(self) -> None:
+    def _run(self, use: Callable[[Store], None]) -> None:
         try:
             self._store = Store(self._build)
         except StoppedError:
@@ -40,10 +46,11 @@ class LateStore:
             log.warning("warning: reading the checkpoint in place, as %s", error)
         else:
             log.info("The store is built, and experts come from it now")
-            self._use(self._store)
+            use(self._store)
 
     def close(self) -> None:
         self._build.is_stopped = True
-        self._thread.join()
+        if self._thread is not None:
+            self._thread.join()
         if self._store is not None:
             self._store.close()

@@ -24,7 +24,14 @@ from moe_infinity.memory.units import MIB, mib
 from moe_infinity.storage.reader import ALIGNMENT, advise
 from moe_infinity.storage.records import encode_into, encoding_bytes, most_record_bytes
 from moe_infinity.storage.source import CheckpointSource, Layout, LoadUnit
-from moe_infinity.storage.store_format import Index, Record, checksum, usable_index, write_index
+from moe_infinity.storage.store_format import (
+    Index,
+    Record,
+    checksum,
+    identity_of,
+    usable_index,
+    write_index,
+)
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +57,7 @@ class Build:
     share_done: float = 0
 
     def is_done(self) -> bool:
-        return all(usable_index(path, self.identity, self.units) for path in self.paths)
+        return all(path.exists() and identity_of(path) == self.identity for path in self.paths)
 
     def check_room(self) -> None:
         for path in self.paths:
