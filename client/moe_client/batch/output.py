@@ -15,7 +15,7 @@ from moe_client.apis.base import Json
 from moe_client.errors import ClientError
 
 _SYNC_SECONDS = 5
-_MARK = re.compile(r"(?:batch_req_)?([1-9][0-9]{0,8})-([0-9a-f]{8})")
+_MARK = re.compile(r"(?:batch_req_)?([1-9][0-9]{0,7})-([0-9a-f]{8})")
 
 
 def digest_of(asked: object) -> int:
@@ -58,10 +58,9 @@ class Output:
     def _note(self, line: bytes, at: int) -> None:
         try:
             record = json.loads(line)
-            mark = _MARK.fullmatch(
-                record["id"] if "response" in record and "row" not in record else record["row"]
-            )
-        except (ValueError, LookupError, TypeError):
+            marks = (_MARK.fullmatch(str(record.get(key))) for key in ("row", "id"))
+            mark = next(filter(None, marks), None)
+        except (ValueError, AttributeError):
             mark = None
         if mark is None:
             raise ClientError(
