@@ -5,7 +5,6 @@ import dataclasses
 import importlib.metadata
 import logging
 import os
-import threading
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -40,7 +39,7 @@ from moe_infinity.loading.parameters import load_parameters
 from moe_infinity.loading.plan import Plan
 from moe_infinity.loading.preflight import obtain
 from moe_infinity.loading.sizing import size_up
-from moe_infinity.loading.skeleton import Skeleton, build_skeleton
+from moe_infinity.loading.skeleton import BUILDING, Skeleton, build_skeleton
 from moe_infinity.loading.stores import LateStore, store_paths
 from moe_infinity.memory.budget import Budget, DeviceBudget, WorkingMemory
 from moe_infinity.memory.host import available_bytes, drop_library_code, resident_bytes
@@ -56,7 +55,6 @@ log = logging.getLogger(__name__)
 
 _BUILD_SHARE = 16  # of the limit, for the threads of a build that runs beside the model
 _LONGEST_CHUNK = 16384  # tokens
-_BUILDING = threading.Lock()  # transformers changes torch's default type while it builds a model
 
 
 def load(
@@ -71,7 +69,7 @@ def load(
 def load_checkpoint(
     checkpoint: Checkpoint, config: Config, *, prefer_store: bool = False
 ) -> LoadedModel:
-    with _BUILDING:
+    with BUILDING:
         skeleton = build_skeleton(checkpoint, headers_of(checkpoint), config.trust_remote_code)
     on_gpu = wants_gpu(config) and _gpu_can_read(skeleton)
     with ExitStack() as resources:
@@ -212,7 +210,7 @@ class _Loader:
         return self._resources.enter_context(contextlib.closing(closable))
 
     def _build(self, skeleton: Skeleton, prefer_store: bool) -> tuple[Plan, Any]:
-        with _BUILDING:
+        with BUILDING:
             default_store = self._store_paths()[0] if prefer_store else None
             plan = Plan.of(skeleton, self._config, self._ranks, default_store, self._gpu)
             plan.check()

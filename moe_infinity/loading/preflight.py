@@ -28,16 +28,17 @@ def check(checkpoint: Checkpoint, config: Config, *, on_this_machine: bool = Tru
     from moe_infinity.distributed.ranks import Ranks
     from moe_infinity.loading.inventory import take_inventory
     from moe_infinity.loading.plan import Plan
-    from moe_infinity.loading.skeleton import build_skeleton
+    from moe_infinity.loading.skeleton import BUILDING, build_skeleton
 
     if not has_remote_headers(checkpoint):
         return
     headers = headers_of(checkpoint)
-    skeleton = build_skeleton(checkpoint, headers, config.trust_remote_code)
-    if on_this_machine and config.tensor_parallel_size == 1 and config.gpu_index is None:
-        Plan.of(skeleton, config, Ranks()).check()
-    else:
-        take_inventory(skeleton, config.quantize, Ranks())
+    with BUILDING:
+        skeleton = build_skeleton(checkpoint, headers, config.trust_remote_code)
+        if on_this_machine and config.tensor_parallel_size == 1 and config.gpu_index is None:
+            Plan.of(skeleton, config, Ranks()).check()
+        else:
+            take_inventory(skeleton, config.quantize, Ranks())
     existing = next(folder for folder in checkpoint.files[0].parents if folder.exists())
     size, free = bytes_to_download(headers), shutil.disk_usage(existing).free
     if on_this_machine and size > free:

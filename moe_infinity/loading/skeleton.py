@@ -6,6 +6,7 @@ The names come from transformers' own weight mappings, so a family needs no tabl
 import json
 import logging
 import re
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -37,6 +38,8 @@ from moe_infinity.kernels.encodings import Encoding
 log = logging.getLogger(__name__)
 
 _SAME_AS = {"kimi_k2": "deepseek_v3"}  # families whose own code is a copy of transformers'
+
+BUILDING = threading.Lock()  # transformers changes torch's default type while it builds a model
 
 
 @dataclass
