@@ -63,7 +63,7 @@ def structure() -> None:
         return len(times) - 1, times[-1] - times[0]
 
     with serving(DEFAULT_MODEL, Config()) as server, Client(server.url) as client:
-        answers = list(enumerate(asyncio.run(sample(server.url, 240))))
+        answers = list(enumerate(asyncio.run(sample(server.url, 260))))
         ended = [
             (SCHEMAS[at % len(SCHEMAS)], x.text) for at, x in answers if x.finish_reason == "stop"
         ]
