@@ -154,6 +154,8 @@ typedef struct {
     /* Add the products of n columns of a GROUP, from `col` of a token that has `cols`, to y. */
     void (*stream)(const unpacked *rows, int format, int top_level, const uint8_t *x, int64_t cols,
                    int64_t col, int64_t n, float *y, lookahead *);
+    /* Outputs [begin, end) of one token's product; or 0, if its encoding has no such shortcut. */
+    int (*stream_one)(const product *, int64_t begin, int64_t end);
 } byte_kernels;
 
 typedef struct {

@@ -100,4 +100,6 @@ static void tile_bytes(const panel *w, const input *x, int64_t tokens, float *su
     else EACH_TILE(tokens, WHOLE_GROUPS)
 }
 
-const byte_kernels DOT = {TILE_LEVEL, tile_bytes, stream_bytes};
+#include "dot_k.h"
+
+const byte_kernels DOT = {TILE_LEVEL, tile_bytes, stream_bytes, stream_one};

@@ -124,12 +124,11 @@ INLINE void put_words(uint8_t *to, uint32_t first, uint32_t second) {
     memcpy(to, &(uint64_t){first | (uint64_t)second << 32}, 8);
 }
 
-/* Eight scales and eight mins of six bits, in twelve bytes. */
 INLINE void six_bit_scales(const uint8_t *p, int64_t b, group_scales *s) {
-    uint32_t scales = u32_at(p, 1), mins = u32_at(p, 2), rest = u32_at(p, 3);
+    uint32_t scales[2], mins[2];
+    six_bit_words(p, scales, mins);
     s->d[b] = u16_at(p, 0), s->d_min[b] = u16_at(p, 1);
-    put_words(s->scales + 8 * b, scales & 0x3f3f3f3f, (rest & 0x0f0f0f0f) | (scales >> 2 & 0x30303030));
-    put_words(s->mins + 8 * b, mins & 0x3f3f3f3f, (rest >> 4 & 0x0f0f0f0f) | (mins >> 2 & 0x30303030));
+    put_words(s->scales + 8 * b, scales[0], scales[1]), put_words(s->mins + 8 * b, mins[0], mins[1]);
 }
 
 INLINE bytes two_bits(const uint8_t *p, int j, int part) {

@@ -174,6 +174,7 @@ static void multiply(const product *p, int64_t begin, int64_t end) {
     const matrix *m = p->weights;
     const encoding *how = &encodings[m->encoding];
     if (p->format > PAIRS) {
+        if (p->tokens == 1 && cpu.bytes->stream_one(p, begin, end)) return;
         int few = p->tokens <= MOST_STREAMED_LEVELS || how->top_level > cpu.bytes->top_level;
         (few ? stream_levels : multiply_panels)(p, begin, end);
     } else if (m->transposed || p->format == PAIRS || p->tokens > MOST_STREAMED) {

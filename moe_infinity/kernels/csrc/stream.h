@@ -6,16 +6,6 @@ enum {
     L1_ROOM = 20 << 10,
 };
 
-INLINE void write_group(const product *p, int64_t token, int64_t row, quad total) {
-    int64_t at = p->column + row, rows = MIN(GROUP, p->weights->rows - row);
-    if (rows == GROUP && !p->bias) {
-        memcpy(p->y[token] + at, &total, sizeof total);
-        return;
-    }
-    for (int64_t r = 0; r < rows; r++)
-        p->y[token][at + r] = p->bias ? total[r] + p->bias[at + r] : total[r];
-}
-
 INLINE void stream_group(int encoding, int tokens, const product *p, int64_t first, const matrix *m,
                          int64_t row) {
     vec acc[4][GROUP] = {{{0}}};
