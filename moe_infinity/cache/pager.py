@@ -43,6 +43,8 @@ class Pager:
         # Which layer ran after which, last time; at first, the order of the modules.
         self._successor = [(layer + 1) % layers for layer in range(layers)]
         self._clock = self._layer_seconds = 0.0  # without stalls
+        # Guessing takes time, so it stops after a step of decoding that read nothing.
+        self._is_reading, self._bytes_read = True, -1
         self._previous: int | None = None
         self._streams_dense = len(directory.trace_rows) < layers
 
@@ -53,7 +55,7 @@ class Pager:
 
     @property
     def wants_guesses(self) -> bool:
-        return self._prefetch and len(self.cache.present) < len(self.directory)
+        return self._prefetch and self._is_reading
 
     def switch_to(self, source: Source) -> None:
         """From any thread. The next step reads from there."""
@@ -63,6 +65,9 @@ class Pager:
         if (source := self.next_source) is not None:
             units, self.next_source = self.directory.units, None
             self.cache.switch(list(map(source.layout, units)), _loader(self.directory, source))
+        before, self._bytes_read = self._bytes_read, self.cache.stats.bytes_read
+        has_gaps = len(self.cache.present) < len(self.directory)
+        self._is_reading = has_gaps and (tokens > sequences or before != self._bytes_read)
         for cache in self.levels:
             cache.begin_step(tokens, sequences)
 
