@@ -66,6 +66,7 @@ WORKLOADS = {
     "streams16": Workload("16 streams", streams=16, new_tokens=16, runs=3),
     "prefill256": Workload("prefill 256", streams=1, new_tokens=1, runs=3, prompt_length=256),
     "prefill512": Workload("prefill 512", streams=1, new_tokens=1, runs=3, prompt_length=512),
+    "first4096": Workload("prefill 4,096", streams=1, new_tokens=1, runs=1, prompt_length=4096),
     # These two are the same runs.
     "prefill4096": Workload("prefill 4,096", streams=1, new_tokens=33, runs=1, prompt_length=4096),
     "deep4096": Workload(

@@ -46,7 +46,7 @@ class Transformers:
             ids.to(self._place),
             attention_mask=mask.to(self._place),
             max_new_tokens=new_tokens,
-            min_new_tokens=new_tokens,
+            eos_token_id=None,
             do_sample=False,
             streamer=clock,
         )
