@@ -200,7 +200,8 @@ def offload(
     disks = [checkpoint.files[0], *(offload_path or ())]
     most = Config.parse(memory_limit=throttle).memory_limit
     with throttled(disks, most) if most else contextlib.nullcontext():
-        disk = disk_bandwidth(checkpoint.files[0]) * len(offload_path or [None])
+        each = disk_bandwidth(checkpoint.files[0], resident.budget["slot_size"], seconds=3)
+        disk = each * len(offload_path or [None])
         for share, kind in itertools.product(_numbers(shares), kinds):
             found = [bench.measure(name, [kind], resident.limit_for(share))[0] for name in names]
             rows += rows_of(found, resident, recording, disk)
