@@ -61,9 +61,9 @@ def test_text_and_single_columns_keep_their_commas(tmp_path):
 
 
 def test_columns_fill_a_template_or_are_parameters(tmp_path):
-    (tmp_path / "a.csv").write_text('City;n;temperature;stop\n{n};3;0,5;"[""a""]"\n')
+    (tmp_path / "a.csv").write_text('City;n;Top P;stop\n{n};3;0,5;"[""a""]"\n')
     assert requests(tmp_path / "a.csv", template='{city}: {n} as {"a": 1}', instruction="Say") == [
-        (['Say\n\n{n}: 3 as {"a": 1}'], {"temperature": "0.5", "stop": ["a"]})
+        (['Say\n\n{n}: 3 as {"a": 1}'], {"top_p": "0.5", "stop": ["a"]})
     ]
     assert set(SamplingParams.model_fields) <= set(SAMPLING)
 

@@ -72,12 +72,17 @@ class Task(Protocol):
     def failure(self, mark: str, error: ApiError) -> Json: ...
 
 
+def _plain(key: str) -> str:
+    """`Max Tokens` is `max_tokens`."""
+    return re.sub(r"[\s-]+", "_", key.lower())
+
+
 class PlainTask:
     def __init__(self, row: Row, number: int, recipe: Recipe) -> None:
         self._row, self._recipe = row, recipe
         given = row.value if isinstance(row.value, dict) else {"prompt": row.value}
-        named = {name.lower(): name for name in (*_KNOWN, *recipe.columns)}
-        self._fields = {named.get(key.lower(), key): value for key, value in given.items()}
+        named = {_plain(name): name for name in (*_KNOWN, *recipe.columns)}
+        self._fields = {named.get(_plain(key), key): value for key, value in given.items()}
         own = self._fields.get("id")
         self._id = number if own in (None, "") else own
         others = [key for key in self._fields if key not in _KNOWN]
