@@ -119,8 +119,9 @@ class Server:
         old release leaves a zombie, and a current one nothing."""
         with contextlib.suppress(psutil.NoSuchProcess):
             children = self.process.children()
-            has_zombie = any(child.status() == psutil.STATUS_ZOMBIE for child in children)
-            living = {model for child in children for model in _model_of(child)}
+            alive = [child for child in children if child.status() != psutil.STATUS_ZOMBIE]
+            has_zombie = len(alive) < len(children)
+            living = {model for child in alive for model in _model_of(child)}
             self._had_backend |= living
             gone = self._had_backend - living
             if gone and not (gone := gone.intersection(self.endpoints.ready_models())):
