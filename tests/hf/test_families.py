@@ -94,7 +94,7 @@ def assert_transformers_can_go_on(model, stock):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_family_matches_transformers(family, tmp_path, monkeypatch):
     monkeypatch.setattr(NllbMoeExperts, "forward", plain_nllb_experts)
-    monkeypatch.setattr(Footprint, "chunks", lambda _: [23])
+    monkeypatch.setattr(Footprint, "chunks", lambda *_: [23])
     folder, how = save_tiny(tmp_path, family), documented().get(family)
     if how == "refused":
         with pytest.raises(MoEError, match=r"not supported: .* cannot be read in place"):
