@@ -59,7 +59,7 @@ def with_config_flags(command: Command) -> Command:
         command(config=Config.parse(config, **given), **arguments)
 
     def option(name: str, kind: Any, text: str | None) -> inspect.Parameter:
-        annotation = Annotated[kind | None, typer.Option(help=text, show_default=False)]  # type: ignore[valid-type]
+        annotation = Annotated[kind | None, typer.Option(help=text, show_default=False)]
         return inspect.Parameter(
             name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
         )

@@ -315,8 +315,12 @@ class ExpertCache:
 
     def census(self) -> dict[str, int]:
         with self._lock:
-            held = {"loading": self._loading, "cached": self._cached, "pinned": self._pinned()}
-            return {"free": self._map.free} | {name: len(keys) for name, keys in held.items()}
+            return {
+                "free": self._map.free,
+                "loading": len(self._loading),
+                "cached": len(self._cached),
+                "pinned": len(self._pinned()),
+            }
 
     def close(self) -> None:
         with self._lock:

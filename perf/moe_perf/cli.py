@@ -7,7 +7,7 @@ import json
 import logging
 import platform
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from transformers import AutoTokenizer
@@ -196,7 +196,9 @@ def offload(
     (alone,) = bench.measure(names[0], ["decode128"], None)
     if alone.rate is None:
         raise MoEError(f"the resident run failed: {alone.failure}")
-    resident, rows, results = Resident(alone.rate, alone.stats["budget"]), list[list[str]](), []
+    resident = Resident(alone.rate, alone.stats["budget"])
+    rows: list[list[str]] = []
+    results: list[dict[str, Any]] = []
     disks = [checkpoint.files[0], *(offload_path or ())]
     most = Config.parse(memory_limit=throttle).memory_limit
     with throttled(disks, most) if most else contextlib.nullcontext():

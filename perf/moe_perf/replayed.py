@@ -71,7 +71,8 @@ def replaying_model(routes: Routes, **sizes: Any) -> Any:
     hidden, inner = sizes["hidden_size"], sizes["moe_intermediate_size"]
     if steps * layers > hidden or steps > inner or routes.max() >= sizes["num_experts"]:
         raise ConfigError(f"a recording may have {hidden // layers} steps and 128 experts at most")
-    model, _ = random_model(**sizes | {"num_hidden_layers": layers, "num_experts_per_tok": top_k})
+    sizes.update(num_hidden_layers=layers, num_experts_per_tok=top_k)
+    model, _ = random_model(**sizes)
     step, tokens = torch.arange(steps), torch.arange(model.config.vocab_size)
     model.get_input_embeddings().weight[tokens, tokens % steps] = _HEIGHT
     model.lm_head.weight[[token_for(at + 1, steps) for at in range(steps)], step] = 1
