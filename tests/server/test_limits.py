@@ -61,10 +61,13 @@ def test_huge_prompts_are_refused_while_short_ones_pass(served, client):
             call.result()
 
 
-def test_a_large_schema_fits(client):
-    schema = {"properties": {f"key{at}": {"type": "string"} for at in range(2000)}}
-    answer = client.generate("a", guided_json=schema | {"type": "object"}, max_tokens=20)
+def test_a_large_schema_fits_unless_too_many_keys_could_come_next(client):
+    keys = {f"key{at}": {"type": "string"} for at in range(2000)}
+    schema, options = {"type": "object", "properties": keys}, {"max_tokens": 20, "temperature": 0}
+    answer = client.generate("a", guided_json=schema | {"required": list(keys)}, **options)
     assert answer.text.startswith("{")
+    with pytest.raises(ClientError, match=r"cannot be enforced.*max is 2000"):
+        client.generate("a", guided_json=schema | {"required": ["key1999"]}, **options)
 
 
 def test_bodies_of_many_values_are_refused_before_they_are_parsed(served):
