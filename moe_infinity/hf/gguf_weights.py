@@ -23,6 +23,8 @@ from moe_infinity.hf.gguf_tensor_names import names_of
 _ROTATES_NEIGHBOURS = "llama", "granite", "granitemoe"  # where transformers turns halves
 _QWEN_3_5 = "qwen35", "qwen35moe"  # whose value heads are tiled, where transformers groups them
 _HYBRIDS = "qwen3next", *_QWEN_3_5  # whose norms have had one added
+# Layers whose rows one tensor may hold, in order.
+_MERGED = ("q_proj", "k_proj", "v_proj"), ("in_proj_qkv", "in_proj_z"), ("in_proj_b", "in_proj_a")
 
 
 def _transposition(rows: int, columns: int, width: int = 1) -> Tensor:
@@ -35,6 +37,8 @@ class Translation:
         self._file, self._config, self._kind = file, model.config, file.architecture
         self._shapes = {name: tuple(x.shape) for name, x in model.state_dict().items()}
         self._used = {"rope_freqs.weight"}
+        for key in (key for key in file.metadata if "hadamard" in key):
+            raise CheckpointError(f"its weights are rotated ({key}), which is not supported")
 
     def unused(self) -> list[str]:
         """Leaving out those of drafting layers, and of layers that reuse another's keys."""
@@ -95,10 +99,11 @@ class Translation:
             layer.mlp.experts._apply_gate = functools.partial(apart, layer.mlp.experts._apply_gate)
 
     def _part_of_merged(self, parameter: str, tensor: GgufTensor) -> CheckpointWeight:
-        """One tensor may hold the queries, keys and values."""
-        siblings = [re.sub(r"\.[qkv]_proj\.", f".{each}_proj.", parameter) for each in "qkv"]
+        *owner, layer, leaf = parameter.split(".")
+        merged = next((names for names in _MERGED if layer in names), ())
+        siblings = [".".join([*owner, name, leaf]) for name in merged]
         sizes = [self._shapes.get(name, (0,))[0] for name in siblings]
-        if sum(sizes) != tensor.shape[0] or len(set(siblings)) == 1:
+        if sum(sizes) != tensor.shape[0]:
             return tensor.weight()
         at = siblings.index(parameter)
         each, skipped = tensor.span.size // tensor.shape[0], sum(sizes[:at])

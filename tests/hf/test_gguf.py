@@ -18,6 +18,7 @@ from harness import (
     engine_for,
     greedy,
     random_prompts,
+    run,
     shrink_cache,
 )
 from moe_client import Client
@@ -45,7 +46,7 @@ DELTA = {"linear_num_value_heads": 6, "linear_key_head_dim": 32, "linear_value_h
 # What GGUF leaves unsaid is as the real models have it.
 FAMILIES = {
     "llama": {"rope_parameters": LLAMA_3, "max_position_embeddings": 16384, "attention_bias": True},
-    "mixtral": {"sliding_window": None},
+    "mixtral": {"sliding_window": None, "num_key_value_heads": 2},
     "qwen2": {"tie_word_embeddings": True},
     "qwen3": {"rope_parameters": YARN},
     "qwen2_moe": {"use_sliding_window": False},
@@ -61,6 +62,8 @@ FAMILIES = {
     "deepseek_v3": {"qk_nope_head_dim": 32, "v_head_dim": 32},
     "glm4_moe": {"use_qk_norm": True, "head_dim": 64, "attention_bias": True},
     "granitemoe": {"attention_multiplier": 0.1, "embedding_multiplier": 3.0},
+    "granite": {"attention_multiplier": 0.1, "residual_multiplier": 0.5},
+    "qwen3_5_text": DELTA,
     "granitemoeshared": {"attention_multiplier": 0.1},
     "gemma4_text": {
         "num_kv_shared_layers": 0,
@@ -147,6 +150,17 @@ def test_granite_s_file_gives_granite_s_token_ids(tmp_path):
         assert ours.encode(text) == stock.encode(text)
 
 
+def test_two_ranks_and_the_dry_run_read_it_too(files, tmp_path):
+    path = files / "mixtral-Q8_0.gguf"
+    assert "read in place" in run("moe-convert", "--model", path, "--dry-run").stdout
+    with MoE(path, {"dtype": "float32"}) as alone:
+        expected = greedy(alone, PROMPTS[0], 6)
+    flags = "--model", path, "--dtype", "float32", "--tensor-parallel-size", 2
+    with serve(path.stem, *flags) as served, Client(served.url) as client:
+        answer = client.generate(PROMPTS[0], max_tokens=6, temperature=0, ignore_eos=True)
+    assert answer.token_ids == expected
+
+
 def test_a_missing_swapped_or_cut_part_is_named(files, tmp_path):
     parts = [shutil.copy(part, tmp_path) for part in sorted(files.glob("split-*"))]
     with open(parts[2], "r+b") as last:
@@ -182,6 +196,7 @@ def test_an_unknown_architecture_or_tensor_is_refused_by_name(files, tmp_path):
     whole = (files / "llama.gguf").read_bytes()
     changes = {
         "architecture 'llamb'": (b"llama", b"llamb"),
+        "are rotated": (b"general.file_type", b"prism.hadamard.id"),
         "uses outpux": (b"\0output.w", b"\0outpux.w"),
     }
     for cause, change in changes.items():
