@@ -43,13 +43,15 @@ test-tools:
 		dpkg -s $$name 2> /dev/null | grep -q 'ok installed' || echo $$name; done); \
 	[ -z "$$missing" ] || { $(SUDO) apt-get update -q && $(SUDO) apt-get install -y -q $$missing; }
 
-# Other people's clients, in an environment of their own that also sees ours.
+# Other people's clients and quantisers, in an environment of their own that also sees ours.
 ecosystem: setup
 	$(PYTHON) -m venv .venv/ecosystem
 	$(BIN)/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
 		> $$(echo .venv/ecosystem/lib/*/site-packages)/project.pth
 	.venv/ecosystem/bin/pip install 'numpy<2' 'pyarrow<24' \
-		langchain-openai==1.8.11 'lm_eval[api]==0.4.13' openai-agents==0.28.0
+		langchain-openai==1.8.11 'lm_eval[api]==0.4.13' openai-agents==0.28.0 \
+		compressed-tensors==0.21.0 nvidia-modelopt==0.49.0
+	.venv/ecosystem/bin/pip install --no-deps --no-build-isolation autoawq==0.2.9
 	ln -sf ../../bin/moe-serve .venv/ecosystem/bin/
 	.venv/ecosystem/bin/python -m pytest tests/ecosystem
 

@@ -174,8 +174,11 @@ FORMATS = {
 
 
 def write_pair(tmp_path, kind):
+    return write_quantised(tmp_path, *FORMATS[kind])
+
+
+def write_quantised(tmp_path, family, options, quantize):
     """A quantised checkpoint, and the same weights dequantised."""
-    family, options, quantize = FORMATS[kind]
     plain = save_tiny(tmp_path / "plain", family, **SIZES)
     quantised = shutil.copytree(plain, tmp_path / "quantised")
     weights, stored = load_file(quantised / "model.safetensors"), {}
