@@ -100,6 +100,6 @@ static void tile_bytes(const panel *w, const input *x, int64_t tokens, float *su
     else EACH_TILE(tokens, WHOLE_GROUPS)
 }
 
-#include "dot_k.h"
+#include "dot_one.h"
 
 const byte_kernels DOT = {TILE_LEVEL, tile_bytes, stream_bytes, stream_one};

@@ -1,9 +1,6 @@
 /* The encodings whose weights are decoded to float32. `encoding` is a constant wherever these are
  * inlined. */
 
-/* Vector `part` of the 64 nibbles in 32 bytes: the low ones first, then the high ones. */
-INLINE bytes nibbles(const uint8_t *p, int part) { return shifted_twice(p, part, 0, 4) & 15; }
-
 /* Bytes that BLOCK weights of a row take at `data`. */
 INLINE int64_t block_bytes(int encoding) {
     switch (encoding) {

@@ -1,5 +1,7 @@
 /* The kernels, written once over the primitives of whichever instruction set includes this. */
 #include "elementwise.h"
+#include "integers.h"
+
 #include "floats.h"
 #include "levels.h"
 

@@ -54,13 +54,6 @@ INLINE void write_group(const product *p, int64_t token, int64_t row, quad total
         p->y[token][at + r] = p->bias ? total[r] + p->bias[at + r] : total[r];
 }
 
-/* The eight scales and eight mins of six bits in a Q4_K or Q5_K block, as bytes. */
-INLINE void six_bit_words(const uint8_t *block, uint32_t *scales, uint32_t *mins) {
-    uint32_t a = u32_at(block, 1), b = u32_at(block, 2), rest = u32_at(block, 3);
-    scales[0] = a & 0x3f3f3f3f, scales[1] = (rest & 0x0f0f0f0f) | (a >> 2 & 0x30303030);
-    mins[0] = b & 0x3f3f3f3f, mins[1] = (rest >> 4 & 0x0f0f0f0f) | (b >> 2 & 0x30303030);
-}
-
 /* Calls tile(n, first) so as to cover the tokens, with each n a constant. */
 #define EACH_TILE(tokens, tile)                                                                    \
     for (int64_t first = 0, left; (left = (tokens) - first) > 0;) {                                \
