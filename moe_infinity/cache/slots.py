@@ -3,6 +3,7 @@
 import contextlib
 import threading
 import time
+from array import array
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -68,6 +69,8 @@ class ExpertCache:
         self._loading: dict[int, bool] = {}  # key -> whether it is a guess
         self._cached: dict[int, WeightBuffer] = {}
         self.present = self._cached.keys()  # a live view
+        # For the C core, by key: a cached expert's address once a fetch has used it, or else 0.
+        self.addresses = array("Q", [0]) * len(layouts)
         self._slot_of: dict[int, int] = {}
         self._fetches: list[Fetch] = []
         self._demands: deque[int] = deque()
@@ -156,7 +159,8 @@ class ExpertCache:
         return {key for fetch in self._fetches for key in fetch.held}
 
     def expect(self, keys: Sequence[int]) -> None:
-        """Keep or load these keys, likeliest first, in place of all earlier guesses."""
+        """Keep or load these keys, likeliest first, in place of all earlier guesses. With none,
+        nothing is evicted until the next fetch."""
         with self._lock:
             self._expected = set(keys)
             self._guesses = deque(key for key in keys if key not in self._cached)
@@ -236,6 +240,7 @@ class ExpertCache:
             key = self._policy.evict(pinned)
         if key is None:
             return
+        self.addresses[key] = 0
         del self._cached[key]
         self._map.give(self._slot_of.pop(key))
         if key in self._unproven:
@@ -300,7 +305,7 @@ class ExpertCache:
                 continue
             moved, self._slot_of[key] = self._weights(key, slot), slot
             moved.buffer.copy_(self._cached[key].buffer)
-            self._cached[key] = moved
+            self._cached[key], self.addresses[key] = moved, 0
         self._touched_slots = capacity
         self._slots.release(self._map.offsets[capacity])
 
@@ -330,6 +335,8 @@ class ExpertCache:
         for thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join()
+        for key in self._cached:
+            self.addresses[key] = 0
         self._cached.clear()
         self._slots.release(0)
 

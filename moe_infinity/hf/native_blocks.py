@@ -36,20 +36,20 @@ class NativeMoE:
         shared: SharedExpert | nn.Module | None,
         in_tuple: bool,
     ) -> None:
-        self._stock, self._router, self._experts = block.forward, router, experts
-        self._shared, self._in_tuple, self._kernels = shared, in_tuple, native.NativeKernels()
+        self._stock, self.router, self.experts = block.forward, router, experts
+        self.shared, self._in_tuple, self._kernels = shared, in_tuple, native.NativeKernels()
         # transformers collects router logits through a hook.
-        self._hooks = [part._forward_hooks for part in block.modules()]
+        self.hooks = [part._forward_hooks for part in block.modules()]
 
     def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if any(self._hooks) or args or kwargs:
+        if any(self.hooks) or args or kwargs:
             return self._stock(hidden_states, *args, **kwargs)
-        x, shared = hidden_states.reshape(-1, hidden_states.shape[-1]), self._shared
-        routes, shares = self._kernels.route(self._router, x)
+        x, shared = hidden_states.reshape(-1, hidden_states.shape[-1]), self.shared
+        routes, shares = self._kernels.route(self.router, x)
         if isinstance(shared, nn.Module):
-            y = self._experts.forward(x, routes, shares[:, :-1]).addcmul_(shared(x), shares[:, -1:])
+            y = self.experts.forward(x, routes, shares[:, :-1]).addcmul_(shared(x), shares[:, -1:])
         else:
-            y = self._experts.forward(x, routes, shares, *[shared] if shared else [])
+            y = self.experts.forward(x, routes, shares, *[shared] if shared else [])
         y = y.view(hidden_states.shape)
         return (y, None) if self._in_tuple else y
 
@@ -76,5 +76,8 @@ class NativeLayer:
         total, normed = block(x, cos, sin, pages, places, batch.reach(index))
         if self.ranks is not None:
             normed = native.rms_norm(self.ranks.add_up(total), block.output_norm, block.eps)
+        return self.finish(total, normed)
+
+    def finish(self, total: Tensor, normed: Tensor) -> Tensor:
         mixed = first_output(self.feed_forward.forward(normed))
-        return total.add_(mixed, alpha=block.residual_scale)
+        return native.add_scaled(total, mixed, self.block.residual_scale)

@@ -77,14 +77,18 @@ def recognise_layers(model: nn.Module, flat: FlatModel, shapes: Shapes) -> None:
         layer.forward = native
 
 
-def _far_batch(flat: FlatModel, shapes: Shapes) -> Batch:
-    """Some families scale their queries, from some thousands of positions on."""
+def trial_batch(flat: FlatModel) -> Batch:
     layout, tokens = StateLayout(flat.survey.states), PROMPTS[1]
     table = PageTable(layout.pools)
     state = table.new()
     table.extend(state, len(tokens))
-    batch = Batch([Segment(tokens, 0, state.spans)], StateMemory(layout, table.tops))
-    batch.position_ids += max(0, min(shapes.context or 0, shapes.steady_length) - len(tokens))
+    return Batch([Segment(tokens, 0, state.spans)], StateMemory(layout, table.tops))
+
+
+def _far_batch(flat: FlatModel, shapes: Shapes) -> Batch:
+    """Some families scale their queries, from some thousands of positions on."""
+    batch, length = trial_batch(flat), min(shapes.context or 0, shapes.steady_length)
+    batch.position_ids += max(0, length - batch.bounds[-1])
     return batch
 
 

@@ -62,6 +62,7 @@ Block = _struct(
     **_each(Real, "eps scale residual_scale input_scale"),
 )
 Rotation = _struct("rotation", cos=Address, sin=Address, angles=Count, pairs=Count)
+Layer = _struct("layer", **_each(c_char_p, "block router spec"), experts=Address, shared=c_char_p)
 Mixer = _struct(
     "mixer",
     **_each(Count, "kind heads groups key_width value_width taps run channels norm_width"),
@@ -153,6 +154,19 @@ class Core:
             "block",
             Status,
             **_each(Address, "block x rotation keys values places reach total normed"),
+        )
+        self.add_scaled = self._function(
+            "add_scaled", None, y=Address, x=Address, scale=Real, n=Count
+        )
+        self.stack = self._function(
+            "stack",
+            Count,
+            layers=Address,
+            memories=Address,
+            count=Count,
+            rotation=Address,
+            tokens=Count,
+            **_each(Address, "x normed routes"),
         )
         self.scan = self._function(
             "scan",

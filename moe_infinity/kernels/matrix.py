@@ -1,5 +1,6 @@
 """A weight matrix as encoded bytes. The cache moves them; only the kernels know what they mean."""
 
+import ctypes
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -200,3 +201,8 @@ class WeightBuffer:
     def as_expert(self) -> bytes:
         """The C core's `expert` struct."""
         return b"".join(half.unbiased for half in self.halves)
+
+    @cached_property
+    def expert_address(self) -> int:
+        """Where `as_expert` lies."""
+        return ctypes.c_void_p.from_buffer(ctypes.c_char_p(self.as_expert)).value or 0

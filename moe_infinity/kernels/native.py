@@ -217,6 +217,14 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return y
 
 
+def add_scaled(total: Tensor, x: Tensor, scale: float) -> Tensor:
+    """In place, and rounded as the C core does it between two layers."""
+    x = floats(x)
+    require(floats(total) is total and x.numel() == total.numel(), "a float32 sum of equal parts")
+    core().add_scaled(y=total.data_ptr(), x=x.data_ptr(), scale=scale, n=x.numel())
+    return total
+
+
 def pack(weights: Tensor, rows: int, cols: int) -> Tensor | None:
     """The packed form of a bfloat16 matrix's bytes, or None if it would be no smaller."""
     require(weights.is_contiguous() and weights.nbytes == 2 * rows * cols, "a bfloat16 matrix")

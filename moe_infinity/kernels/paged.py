@@ -135,7 +135,7 @@ class AttentionBlock:
     pairs_per_angle: float = 0.5  # that are rotated: 1 if a pair's features share their angle
 
     @cached_property
-    def _described(self) -> bytes:
+    def described(self) -> bytes:
         tensors = "input_norm", "output_norm", "q_norm", "k_norm", "sinks"
         numbers = "heads", "width", "gated", "eps", "scale", "residual_scale", "input_scale"
         block = abi.Block(
@@ -145,6 +145,14 @@ class AttentionBlock:
             **{name: getattr(self, name) for name in numbers},
         )
         return bytes(block)
+
+    def rotation(self, cos: Tensor, sin: Tensor, tokens: int) -> bytes:
+        """The C core's struct, which points into these contiguous float32 tensors."""
+        angles = cos.shape[-1]
+        pairs = int(angles * self.pairs_per_angle)
+        require(cos.numel() == tokens * angles and 2 * pairs <= self.width, "each token's angles")
+        turn = abi.Rotation(cos=cos.data_ptr(), sin=sin.data_ptr(), angles=angles, pairs=pairs)
+        return bytes(turn)
 
     def __call__(
         self,
@@ -157,18 +165,15 @@ class AttentionBlock:
     ) -> tuple[Tensor, Tensor]:
         """x plus its attention, and that sum's norm. Its keys and values go to `places`."""
         (keys, values), x, cos, sin = pages, floats(x), floats(cos), floats(sin)
-        tokens, angles, heads = reach.tokens, cos.shape[-1], self.heads << self.gated
-        pairs = int(angles * self.pairs_per_angle)
-        require(x.numel() == tokens * self.qkv.inputs, "one place for each token")
-        require(cos.numel() == tokens * angles and 2 * pairs <= self.width, "each token's angles")
+        heads = self.heads << self.gated
+        require(x.numel() == reach.tokens * self.qkv.inputs, "one place for each token")
         require(keys.width == values.width == self.width, "pages of its own")
         require((heads + 2 * keys.heads) * self.width == self.qkv.outputs, "pages of its own")
-        rotation = abi.Rotation(cos=cos.data_ptr(), sin=sin.data_ptr(), angles=angles, pairs=pairs)
         total, normed = torch.empty_like(x), torch.empty_like(x)
         status = core().block(
-            block=self._described,
+            block=self.described,
             x=x.data_ptr(),
-            rotation=bytes(rotation),
+            rotation=self.rotation(cos, sin, reach.tokens),
             keys=keys.described,
             values=values.described,
             places=places.data_ptr(),

@@ -50,7 +50,7 @@ class DeviceExperts(Experts):
             index = torch.tensor([at for key in batch for at in pairs[key]])
             index = index.to(x.device, non_blocking=True)
             outputs[index] = self._kernels.apply(
-                self._spec,
+                self.spec,
                 x[index // top_k],
                 routes.flatten()[index],
                 list(batch.values()),

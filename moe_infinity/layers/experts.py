@@ -32,7 +32,7 @@ class Experts:
     ) -> None:
         """`observe` is shown each token's experts. `next_router` is the next layer of experts, and
         its router."""
-        self._pager, self._layer, self._kernels, self._spec = pager, layer, kernels, spec
+        self._pager, self._layer, self._kernels, self.spec = pager, layer, kernels, spec
         self._keys, self._offset = pager.directory.keys[layer], pager.directory.offsets[layer]
         self._observe, self._next_router = observe, next_router
 
@@ -45,15 +45,23 @@ class Experts:
     ) -> Tensor:
         """[T, H], routed by [T, K] -> [T, H]. Routes to no expert of this rank add nothing. The
         weights have one more column for `shared`."""
-        pager, first = self._pager, self._offset
         chosen = top_k_index.tolist()
-        votes = Counter(itertools.chain.from_iterable(chosen))
-        counts = {first + e: count for e, count in votes.items() if first + e in self._keys}
-        self._observe(chosen)
-        pager.note(self._layer, counts, max(1, len(chosen)))
-        if not counts:
+        if not (counts := self.note(chosen)):
             return torch.zeros_like(hidden_states)
         return self._compute(hidden_states, top_k_index, chosen, counts, top_k_weights, shared)
+
+    def note(self, chosen: list[list[int]]) -> dict[int, int]:
+        """Tell the cache of each token's experts. Returns each key's number of rows."""
+        first, votes = self._offset, Counter(itertools.chain.from_iterable(chosen))
+        counts = {first + e: count for e, count in votes.items() if first + e in self._keys}
+        self._observe(chosen)
+        self._pager.note(self._layer, counts, max(1, len(chosen)))
+        return counts
+
+    def table(self) -> int:
+        """Where its part of the cache's `addresses` lies."""
+        addresses = self._pager.cache.addresses
+        return addresses.buffer_info()[0] + self._offset * addresses.itemsize
 
     def _compute(
         self,
@@ -73,8 +81,10 @@ class Experts:
             for batch in batches:
                 left -= len(batch)
                 ready = {key - self._offset: weights for key, weights in batch.items()}
-                mixed = run(self._spec, x, routes, ready, outputs, None if left else shares, shared)
+                mixed = run(self.spec, x, routes, ready, outputs, None if left else shares, shared)
                 shared = None
+                for key, weights in batch.items():
+                    self._pager.cache.addresses[key] = weights.expert_address
         assert mixed is not None
         return mixed
 

@@ -25,6 +25,7 @@ from moe_infinity.gpu.tiers import TieredPager
 from moe_infinity.hf.flat import FlatModel, layout_in
 from moe_infinity.hf.flat_forward import FlatForward
 from moe_infinity.hf.generate import Generator
+from moe_infinity.hf.native_stack import find_chains, stack_up
 from moe_infinity.hf.padding import padding_is_harmless
 from moe_infinity.hf.runner import FlatRunner, Runner
 from moe_infinity.hf.trial import NotFlatError, flatten
@@ -127,7 +128,9 @@ class _Loader:
             routers = blocks.recognise(module, plan.inventory, flat_model, plan.shapes, self._ranks)
         counted = blocks.count_blocks(module, plan.inventory, flat_model, native_kernels)
         recorder = RouteRecorder(history.traces.blank().shape[-1])
+        chains = find_chains(module, flat_model) if flat_model else []
         attachment.experts(recorder, routers)
+        stack_up(chains, pager)
 
         footprints, runner = plan.footprints, Runner(pager, recorder, self._ranks)
         flat: Flat | NotFlat

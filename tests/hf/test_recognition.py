@@ -4,8 +4,10 @@ import pytest
 import torch
 from transformers.models.mixtral import modeling_mixtral as mixtral
 
-from harness import PROMPTS, Job, assert_close, engine_for, greedy, random_prompts
+from harness import PROMPTS, Job, assert_close, engine_for, greedy, random_prompts, shrink_cache
 from moe_infinity import MoE
+from moe_infinity.cache.slots import ExpertCache
+from moe_infinity.hf import native_stack
 from tiny import load_stock, save_tiny
 
 IDS = torch.tensor([PROMPTS[0]])
@@ -70,6 +72,36 @@ def test_the_usual_families_run_natively_throughout(family, tmp_path):
     with MoE(save_tiny(tmp_path, family)) as model:
         blocks = model.stats()["blocks"]
     assert all(list(ways) == ["native"] for name, ways in blocks.items() if "Gated" not in name)
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss", "glm4_moe"])
+def test_layers_in_one_call_give_the_bits_and_counts_of_one_by_one(family, tmp_path, monkeypatch):
+    folder, fetches, fetch = save_tiny(tmp_path, family), [], ExpertCache.fetch
+    monkeypatch.setattr(ExpertCache, "fetch", lambda *args: fetches.append(1) or fetch(*args))
+
+    def run(most_tokens):
+        monkeypatch.setattr(native_stack, "_MOST_TOKENS", most_tokens)
+        with MoE(folder, {"prefetch": False}) as model:
+            logits = [model(ids).logits for ids in (IDS[:, :2], IDS)]  # some experts are absent
+            fetches.clear()
+            logits.append(model(IDS).logits)
+            fetched = len(fetches)
+            logits += [shrink_cache(model, 5)(IDS).logits for _ in range(2)]
+            return torch.cat(logits, 1), model.stats()["hits"] + model.stats()["misses"], fetched
+
+    at_once, one_by_one = run(64), run(0)
+    assert at_once[0].equal(one_by_one[0])
+    assert at_once[1] == one_by_one[1]
+    assert at_once[2] == 0 < one_by_one[2]
+
+
+def test_layers_with_something_between_them_stay_apart(checkpoint, monkeypatch):
+    def halving(layer, *args, **kwargs):
+        return torch.nn.Module.__call__(layer, *args, **kwargs).mul_(0.5)
+
+    monkeypatch.setattr(mixtral.MixtralDecoderLayer, "__call__", halving)
+    with MoE(checkpoint) as model:
+        assert_close(model(IDS).logits, load_stock(checkpoint)(IDS).logits)
 
 
 def test_latent_attention_never_expands_the_past_in_full(tmp_path, monkeypatch):

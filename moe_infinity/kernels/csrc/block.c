@@ -1,21 +1,5 @@
 /* The first half of a Llama-style layer: norm, attention, residual, norm. */
-#include "attention.h"
-
-/* A gated block's query projection has a gate after each head's query. */
-typedef struct {
-    linear qkv, output;
-    const float *input_norm, *output_norm;
-    const float *q_norm, *k_norm, *sinks; /* each may be null */
-    int64_t heads, width, gated;
-    float eps, scale, residual_scale, input_scale;
-} block;
-
-/* Each token's angles turn `pairs` features of a head with the next so many. The second of a pair
- * has an angle of its own if a token has twice as many. */
-typedef struct {
-    const float *cos, *sin;
-    int64_t angles, pairs;
-} rotation;
+#include "layer.h"
 
 typedef struct {
     const block *block;

@@ -1,20 +1,7 @@
 /* Experts, on the tokens that were routed to them. */
-#include "core.h"
+#include "layer.h"
 
-enum {
-    SHARED = -2,          /* the id of an expert that every token passes through */
-    WAVE_BYTES = 8 << 20, /* of activations between the projections, so that caches hold them */
-};
-
-typedef struct {
-    linear up, down;
-} expert;
-
-/* What a layer's experts have in common. The biases, [E][outputs], may be null. */
-typedef struct {
-    activation activation;
-    const float *up_bias, *down_bias;
-} expert_spec;
+enum { WAVE_BYTES = 8 << 20 }; /* of activations between the projections, so that caches hold them */
 
 static linear biased(linear layer, const float *biases, int64_t id) {
     if (biases && id != SHARED) layer.bias = biases + id * layer.outputs;

@@ -1,14 +1,7 @@
 /* Choose each token's experts. router.py says what the fields mean. */
-#include "core.h"
+#include "layer.h"
 
 enum { SOFTMAX = -1 }; /* a scoring, beside the functions of an activation */
-
-typedef struct {
-    linear logits; /* one for each expert, and then one for a shared expert's gate, if it has one */
-    const float *correction; /* may be null */
-    int64_t experts, top_k, scoring, groups, top_groups, group_best, normalise, shared;
-    float scale;
-} router;
 
 typedef struct {
     const router *router;
