@@ -42,6 +42,7 @@ class FlatCache:
     def __init__(self, batch: Batch, piece_tokens: int) -> None:
         self.batch, self._piece_tokens = batch, piece_tokens
         self.shared: dict[int, Any] = {}  # by `Piece.at`: keys and values that layers pass on
+        self.computed: set[object] = set()  # layers whose work an earlier one has done
 
     def get_seq_length(self, *_: object, **__: object) -> int:
         return 0

@@ -8,10 +8,12 @@ from torch import Tensor, nn
 
 from moe_infinity.distributed.ranks import Ranks
 from moe_infinity.hf.flat_cache import FlatCache
+from moe_infinity.hf.native_scan import scan_states
 from moe_infinity.hf.survey import first_output
 from moe_infinity.kernels import native
+from moe_infinity.kernels.block import Block, LatentHeads, Rotation, paged_memory, slot_memory
 from moe_infinity.kernels.experts import SharedExpert
-from moe_infinity.kernels.paged import AttentionBlock
+from moe_infinity.kernels.recurrent import Scan
 from moe_infinity.kernels.router import Router
 from moe_infinity.state.batch import Batch
 
@@ -56,24 +58,43 @@ class NativeMoE:
 
 @dataclass(frozen=True, eq=False)
 class NativeLayer:
-    """For a layer of norm, attention, residual, norm, feed-forward, residual, in a flat batch."""
+    """For a layer of norm, mixer, residual, norm, feed-forward, residual, in a flat batch."""
 
     stock: Callable[..., Any]
-    block: AttentionBlock
+    block: Block
     index: int
     feed_forward: nn.Module
     ranks: Ranks | None  # if they divide its heads
 
     def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         cache = kwargs.get("cache")
-        if not isinstance(cache, FlatCache):
+        if isinstance(cache, FlatCache) and self in cache.computed:
+            return hidden_states
+        if not (isinstance(cache, FlatCache) and self.takes(cache.batch)):
             return self.stock(hidden_states, *args, **kwargs)
-        return self.compute(hidden_states, cache.batch, *kwargs["position_embeddings"])
+        return self.compute(hidden_states, cache.batch, Rotation(kwargs["position_embeddings"]))
 
-    def compute(self, x: Tensor, batch: Batch, cos: Tensor, sin: Tensor) -> Tensor:
-        block, index = self.block, self.index
-        pages, places = batch.memory.attention[index], batch.places(index)
-        total, normed = block(x, cos, sin, pages, places, batch.reach(index))
+    def takes(self, batch: Batch) -> bool:
+        """Latent attention has another form for chunks."""
+        return batch.singles == len(batch.segments) or type(self.block.mixer) is not LatentHeads
+
+    def check(self, batch: Batch, rotation: Rotation) -> None:
+        """Raise ValueError unless the C core would stay inside memory of this layout."""
+        if isinstance(mixer := self.block.mixer, Scan):
+            mixer.check(*scan_states(batch, self.index))
+        else:
+            pages = batch.memory.attention[self.index]
+            mixer.check(self.block.input.outputs, *pages, rotation.angles)
+
+    def memory(self, batch: Batch) -> bytes:
+        index = self.index
+        if type(self.block.mixer) is Scan:
+            return slot_memory(batch.slots, *scan_states(batch, index))
+        return paged_memory(batch.memory.attention[index], batch.places(index), batch.reach(index))
+
+    def compute(self, x: Tensor, batch: Batch, rotation: Rotation) -> Tensor:
+        block = self.block
+        total, normed = block(x, rotation, self.memory(batch))
         if self.ranks is not None:
             normed = native.rms_norm(self.ranks.add_up(total), block.output_norm, block.eps)
         return self.finish(total, normed)

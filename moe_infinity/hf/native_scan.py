@@ -14,6 +14,7 @@ from moe_infinity.hf.survey import Mixer
 from moe_infinity.kernels.native import NativeKernels
 from moe_infinity.kernels.recurrent import Rule, Scan
 from moe_infinity.layers.linear import resident_weights
+from moe_infinity.state.batch import Batch
 
 _COMMON_PARTS = {"conv1d", "norm", "out_proj", "A_log", "dt_bias"}
 _LONGEST_RUN = 128  # channels
@@ -95,19 +96,25 @@ def has_known_parts(module: nn.Module) -> bool:
     return _known_as(module) is not None
 
 
+def scan_states(batch: Batch, layer: int) -> tuple[Tensor, Tensor]:
+    """All the slots of a layer's convolution, and of its scan."""
+    tensors = batch.memory.tensors
+    return tensors[layer, state_name(CONV, 0)], tensors[layer, state_name(SCAN, 0)]
+
+
 class NativeScan:
     """A mixer's `forward`, for a flat batch."""
 
     def __init__(self, module: Any, mixer: Mixer) -> None:
-        self._stock, self._module, self._layer = module.forward, module, mixer.states[0].layer
+        self._stock, self._module, self.layer = module.forward, module, mixer.states[0].layer
         self._parts, self._kernels = _known_as(module) or (), NativeKernels()
-        self._projections = [getattr(module, name) for name in self._parts if "proj" in name]
-        unbiased = all(each.bias is None for each in self._projections)
-        self._together = resident_weights(self._projections) if unbiased else None
+        self.projections = [getattr(module, name) for name in self._parts if "proj" in name]
+        unbiased = all(each.bias is None for each in self.projections)
+        self._together = resident_weights(self.projections) if unbiased else None
 
     @functools.cached_property
-    def _scan(self) -> Scan:
-        widths = [each.out_features for each in self._projections]
+    def scan(self) -> Scan:
+        widths = [each.out_features for each in self.projections]
         return _KNOWN[self._parts](self._module, list(torch.arange(sum(widths)).split(widths)))
 
     def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -117,7 +124,6 @@ class NativeScan:
         if self._together:
             projected = self._kernels.linear(hidden_states, self._together)
         else:
-            projected = torch.cat([each(hidden_states) for each in self._projections], dim=-1)
-        tensors = cache.batch.memory.tensors
-        conv, state = (tensors[self._layer, state_name(role, 0)] for role in (CONV, SCAN))
-        return self._module.out_proj.forward(self._scan(projected, cache.batch.slots, conv, state))
+            projected = torch.cat([each(hidden_states) for each in self.projections], dim=-1)
+        mixed = self.scan(projected, cache.batch.slots, *scan_states(cache.batch, self.layer))
+        return self._module.out_proj.forward(mixed)

@@ -7,7 +7,7 @@ more than a narrow layer's arithmetic.
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,7 +18,8 @@ from moe_infinity.hf.flat_cache import FlatCache
 from moe_infinity.hf.native_blocks import NativeLayer, NativeMoE
 from moe_infinity.hf.recognition import trial_batch
 from moe_infinity.hf.trial import forward_as
-from moe_infinity.kernels.stack import Stack, WholeLayer, layer_memory
+from moe_infinity.kernels.block import Rotation
+from moe_infinity.kernels.stack import Stack, WholeLayer
 from moe_infinity.layers.experts import Experts
 from moe_infinity.state.batch import Batch
 
@@ -41,25 +42,22 @@ class NativeStack:
         )
 
     def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        cache, x = kwargs.get("cache"), hidden_states
-        if not isinstance(cache, FlatCache):
-            return self._layers[0].stock(x, *args, **kwargs)
-        cos, sin = kwargs["position_embeddings"]
+        cache, x, layers = kwargs.get("cache"), hidden_states, self._layers
+        if not (isinstance(cache, FlatCache) and all(each.takes(cache.batch) for each in layers)):
+            return layers[0](x, *args, **kwargs)
+        cache.computed.update(layers)
+        rotation = Rotation(kwargs["position_embeddings"])
         if not (self._pager.wants_guesses or x.shape[1] > _MOST_TOKENS or any(self._hooks)):
-            return self._at_once(x, cache.batch, cos, sin)
-        for layer in self._layers:
-            x = layer.compute(x, cache.batch, cos, sin)
+            return self._at_once(x, cache.batch, rotation)
+        for layer in layers:
+            x = layer.compute(x, cache.batch, rotation)
         return x
 
-    def _at_once(self, x: Tensor, batch: Batch, cos: Tensor, sin: Tensor) -> Tensor:
-        cache, at = self._pager.cache, 0
-        memories = [
-            layer_memory(batch.memory.attention[i], batch.places(i), batch.reach(i))
-            for i in (layer.index for layer in self._layers)
-        ]
+    def _at_once(self, x: Tensor, batch: Batch, rotation: Rotation) -> Tensor:
+        cache, memories, at = self._pager.cache, [layer.memory(batch) for layer in self._layers], 0
         cache.expect([])
         while at < len(self._layers):
-            routes, x, normed = self._stack(x, cos, sin, at, memories[at:])
+            routes, x, normed = self._stack(x, rotation, at, memories[at:])
             for chosen in routes:
                 cache.stats.hits += len(self._experts[at].note(chosen))
                 at += 1
@@ -68,34 +66,29 @@ class NativeStack:
         return x
 
 
-def _done_already(stock: Callable[..., Any], hidden_states: Tensor, *args: Any, **kw: Any) -> Any:
-    is_flat = isinstance(kw.get("cache"), FlatCache)
-    return hidden_states if is_flat else stock(hidden_states, *args, **kw)
-
-
-def _likeness(layer: NativeLayer) -> object:
-    """What the layers of a stack must share. None if this one cannot be in any."""
+def _top_k(layer: NativeLayer) -> int | None:
+    """Which the layers of a stack must share. None if this one cannot be in any."""
     moe = layer.feed_forward.forward
     if not isinstance(moe, NativeMoE) or isinstance(moe.shared, nn.Module) or layer.ranks:
         return None
     experts = moe.experts.forward
     if not isinstance(experts, Experts) or not experts.spec.is_described or experts.spec.finish:
         return None
-    return moe.router.top_k, layer.block.width, layer.block.pairs_per_angle
+    return moe.router.top_k
 
 
 def find_chains(model: nn.Module, flat: FlatModel) -> list[list[Any]]:
     """Runs of native layers, of which each gets the very output and angles of the one before."""
     chains: list[list[Any]] = []
-    last: list[Tensor] = []  # a copy of the last output, and then that output and its angles
+    last: list[Any] = []  # a copy of the last output, and then that output and its angles
 
     def watch(layer: Any, hidden_states: Tensor, *_: Any, **kwargs: Any) -> Tensor:
         x, angles = hidden_states, kwargs["position_embeddings"]
-        if [*map(id, (x, *angles))] != [*map(id, last[1:])] or not x.equal(last[0]):
+        if not (last and x is last[1] and angles is last[2] and x.equal(last[0])):
             chains.append([])
         chains[-1].append(layer)
-        last[:] = x + 1, x + 1, *angles
-        return last[1]
+        last[:] = x + 1, (output := x + 1), angles
+        return output
 
     layers = [layer for layer in model.modules() if isinstance(layer.forward, NativeLayer)]
     with contextlib.ExitStack() as patches:
@@ -109,9 +102,7 @@ def find_chains(model: nn.Module, flat: FlatModel) -> list[list[Any]]:
 def stack_up(chains: Sequence[Sequence[Any]], pager: Pager) -> None:
     """Once the layers have their experts."""
     for chain in chains:
-        for likeness, alike in itertools.groupby(chain, lambda layer: _likeness(layer.forward)):
+        for top_k, alike in itertools.groupby(chain, lambda layer: _top_k(layer.forward)):
             first, *rest = alike
-            if likeness is not None and rest:
+            if top_k and rest:
                 first.forward = NativeStack([layer.forward for layer in (first, *rest)], pager)
-                for layer in rest:
-                    layer.forward = functools.partial(_done_already, layer.forward.stock)

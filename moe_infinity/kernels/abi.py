@@ -54,14 +54,29 @@ Attention = _struct(
     **_each(Count, "heads head_stride token_stride"),
     **_each(Real, "scale softcap"),
 )
+Rotation = _struct("rotation", cos=Address, sin=Address, tokens=Count, angles=Count)
 Block = _struct(
     "block",
-    **_each(Linear, "qkv output"),
-    **_each(Address, "input_norm output_norm q_norm k_norm sinks"),
-    **_each(Count, "heads width gated"),
-    **_each(Real, "eps scale residual_scale input_scale"),
+    **_each(Linear, "input output"),
+    **_each(Address, "input_norm output_norm"),
+    mixer=c_char_p,
+    kind=Count,
+    **_each(Real, "eps residual_scale input_scale"),
 )
-Rotation = _struct("rotation", cos=Address, sin=Address, angles=Count, pairs=Count)
+Grouped = _struct(
+    "grouped",
+    **_each(Address, "q_norm k_norm sinks"),
+    **_each(Count, "heads width gated"),
+    **_each(Real, "eps scale pairs_per_angle"),
+)
+Latent = _struct(
+    "latent",
+    query=Linear,
+    **_each(c_char_p, "absorb values"),
+    **_each(Address, "q_norm latent_norm"),
+    **_each(Count, "heads key_width pairing"),
+    **_each(Real, "eps scale"),
+)
 Layer = _struct("layer", **_each(c_char_p, "block router spec"), experts=Address, shared=c_char_p)
 Mixer = _struct(
     "mixer",
@@ -153,7 +168,7 @@ class Core:
         self.block = self._function(
             "block",
             Status,
-            **_each(Address, "block x rotation keys values places reach total normed"),
+            **_each(Address, "block memory rotation x total normed"),
         )
         self.add_scaled = self._function(
             "add_scaled", None, y=Address, x=Address, scale=Real, n=Count
@@ -165,7 +180,6 @@ class Core:
             memories=Address,
             count=Count,
             rotation=Address,
-            tokens=Count,
             **_each(Address, "x normed routes"),
         )
         self.scan = self._function(

@@ -35,21 +35,21 @@ class HeadMatrices:
         found = [at for outputs in each if (at := _find(weights, outputs))]
         require(len(found) == len(each), "rows that are a matrix by themselves")
         self._weights, self._heads, sizes = weights, len(each), (weights.inputs, len(each[0]))
-        self._inputs, self._outputs = reversed(sizes) if flip else sizes
+        self.inputs, self.outputs = reversed(sizes) if flip else sizes
         start = weights.buffer.data_ptr()
         self._matrices = [placed.describe(start, rows, flip) for placed, rows in found]
-        self._layers = b"".join(
-            bytes(abi.Linear(matrices=m, count=1, outputs=self._outputs)) for m in self._matrices
+        self.described = b"".join(
+            bytes(abi.Linear(matrices=m, count=1, outputs=self.outputs)) for m in self._matrices
         )
 
     def __call__(self, x: Tensor, first: int = 0) -> Tensor:
         """[T, n, inputs] -> [T, n, outputs], for n heads from `first`."""
         x = rows_of(x)
         tokens, count, inputs = x.shape
-        require(inputs == self._inputs and first + count <= self._heads, "inputs for its heads")
-        y = x.new_empty(tokens, count, self._outputs)
+        require(inputs == self.inputs and first + count <= self._heads, "inputs for its heads")
+        y = x.new_empty(tokens, count, self.outputs)
         status = core().linear_each(
-            layers=self._layers[first * _LINEAR_BYTES :],
+            layers=self.described[first * _LINEAR_BYTES :],
             count=count,
             x=x.data_ptr(),
             token_stride=x.stride(0),

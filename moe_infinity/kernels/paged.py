@@ -4,12 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from moe_infinity.kernels import abi
 from moe_infinity.kernels.encodings import FLOAT_ENCODINGS
-from moe_infinity.kernels.matrix import WeightBuffer
 from moe_infinity.kernels.native import address, allocated, core, floats, require, rows_of
 
 PAGE_SIZE = 16  # as in csrc/attention.h
@@ -110,76 +108,3 @@ def attend(
     out = query.new_empty(1, tokens, heads, values.width)
     allocated(core().attend(attention=bytes(attention), reach=reach.described, out=out.data_ptr()))
     return out
-
-
-@dataclass(frozen=True)
-class AttentionBlock:
-    """The first half of a Llama-style layer. Its tensors are contiguous float32."""
-
-    qkv: WeightBuffer
-    output: WeightBuffer
-    input_norm: Tensor
-    output_norm: Tensor
-    qkv_bias: Tensor | None
-    output_bias: Tensor | None
-    q_norm: Tensor | None  # of each head
-    k_norm: Tensor | None
-    sinks: Tensor | None
-    heads: int
-    width: int  # of a head
-    gated: bool  # each head's query is followed by a gate for its output
-    eps: float
-    scale: float
-    residual_scale: float
-    input_scale: float  # of x in the sum: 1, or 0 on all ranks but one
-    pairs_per_angle: float = 0.5  # that are rotated: 1 if a pair's features share their angle
-
-    @cached_property
-    def described(self) -> bytes:
-        tensors = "input_norm", "output_norm", "q_norm", "k_norm", "sinks"
-        numbers = "heads", "width", "gated", "eps", "scale", "residual_scale", "input_scale"
-        block = abi.Block(
-            qkv=self.qkv.as_linear(self.qkv_bias),
-            output=self.output.as_linear(self.output_bias),
-            **{name: address(getattr(self, name)) for name in tensors},
-            **{name: getattr(self, name) for name in numbers},
-        )
-        return bytes(block)
-
-    def rotation(self, cos: Tensor, sin: Tensor, tokens: int) -> bytes:
-        """The C core's struct, which points into these contiguous float32 tensors."""
-        angles = cos.shape[-1]
-        pairs = int(angles * self.pairs_per_angle)
-        require(cos.numel() == tokens * angles and 2 * pairs <= self.width, "each token's angles")
-        turn = abi.Rotation(cos=cos.data_ptr(), sin=sin.data_ptr(), angles=angles, pairs=pairs)
-        return bytes(turn)
-
-    def __call__(
-        self,
-        x: Tensor,  # [1, T, H]
-        cos: Tensor,
-        sin: Tensor,
-        pages: tuple[Pages, Pages],
-        places: Tensor,
-        reach: Reach,
-    ) -> tuple[Tensor, Tensor]:
-        """x plus its attention, and that sum's norm. Its keys and values go to `places`."""
-        (keys, values), x, cos, sin = pages, floats(x), floats(cos), floats(sin)
-        heads = self.heads << self.gated
-        require(x.numel() == reach.tokens * self.qkv.inputs, "one place for each token")
-        require(keys.width == values.width == self.width, "pages of its own")
-        require((heads + 2 * keys.heads) * self.width == self.qkv.outputs, "pages of its own")
-        total, normed = torch.empty_like(x), torch.empty_like(x)
-        status = core().block(
-            block=self.described,
-            x=x.data_ptr(),
-            rotation=self.rotation(cos, sin, reach.tokens),
-            keys=keys.described,
-            values=values.described,
-            places=places.data_ptr(),
-            reach=reach.described,
-            total=total.data_ptr(),
-            normed=normed.data_ptr(),
-        )
-        allocated(status)
-        return total, normed

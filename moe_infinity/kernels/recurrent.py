@@ -33,6 +33,10 @@ class Sequences:
         return bytes(abi.Sequences(**pointers, sequences=len(self.own)))
 
 
+def slots_of(states: Tensor) -> bytes:
+    return bytes(abi.Slots(data=states.data_ptr(), stride=states.stride(0)))
+
+
 @dataclass(frozen=True, eq=False)
 class Scan:
     """Its tensors are contiguous: columns int64, and the rest float32. Columns are places in a
@@ -59,7 +63,7 @@ class Scan:
     most_step: float = math.inf
 
     @cached_property
-    def _described(self) -> bytes:
+    def described(self) -> bytes:
         (taps, channels), width = self.conv_weights.shape, self.heads * self.value_width
         require(channels == width + 2 * self.groups * self.key_width, "channels for every head")
         require(not (self.heads % self.groups or width % self.norm_width), "whole groups")
@@ -70,19 +74,22 @@ class Scan:
         run = channels // len(self.run_columns)
         return bytes(abi.Mixer(**fields, taps=taps, channels=channels, run=run))
 
-    def __call__(self, projected: Tensor, each: Sequences, conv: Tensor, state: Tensor) -> Tensor:
-        """[1, T, any] -> [1, T, heads * value_width]. `conv` and `state` are all the slots."""
-        projected, (_, tokens, columns) = floats(projected), projected.shape
+    def check(self, conv: Tensor, state: Tensor) -> None:
         require(conv.shape[1:] == self.conv_weights.shape[::-1], "a slot for the last inputs")
         sizes = (self.key_width, self.value_width)[:: 1 if self.kind is Rule.DELTA else -1]
         require(state.shape[1:] == (self.heads, *sizes), "a slot for the state")
+
+    def __call__(self, projected: Tensor, each: Sequences, conv: Tensor, state: Tensor) -> Tensor:
+        """[1, T, any] -> [1, T, heads * value_width]. `conv` and `state` are all the slots."""
+        projected, (_, tokens, columns) = floats(projected), projected.shape
+        self.check(conv, state)
         require(tokens == len(each.snapshots), "one row for each token")
         out = projected.new_empty(1, tokens, self.heads * self.value_width)
         status = core().scan(
-            mixer=self._described,
+            mixer=self.described,
             sequences=each.described,
-            conv=bytes(abi.Slots(data=conv.data_ptr(), stride=conv.stride(0))),
-            state=bytes(abi.Slots(data=state.data_ptr(), stride=state.stride(0))),
+            conv=slots_of(conv),
+            state=slots_of(state),
             projected=projected.data_ptr(),
             stride=columns,
             out=out.data_ptr(),

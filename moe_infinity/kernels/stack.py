@@ -1,6 +1,6 @@
 """The binding to the C core's run of whole layers."""
 
-import sys
+import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from moe_infinity.kernels import abi
+from moe_infinity.kernels.block import Block, Rotation
 from moe_infinity.kernels.experts import ExpertSpec, SharedExpert
 from moe_infinity.kernels.native import allocated, core, floats, require
-from moe_infinity.kernels.paged import AttentionBlock, Pages, Reach
 from moe_infinity.kernels.router import Router
 
 
 @dataclass(frozen=True)
 class WholeLayer:
-    block: AttentionBlock
+    block: Block
     router: Router
     spec: ExpertSpec
     shared: SharedExpert | None
@@ -33,36 +33,28 @@ class WholeLayer:
         return bytes(layer)
 
 
-def layer_memory(pages: tuple[Pages, Pages], places: Tensor, reach: Reach) -> bytes:
-    """The C core's struct."""
-    keys, values = pages
-    address = places.data_ptr().to_bytes(8, sys.byteorder)
-    return keys.described + values.described + reach.described + address
-
-
 class Stack:
-    """Its layers agree in their rotation, and in the number of experts that a token takes."""
+    """Its layers agree in the number of experts that a token takes."""
 
     def __init__(self, layers: Sequence[WholeLayer]) -> None:
         self._layers, self._described = layers, [layer.describe() for layer in layers]
 
     def __call__(
-        self, x: Tensor, cos: Tensor, sin: Tensor, first: int, memories: Sequence[bytes]
+        self, x: Tensor, rotation: Rotation, first: int, memories: Sequence[bytes]
     ) -> tuple[list[list[list[int]]], Tensor, Tensor]:
         """Run [1, T, H] through the layers from `first`, until one lacks an expert. Returns the
         routes of those that were done. Then their output, or what that one's block returned."""
         layer, count, (_, tokens, hidden) = self._layers[first], len(memories), x.shape
         require(first + count == len(self._layers), "each layer's pages")
-        require(hidden == layer.block.qkv.inputs, "as many inputs as the matrix has")
-        total, cos, sin = floats(x).clone(), floats(cos), floats(sin)
+        require((tokens, hidden) == (rotation.tokens, layer.block.input.inputs), "x of [1, T, H]")
+        total = floats(x).clone()
         normed = torch.empty_like(total)
         routes = torch.empty(count, tokens, layer.router.top_k, dtype=torch.int64)
         done = core().stack(
             layers=b"".join(self._described[first:]),
-            memories=b"".join(memories),
+            memories=(ctypes.c_char_p * count)(*memories),
             count=count,
-            rotation=layer.block.rotation(cos, sin, tokens),
-            tokens=tokens,
+            rotation=rotation.described,
             x=total.data_ptr(),
             normed=normed.data_ptr(),
             routes=routes.data_ptr(),

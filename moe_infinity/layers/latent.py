@@ -34,11 +34,11 @@ class LatentAttention:
     def __init__(self, weights: WeightBuffer, heads: int, key_width: int) -> None:
         """`key_width` is without the rotary part."""
         key_rows, value_rows = _head_rows(weights, heads, key_width)
-        self._keys, self._values = (
+        self._keys, self.values = (
             HeadMatrices(weights, key_rows),
             HeadMatrices(weights, value_rows),
         )
-        self._absorb, self._key_width = HeadMatrices(weights, key_rows, flip=True), key_width
+        self.absorb, self._key_width = HeadMatrices(weights, key_rows, flip=True), key_width
 
     @staticmethod
     def takes(weights: WeightBuffer, heads: int, key_width: int) -> bool:
@@ -69,11 +69,11 @@ class LatentAttention:
     ) -> Tensor:
         latents, rotary = batch.memory.attention[layer]
         plain, turned = queries.split([self._key_width, rotary.width], dim=-1)
-        query = torch.cat([self._absorb(plain), turned], dim=-1).transpose(0, 1)[None]
+        query = torch.cat([self.absorb(plain), turned], dim=-1).transpose(0, 1)[None]
         mixed = paged.attend(
             query, latents, latents, reach, how.scale, how.sinks, how.softcap, shared_keys=rotary
         )
-        return self._values(mixed[0])
+        return self.values(mixed[0])
 
     def _expanded(
         self, latents: Tensor, rotary: Tensor, queries: Tensor, reach: Reach, how: Scoring
@@ -87,7 +87,7 @@ class LatentAttention:
             heads = slice(first, first + _HEADS_AT_ONCE)
             query = queries[:, heads].transpose(0, 1)[None]
             x = latents[:, None].expand(-1, query.shape[1], -1)
-            keys, values = as_pages(self._keys(x, first)), as_pages(self._values(x, first))
+            keys, values = as_pages(self._keys(x, first)), as_pages(self.values(x, first))
             sinks, shared = (
                 None if how.sinks is None else how.sinks[heads],
                 as_pages(rotary[:, None]),

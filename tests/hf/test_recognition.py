@@ -74,7 +74,7 @@ def test_the_usual_families_run_natively_throughout(family, tmp_path):
     assert all(list(ways) == ["native"] for name, ways in blocks.items() if "Gated" not in name)
 
 
-@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss", "glm4_moe"])
+@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss", "glm4_moe", "qwen3_next"])
 def test_layers_in_one_call_give_the_bits_and_counts_of_one_by_one(family, tmp_path, monkeypatch):
     folder, fetches, fetch = save_tiny(tmp_path, family), [], ExpertCache.fetch
     monkeypatch.setattr(ExpertCache, "fetch", lambda *args: fetches.append(1) or fetch(*args))
@@ -102,6 +102,23 @@ def test_layers_with_something_between_them_stay_apart(checkpoint, monkeypatch):
     monkeypatch.setattr(mixtral.MixtralDecoderLayer, "__call__", halving)
     with MoE(checkpoint) as model:
         assert_close(model(IDS).logits, load_stock(checkpoint)(IDS).logits)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("deepseek_v2", {"q_lora_rank": None}),
+        ("deepseek_v3", {}),
+        ("deepseek_v3", {"rope_interleave": False}),
+        ("glm4_moe_lite", {}),
+    ],
+)
+def test_latent_layers_decode_natively_after_a_stock_prefill(family, options, tmp_path):
+    stock = load_stock(save_tiny(tmp_path, family, **options))
+    with engine_for(tmp_path) as engine:
+        blocks = engine.stats()["blocks"]
+        assert [ways for name, ways in blocks.items() if "Attention" in name] == [{"native": 4}]
+        assert Job(engine, *PROMPTS).answers() == [greedy(stock, prompt) for prompt in PROMPTS]
 
 
 def test_latent_attention_never_expands_the_past_in_full(tmp_path, monkeypatch):

@@ -188,6 +188,8 @@ void *prepare_inputs(unsigned formats, const float *x, int64_t stride, int64_t n
                      input *inputs);
 void run_products(const product *, int64_t count);
 
+int moe_linear_each(const linear *, int64_t count, const float *x, int64_t token_stride,
+                    int64_t layer_stride, int64_t tokens, float *y);
 int moe_linear(const linear *, const float *x, int64_t stride, int64_t tokens, float *y);
 int64_t moe_narrow(int64_t allowed);
 void moe_rms_norm(const float *x, const float *weight, float eps, float *y, int64_t rows,

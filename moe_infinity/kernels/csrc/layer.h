@@ -2,22 +2,42 @@
 #pragma once
 
 #include "attention.h"
+#include "recurrent.h"
 
-/* A gated block's query projection has a gate after each head's query. */
-typedef struct {
-    linear qkv, output;
-    const float *input_norm, *output_norm;
-    const float *q_norm, *k_norm, *sinks; /* each may be null */
-    int64_t heads, width, gated;
-    float eps, scale, residual_scale, input_scale;
-} block;
-
-/* Each token's angles turn `pairs` features of a head with the next so many. The second of a pair
- * has an angle of its own if a token has twice as many. */
+/* Each token's `angles` cosines and sines. */
 typedef struct {
     const float *cos, *sin;
-    int64_t angles, pairs;
+    int64_t tokens, angles;
 } rotation;
+
+enum { GROUPED, LATENT, RECURRENT };
+
+/* block.py says what the fields mean, and those of each `kind` of mixer. */
+typedef struct {
+    linear input, output;
+    const float *input_norm, *output_norm;
+    const void *mixer;
+    int64_t kind;
+    float eps, residual_scale, input_scale;
+} block;
+
+/* What a block is told of its sequences: the first for attention, the second for a scan. */
+typedef struct {
+    pages keys, values;
+    reach reach;
+    const int64_t *places;
+} paged_memory;
+
+typedef struct {
+    sequences sequences;
+    slots conv, state;
+} slot_memory;
+
+/* Each makes mixed[T][any] from projected[T][stride], which it may change. */
+int mix_grouped(const void *mixer, const paged_memory *, const rotation *, float *projected,
+                int64_t stride, float *mixed);
+int mix_latent(const void *mixer, const paged_memory *, const rotation *, float *projected,
+               int64_t stride, float *mixed);
 
 typedef struct {
     linear logits; /* one for each expert, and then one for a shared expert's gate, if it has one */
@@ -38,8 +58,8 @@ typedef struct {
     const float *up_bias, *down_bias;
 } expert_spec;
 
-int moe_block(const block *, const float *x, const rotation *, const pages *keys,
-              const pages *values, const int64_t *places, const reach *, float *total, float *normed);
+int moe_block(const block *, const void *memory, const rotation *, const float *x, float *total,
+              float *normed);
 int moe_route(const router *, const float *x, int64_t stride, int64_t tokens, int64_t *routes,
               float *shares);
 int moe_experts(const expert *, const int64_t *ids, int64_t count, const expert_spec *,

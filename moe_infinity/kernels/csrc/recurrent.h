@@ -34,3 +34,6 @@ typedef struct scan {
     float *convolved, *out; /* [T][channels], [T][heads][value_width] */
     _Atomic int *failed;
 } scan;
+
+int moe_scan(const mixer *, const sequences *, const slots *conv, const slots *state,
+             const float *projected, int64_t stride, float *out);

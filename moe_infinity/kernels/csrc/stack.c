@@ -9,12 +9,6 @@ typedef struct {
     const expert *shared;         /* may be null */
 } layer;
 
-typedef struct {
-    pages keys, values;
-    reach reach;
-    const int64_t *places;
-} layer_memory;
-
 enum { DONE, NO_MEMORY, ABSENT };
 
 void moe_add_scaled(float *y, const float *x, float scale, int64_t n) {
@@ -22,12 +16,13 @@ void moe_add_scaled(float *y, const float *x, float scale, int64_t n) {
 }
 
 /* x becomes the layer's output; or, if an expert is ABSENT, the sum before its experts. */
-static int run_layer(const layer *l, const layer_memory *m, const rotation *turn, int64_t tokens,
-                     float *x, float *normed, int64_t *routes, float *spare) {
+static int run_layer(const layer *l, const void *memory, const rotation *turn, float *x,
+                     float *normed, int64_t *routes, float *spare) {
     const router *r = l->router;
-    int64_t size = tokens * l->block->output.outputs, columns = r->top_k + r->shared, count = 0;
+    int64_t tokens = turn->tokens, size = tokens * l->block->output.outputs;
+    int64_t columns = r->top_k + r->shared, count = 0;
     float *result = spare, *outputs = result + size, *shares = outputs + size * columns;
-    if (moe_block(l->block, x, turn, &m->keys, &m->values, m->places, &m->reach, result, normed) ||
+    if (moe_block(l->block, memory, turn, x, result, normed) ||
         moe_route(r, normed, size / tokens, tokens, routes, shares))
         return NO_MEMORY;
     memcpy(x, result, size * sizeof(float));
@@ -51,13 +46,13 @@ static int run_layer(const layer *l, const layer_memory *m, const rotation *turn
 /* The layers have the same K. Returns how many were done, or -1 if memory ran out; routes[L, T, K]
  * has their choices. If that is not all of them, x and `normed` are as `moe_block` leaves them for
  * the next. */
-int64_t moe_stack(const layer *layers, const layer_memory *memories, int64_t count,
-                  const rotation *turn, int64_t tokens, float *x, float *normed, int64_t *routes) {
-    int64_t top_k = layers->router->top_k, done = 0;
+int64_t moe_stack(const layer *layers, const void *const *memories, int64_t count,
+                  const rotation *turn, float *x, float *normed, int64_t *routes) {
+    int64_t tokens = turn->tokens, top_k = layers->router->top_k, done = 0;
     float *spare = scratch(tokens * (top_k + 2) * (layers->block->output.outputs + 1) * sizeof(float));
     int status = spare ? DONE : NO_MEMORY;
     for (; status == DONE && done < count; done += status == DONE, routes += tokens * top_k)
-        status = run_layer(&layers[done], &memories[done], turn, tokens, x, normed, routes, spare);
+        status = run_layer(&layers[done], memories[done], turn, x, normed, routes, spare);
     free(spare);
     return status == NO_MEMORY ? -1 : done;
 }
