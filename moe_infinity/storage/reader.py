@@ -61,6 +61,10 @@ class FileReader:
         """Fill `buffer` through the page cache, from any offset."""
         _fill(self._buffered[path], path, offset, buffer, len(buffer))
 
+    def announce(self, path: Path, offset: int, size: int) -> None:
+        """A small read that is about to come."""
+        advise(self._buffered[path], "WILLNEED", offset, size)
+
     def drop_cached_pages(self) -> None:
         for descriptor in self._buffered.values():
             advise(descriptor, "DONTNEED")

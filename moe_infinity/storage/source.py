@@ -119,6 +119,8 @@ class CheckpointSource:
 
     def read_rows(self, table: Span, rows: Sequence[int], buffer: Tensor) -> None:
         """Some rows of a table, into a uint8 [rows, bytes per row]."""
+        for row in rows[1:]:  # so that the disk has them all to do at once
+            self.reader.announce(table.path, table.offset + row * buffer.shape[1], buffer.shape[1])
         for row, into in zip(rows, buffer.numpy(), strict=True):
             self.reader.read_small(table.path, table.offset + row * len(into), into.data)
         self._check_unchanged(table.path)
