@@ -1,7 +1,7 @@
 """A stock model, made to run flat batches."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -33,6 +33,7 @@ class FlatModel:
         self.survey, self.ways, self._piece = survey, ways, piece
         self._forward, self._config = model.forward, model.config.get_text_config()
         self.has_stock_mixers = any(way.piecewise for way in ways.values())
+        self.shortcut: Callable[[Batch, Sequence[int]], Tensor | None] = lambda *_: None
         self._patches: list[tuple[Any, str]] = []
         for path, way in ways.items():
             module = model.get_submodule(path)
@@ -55,6 +56,8 @@ class FlatModel:
 
     def run(self, batch: Batch, wanted: Sequence[int]) -> Tensor:
         """The logits of the tokens at these places in the batch: [len(wanted), V]."""
+        if (found := self.shortcut(batch, wanted)) is not None:
+            return found
         stock = switch_attention(self._config, FLAT)
         try:
             output = self._forward(

@@ -16,7 +16,8 @@ from moe_infinity.cache.pager import Pager
 from moe_infinity.hf.flat import FlatModel
 from moe_infinity.hf.flat_cache import FlatCache
 from moe_infinity.hf.native_blocks import NativeLayer, NativeMoE
-from moe_infinity.hf.recognition import trial_batch
+from moe_infinity.hf.recognition import far_batch
+from moe_infinity.hf.shapes import Shapes
 from moe_infinity.hf.trial import forward_as
 from moe_infinity.kernels.block import Rotation
 from moe_infinity.kernels.stack import Stack, WholeLayer
@@ -77,7 +78,7 @@ def _top_k(layer: NativeLayer) -> int | None:
     return moe.router.top_k
 
 
-def find_chains(model: nn.Module, flat: FlatModel) -> list[list[Any]]:
+def find_chains(model: nn.Module, flat: FlatModel, shapes: Shapes) -> list[list[Any]]:
     """Runs of native layers, of which each gets the very output and angles of the one before."""
     chains: list[list[Any]] = []
     last: list[Any] = []  # a copy of the last output, and then that output and its angles
@@ -95,7 +96,7 @@ def find_chains(model: nn.Module, flat: FlatModel) -> list[list[Any]]:
         for layer in layers:
             patches.enter_context(forward_as(layer, functools.partial(watch, layer)))
         if layers:
-            flat.run(trial_batch(flat), [])
+            flat.run(far_batch(flat, shapes), [])
     return chains
 
 

@@ -67,23 +67,19 @@ def recognise_layers(model: nn.Module, flat: FlatModel, shapes: Shapes) -> None:
         for layer in candidates:
             patches.enter_context(forward_as(layer, functools.partial(check, layer, layer.forward)))
         if candidates:
-            flat.run(_far_batch(flat, shapes), [])
+            flat.run(far_batch(flat, shapes), [])
     for layer, native in proved.items():
         layer.forward = native
 
 
-def trial_batch(flat: FlatModel) -> Batch:
-    layout, tokens = StateLayout(flat.survey.states), PROMPTS[1]
+def far_batch(flat: FlatModel, shapes: Shapes, tokens: int = len(PROMPTS[1])) -> Batch:
+    """Some families scale their queries, from some thousands of positions on."""
+    layout = StateLayout(flat.survey.states)
     table = PageTable(layout.pools)
     state = table.new()
-    table.extend(state, len(tokens))
-    return Batch([Segment(tokens, 0, state.spans)], StateMemory(layout, table.tops))
-
-
-def _far_batch(flat: FlatModel, shapes: Shapes) -> Batch:
-    """Some families scale their queries, from some thousands of positions on."""
-    batch, length = trial_batch(flat), min(shapes.context or 0, shapes.steady_length)
-    batch.position_ids += max(0, length - batch.bounds[-1])
+    table.extend(state, tokens)
+    batch = Batch([Segment(PROMPTS[1][:tokens], 0, state.spans)], StateMemory(layout, table.tops))
+    batch.position_ids += max(0, min(shapes.context or 0, shapes.steady_length) - tokens)
     return batch
 
 

@@ -25,6 +25,7 @@ from moe_infinity.gpu.tiers import TieredPager
 from moe_infinity.hf.flat import FlatModel, layout_in
 from moe_infinity.hf.flat_forward import FlatForward
 from moe_infinity.hf.generate import Generator
+from moe_infinity.hf.native_model import recognise_model
 from moe_infinity.hf.native_stack import find_chains, stack_up
 from moe_infinity.hf.padding import padding_is_harmless
 from moe_infinity.hf.runner import FlatRunner, Runner
@@ -128,7 +129,9 @@ class _Loader:
             routers = blocks.recognise(module, plan.inventory, flat_model, plan.shapes, self._ranks)
         counted = blocks.count_blocks(module, plan.inventory, flat_model, native_kernels)
         recorder = RouteRecorder(history.traces.blank().shape[-1])
-        chains = find_chains(module, flat_model) if flat_model else []
+        chains = find_chains(module, flat_model, plan.shapes) if flat_model else []
+        if flat_model and [*map(len, chains)] == [len(flat_model.ways)]:
+            recognise_model(module, flat_model, chains[0], plan.shapes)
         attachment.experts(recorder, routers)
         stack_up(chains, pager)
 

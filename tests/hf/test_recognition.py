@@ -1,5 +1,7 @@
 """A block runs natively only if that gives its own numbers."""
 
+import functools
+
 import pytest
 import torch
 from transformers.models.mixtral import modeling_mixtral as mixtral
@@ -8,6 +10,7 @@ from harness import PROMPTS, Job, assert_close, engine_for, greedy, random_promp
 from moe_infinity import MoE
 from moe_infinity.cache.slots import ExpertCache
 from moe_infinity.hf import native_stack
+from moe_infinity.hf.native_model import NativeModel
 from tiny import load_stock, save_tiny
 
 IDS = torch.tensor([PROMPTS[0]])
@@ -93,6 +96,29 @@ def test_layers_in_one_call_give_the_bits_and_counts_of_one_by_one(family, tmp_p
     assert at_once[0].equal(one_by_one[0])
     assert at_once[1] == one_by_one[1]
     assert at_once[2] == 0 < one_by_one[2]
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss", "qwen3_next", "deepseek_v2"])
+def test_a_plain_model_decodes_without_its_own_forward(family, tmp_path):
+    stock = load_stock(save_tiny(tmp_path, family))
+    expected = greedy(stock, PROMPTS[0][:1])
+    with MoE(tmp_path) as model:
+        model._model.generator.module.model.forward = None
+        assert greedy(model, PROMPTS[0][:1]) == expected
+
+
+def test_a_faint_cap_on_logits_keeps_the_model_s_own_forward(checkpoint, monkeypatch):
+    forward = mixtral.MixtralForCausalLM.forward
+
+    @functools.wraps(forward)
+    def capped(*args, **kwargs):
+        output = forward(*args, **kwargs)
+        output.logits = (output.logits / 3000).tanh() * 3000
+        return output
+
+    monkeypatch.setattr(mixtral.MixtralForCausalLM, "forward", capped)
+    with MoE(checkpoint) as model:
+        assert not isinstance(model._model.flat.runner.model.shortcut, NativeModel)
 
 
 def test_layers_with_something_between_them_stay_apart(checkpoint, monkeypatch):
