@@ -1,10 +1,7 @@
 /* Float weights times a few tokens. Memory is the limit, so weights go straight from it into the
  * multiply, and an output is one chain of multiply-adds for each lane, in column order. */
 
-enum {
-    STREAM = LANES == 16 ? 4 : 2, /* tokens at a time: what the registers hold */
-    L1_ROOM = 20 << 10,
-};
+enum { STREAM = LANES == 16 ? 4 : 2 }; /* tokens at a time: what the registers hold */
 
 INLINE void stream_group(int encoding, int tokens, const product *p, int64_t first, const matrix *m,
                          int64_t row) {
@@ -14,13 +11,10 @@ INLINE void stream_group(int encoding, int tokens, const product *p, int64_t fir
     exceptions e = encoding == PACKED ? exceptions_of(m, row) : (exceptions){0};
     int64_t exception = next_exception(&e);
     uintptr_t ahead = (uintptr_t)m->data + (row + GROUP) * m->row_bytes;
-    /* Weights are read once, so they pass L2 by, if L1 holds two groups and the inputs. */
-    int fits = 2 * GROUP * m->row_bytes + 4 * p->tokens * m->cols <= L1_ROOM;
     for (int64_t col = 0; col < m->cols; col += BLOCK) {
-        UNROLL for (int i = 0; i < GROUP * block_bytes(encoding); i += LINE, ahead += LINE) {
-            if (fits) __builtin_prefetch((const void *)ahead, 0, 0);
-            else __builtin_prefetch((const void *)ahead, 0, 2);
-        }
+        /* Not as non-temporal data, which costs an Ice Lake up to half of its bandwidth. */
+        UNROLL for (int i = 0; i < GROUP * block_bytes(encoding); i += LINE, ahead += LINE)
+            __builtin_prefetch((const void *)ahead);
         if (__builtin_expect(exception < col + BLOCK, 0)) {
             float w[GROUP][BLOCK] ALIGNED;
             for (int r = 0; r < GROUP; r++) decode_as(encoding, m, row + r, col, BLOCK, w[r]);
