@@ -12,14 +12,6 @@ static const uint8_t iq4_levels[16] = {1,   24,  45,  63,  79,  93,  106, 118,
 /* Vector `part` of the 64 nibbles in 32 bytes: the low ones first, then the high ones. */
 INLINE bytes nibbles(const uint8_t *p, int part) { return shifted_twice(p, part, 0, 4) & 15; }
 
-/* For each of 64 bits in turn, a byte of ones or of zeros: vector `part` of them. */
-INLINE bytes bit_bytes(const uint8_t *bits, int part) {
-    bytes byte, bit;
-    _Pragma("GCC unroll 64") for (int i = 0; i < 4 * LANES; i++)
-        byte[i] = (uint8_t)((part * 4 * LANES + i) / 8), bit[i] = (uint8_t)(1 << i % 8);
-    return (bytes)((lookup(bits, byte) & bit) == bit);
-}
-
 INLINE vec widen_e8m0(const uint8_t *p) {
     ivec exponents = widen_i8(p) & 255;
     return choose(exponents == 0, splat(0x1p-127f), (vec)(exponents << 23));
@@ -49,6 +41,8 @@ INLINE int stored_bytes(int encoding) {
  * GGUF's blocks end in their nibbles, and have any fifth bits just before those. */
 INLINE bytes block_levels(int encoding, const uint8_t *p, int part) {
     const int size = stored_bytes(encoding), at = part * sizeof(bytes);
+    ivec weight; /* the first of each word */
+    UNROLL for (int i = 0; i < LANES; i++) weight[i] = at + 4 * i;
     switch (encoding) {
     case INT8: return (bytes)load(p + at) ^ 128;
     case INT4: return nibbles(p, part) ^ 8;
@@ -57,16 +51,13 @@ INLINE bytes block_levels(int encoding, const uint8_t *p, int part) {
         bytes levels = (bytes)((both | both << 4) & 0x0f0f);
         return encoding == UINT4 ? levels : lookup(fp4_levels, levels);
     }
-    case Q8_0: {
-        ivec in_first;
-        UNROLL for (int i = 0; i < LANES; i++) in_first[i] = -(at + 4 * i < 32);
-        return (bytes)choose(in_first, load(p + 2 + at), load(p + 4 + at)) ^ 128;
-    }
+    case Q8_0: return (bytes)choose(weight < 32, load(p + 2 + at), load(p + 4 + at)) ^ 128;
     }
     bytes levels = block_nibbles(p += size - 16, size, part);
     if (encoding == Q5_0 || encoding == Q5_1) {
-        uint64_t bits[2] = {u32_at(p - 4, 0) | (uint64_t)u32_at(p - 4 + size, 0) << 32};
-        return levels | (bit_bytes((const uint8_t *)bits, part) & 16);
+        uvec bits = (uvec)choose(weight < 32, (vec)splat_word(p - 4), (vec)splat_word(p - 4 + size));
+        /* The product moves each of four bits to a byte of its own. */
+        return levels | (bytes)((bits >> (uvec)(weight & 31) & 15) * 0x02040810 & 0x10101010);
     }
     if (encoding == IQ4_NL) return lookup(iq4_levels, levels);
     return encoding == GGML_MXFP4 ? lookup(fp4_levels, levels) : levels;
