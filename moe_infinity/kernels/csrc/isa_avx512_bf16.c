@@ -4,7 +4,8 @@
 TARGET("avx512f,avx512bw,avx512bf16")
 #include "avx512.h"
 
-INLINE void pair_tile(int tokens, const panel *w, const input *x, float *sums, lookahead *ahead) {
+INLINE void pair_tile(int tokens, const panel *w, const input *x, const input *next, float *sums,
+                      lookahead *ahead) {
     const uint8_t *from[TILE];
     vec acc[TILE][WIDE], weights[WIDE];
     UNROLL for (int t = 0; t < tokens; t++) {
@@ -15,6 +16,7 @@ INLINE void pair_tile(int tokens, const panel *w, const input *x, float *sums, l
     const float *words = w->words;
     for (int64_t k = 0, depth = w->depth; k < depth; k++, words += BLOCK) {
         prefetch(&own);
+        if (k % (LINE / 4) == 0) prefetch_tile(next, PAIRS, 2 * w->col + 4 * k);
         UNROLL for (int j = 0; j < WIDE; j++) weights[j] = load(words + j * LANES);
         UNROLL for (int t = 0; t < tokens; t++) {
             __m512bh pair = (__m512bh)splat_word(from[t] + 4 * k);
@@ -28,7 +30,8 @@ INLINE void pair_tile(int tokens, const panel *w, const input *x, float *sums, l
 }
 
 void pairs_avx512(const panel *w, const input *x, int64_t tokens, float *sums, lookahead *ahead) {
-#define PAIR_TILE(n, first) pair_tile(n, w, x + first, sums + first * BLOCK, ahead)
+#define PAIR_TILE(n, first)                                                                        \
+    pair_tile(n, w, x + first, tile_from(x, first + n, tokens), sums + first * BLOCK, ahead)
     EACH_TILE(tokens, PAIR_TILE)
 }
 #endif

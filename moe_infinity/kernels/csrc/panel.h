@@ -31,8 +31,8 @@ INLINE void turn(int how, const void *rows, int64_t stride, int64_t words, float
     }
 }
 
-INLINE void float_tile(int tokens, const panel *w, const input *x, float *sums, int64_t stride,
-                       lookahead *ahead) {
+INLINE void float_tile(int tokens, const panel *w, const input *x, const input *next, float *sums,
+                       int64_t stride, lookahead *ahead) {
     const float *from[TILE];
     UNROLL for (int t = 0; t < tokens; t++) from[t] = (const float *)x[t].as[FLOATS] + w->col;
     lookahead own = *ahead;
@@ -42,12 +42,15 @@ INLINE void float_tile(int tokens, const panel *w, const input *x, float *sums, 
             UNROLL for (int j = 0; j < WIDE; j++)
                 acc[t][j] = load(sums + t * stride + part + j * LANES);
         const float *words = (const float *)w->words + part;
-        for (int64_t k = 0, depth = w->depth; k < depth; k++, words += BLOCK) {
-            prefetch(&own);
-            UNROLL for (int j = 0; j < WIDE; j++) weights[j] = load(words + j * LANES);
-            UNROLL for (int t = 0; t < tokens; t++)
-                UNROLL for (int j = 0; j < WIDE; j++)
-                    acc[t][j] = madd(weights[j], splat(from[t][k]), acc[t][j]);
+        for (int64_t k = 0, depth = w->depth; k < depth;) {
+            prefetch_tile(part ? 0 : next, FLOATS, 4 * (w->col + k));
+            for (int64_t end = MIN(k + LINE / 4, depth); k < end; k++, words += BLOCK) {
+                prefetch(&own);
+                UNROLL for (int j = 0; j < WIDE; j++) weights[j] = load(words + j * LANES);
+                UNROLL for (int t = 0; t < tokens; t++)
+                    UNROLL for (int j = 0; j < WIDE; j++)
+                        acc[t][j] = madd(weights[j], splat(from[t][k]), acc[t][j]);
+            }
         }
         UNROLL for (int t = 0; t < tokens; t++)
             UNROLL for (int j = 0; j < WIDE; j++)
@@ -59,7 +62,8 @@ INLINE void float_tile(int tokens, const panel *w, const input *x, float *sums, 
 /* The tile kernel for floats, with any distance between two tokens' sums. */
 static void multiply_floats(const panel *w, const input *x, int64_t tokens, float *sums,
                             int64_t stride, lookahead *ahead) {
-#define FLOAT_TILE(n, first) float_tile(n, w, x + first, sums + first * stride, stride, ahead)
+#define FLOAT_TILE(n, first)                                                                       \
+    float_tile(n, w, x + first, tile_from(x, first + n, tokens), sums + first * stride, stride, ahead)
     EACH_TILE(tokens, FLOAT_TILE)
 }
 

@@ -54,6 +54,17 @@ INLINE void write_group(const product *p, int64_t token, int64_t row, quad total
         p->y[token][at + r] = p->bias ? total[r] + p->bias[at + r] : total[r];
 }
 
+/* The TILE tokens from `first`, or the last so many. Null if there are too few to need prefetching. */
+INLINE const input *tile_from(const input *x, int64_t first, int64_t tokens) {
+    return tokens > TILE ? x + MIN(first, tokens - TILE) : 0;
+}
+
+/* A long prompt's activations outgrow L2, and a tile reads too little of each token's for the
+ * hardware to prefetch. */
+INLINE void prefetch_tile(const input *x, int format, int64_t offset) {
+    UNROLL for (int t = 0; x && t < TILE; t++) __builtin_prefetch(x[t].as[format] + offset, 0, 2);
+}
+
 /* Calls tile(n, first) so as to cover the tokens, with each n a constant. */
 #define EACH_TILE(tokens, tile)                                                                    \
     for (int64_t first = 0, left; (left = (tokens) - first) > 0;) {                                \
