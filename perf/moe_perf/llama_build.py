@@ -35,6 +35,7 @@ script, commands = sys.argv[1], json.loads(sys.argv[2])
 sys.path[:0] = os.path.dirname(script), os.path.join(os.path.dirname(script), "gguf-py")
 from conversion.base import TextModel
 TextModel.get_vocab_base_pre = lambda *_: "refact"
+TextModel._set_vocab_glm = TextModel._set_vocab_gpt2
 for command in commands:
     sys.argv = [script, *command]
     runpy.run_path(script, run_name="__main__")
