@@ -30,7 +30,7 @@ from moe_perf.cgroup import throttled
 from moe_perf.compare import CONTENDERS, Bench, Contender, Result, bench_contenders, check_names
 from moe_perf.limits import arithmetic_peak
 from moe_perf.load import LoadTest, Point, input_data
-from moe_perf.offload import ReplayBench, Resident, rows_of
+from moe_perf.offload import ReplayBench, Resident, first_answer, rows_of
 from moe_perf.replay import Recording, sweep
 from moe_perf.replayed import read_routes, replayed_folder
 from moe_perf.report import print_table, write_chart, write_heat_map, write_json
@@ -175,6 +175,9 @@ def offload(
     throttle: Annotated[str | None, typer.Option(help="Bytes a second, such as 500MB.")] = None,
     offload_path: Annotated[list[Path] | None, typer.Option(help="May be repeated.")] = None,
     output: Output = Path("results"),
+    start_up: Annotated[
+        bool, typer.Option(help="Also time a server's first answer while it builds its store.")
+    ] = False,
 ) -> None:
     """Tokens/s under memory limits, on random weights that replay a real model's routing."""
     peers, recording = bench_contenders(llama_cli or []), read_routes(routes)
@@ -210,6 +213,10 @@ def offload(
             results += map(dataclasses.asdict, found)
     columns = "", "memory", "system", "tokens/s", "of resident", "of Belady's limit", "our time"
     print_table(columns, rows, f"In brackets, how many times faster ours is. Disk {disk:.2e} B/s")
+    if start_up:
+        limit = resident.limit_for(_numbers(shares)[-1])
+        building, plain = (first_answer(bench, limit, stored) for stored in (True, False))
+        print(f"First answer: {building:.1f} s while building a store, {plain:.1f} s with none")
     write_json(output / "offload.json", {"disk": disk, "resident": alone.rate, "results": results})
 
 

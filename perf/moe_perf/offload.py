@@ -2,13 +2,18 @@
 
 import dataclasses
 import itertools
+import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from moe_client import Client
+from moe_infinity.config import Config, cache_folder
 from moe_infinity.memory.units import MIB, mib
-from moe_perf.compare import Bench, Result
+from moe_perf.compare import Bench, Result, drop_page_cache
 from moe_perf.policies import Belady
 from moe_perf.replayed import Routes, token_for
+from moe_perf.systems.served import serving
 from moe_perf.workloads import WORKLOADS, Batch
 
 _WORKING_BYTES = 8 * MIB  # for one stream's KV and activations
@@ -27,6 +32,17 @@ class ReplayBench(Bench):
         return [
             [[token_for(next(starts) + run, steps)] for _ in x] for run, x in enumerate(batches)
         ]
+
+
+def first_answer(bench: ReplayBench, limit: int, with_store: bool) -> float:
+    """Seconds from a server's start to the end of its first answer, with no store built yet."""
+    drop_page_cache(bench.checkpoint.files)
+    with tempfile.TemporaryDirectory(dir=cache_folder()) as stores:
+        config = Config.parse(memory_limit=limit, offload_path=stores if with_store else None)
+        start, model = time.perf_counter(), str(bench.checkpoint.folder)
+        with serving(model, config, settled=False) as server, Client(server.url) as client:
+            client.generate(bench.prompts("decode")[0][0], max_tokens=64, temperature=0)
+            return time.perf_counter() - start
 
 
 def belady_reads(routes: Routes, slots: int) -> float:

@@ -18,14 +18,14 @@ from moe_server.launcher import Endpoints, Server, triton_server
 
 
 @contextlib.contextmanager
-def serving(model: str, config: Config) -> Iterator[Server]:
-    """A server that is ready, on ports of its own. Its store is built, if it is to have one."""
+def serving(model: str, config: Config, settled: bool = True) -> Iterator[Server]:
+    """A server that is ready, on ports of its own. If `settled`, any store of its is built."""
     with tempfile.TemporaryDirectory() as repository:
         convert(model, config, Path(repository))
         with triton_server(Path(repository), Endpoints.unused()) as server:
             server.wait_until_ready(threading.Event())
-            time.sleep(1)  # until the metrics are published
-            while 0 < server.endpoints.metric("moe_store_built_ratio") < 1:
+            time.sleep(settled)  # until the metrics are published
+            while settled and 0 < server.endpoints.metric("moe_store_built_ratio") < 1:
                 time.sleep(1)
             yield server
 
