@@ -38,6 +38,7 @@ class Pager:
         self.directory, self.cache, self._prefetch = directory, cache, prefetch
         self.next_source: Source | None = None
         self._lookahead = Lookahead(cache.present)
+        self.streams = 0  # that decode beside a prompt in this step
         self._guessed: list[int] = []
         layers = len(directory.keys)
         # Which layer ran after which, last time; at first, the order of the modules.
@@ -61,7 +62,9 @@ class Pager:
         """From any thread. The next step reads from there."""
         self.next_source = source
 
-    def begin_step(self, tokens: int, sequences: int) -> None:
+    def begin_step(self, tokens: int, sequences: int, streams: int = 0) -> None:
+        """The first `streams` tokens are those of sequences that are decoding."""
+        self.streams = streams if streams < tokens else 0
         if (source := self.next_source) is not None:
             units, self.next_source = self.directory.units, None
             self.cache.switch(list(map(source.layout, units)), _loader(self.directory, source))
@@ -69,7 +72,7 @@ class Pager:
         has_gaps = len(self.cache.present) < len(self.directory)
         self._is_reading = has_gaps and (tokens > sequences or before != self._bytes_read)
         for cache in self.levels:
-            cache.begin_step(tokens, sequences)
+            cache.begin_step(tokens, sequences, bool(self.streams) and cache is self.cache)
 
     def note(self, layer: int, counts: Mapping[int, int], tokens: int) -> None:
         """Before a fetch: how many of the step's `tokens` need each key."""

@@ -5,7 +5,7 @@ import threading
 import time
 from array import array
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -19,6 +19,8 @@ from moe_infinity.storage.reader import LOADERS
 from moe_infinity.storage.source import Layout
 
 MOST_GUESSES_IN_FLIGHT = 2  # enough to keep a disk busy; more would only delay a demand
+
+MOST_SCANNED_AHEAD = 2 * LOADERS
 
 Batches = Iterator[dict[int, WeightBuffer]]
 
@@ -78,7 +80,7 @@ class ExpertCache:
         self._expected: set[int] = set()
         self._warming: deque[int] = deque()
         self._unproven: set[int] = set()  # loaded on a guess, and not used yet
-        self._paused = self._closed = False
+        self._paused = self._closed = self._scanning = False
         self._noted_at = 0.0
         self._threads = [
             threading.Thread(target=self._serve, name="moe-loader", daemon=True)
@@ -108,8 +110,11 @@ class ExpertCache:
     def holds_or_loads(self, key: int) -> bool:
         return key in self._cached or key in self._loading
 
-    def begin_step(self, tokens: int, sequences: int) -> None:
+    def begin_step(self, tokens: int, sequences: int, scanning: bool = False) -> None:
+        """While `scanning`, loads run only a little ahead of their use. So they pass through a few
+        slots, and the rest keep what they have."""
         with self._lock:
+            self._scanning = scanning
             self._policy.begin_step(tokens, sequences)
 
     def observe(self, layer: int, counts: Mapping[int, int], tokens: int) -> None:
@@ -145,6 +150,7 @@ class ExpertCache:
                     proven = self._unproven.intersection(batch)
                     self.stats.prefetches_used += len(proven)
                     self._unproven -= proven
+                    fetch.given = batch.keys()
                     return batch
                 if fetch.failure or self._closed:
                     raise fetch.failure or StoppedError("the model is closed")
@@ -207,6 +213,8 @@ class ExpertCache:
             if guess and sum(self._loading.values()) >= MOST_GUESSES_IN_FLIGHT:
                 return None
             slot = self._map.take(queue[0])
+            if slot is None and self._scanning and self._waiting() >= MOST_SCANNED_AHEAD:
+                return None
             if slot is None and queue is not self._warming:
                 self._evict(pinned | self._too_small_for(queue[0]), force=not guess)
                 slot = self._map.take(queue[0])
@@ -220,6 +228,11 @@ class ExpertCache:
             self._touched_slots = max(self._touched_slots, slot + 1)
             return key, slot
         return None
+
+    def _waiting(self) -> int:
+        """Keys that are loading, or are loaded for a fetch that has not yet given them."""
+        ready = sum(len((x.held - x.given) & self.present) for x in self._fetches)
+        return len(self._loading) + ready
 
     def _note_reading(self) -> None:
         """Before the number of loads changes."""
@@ -347,6 +360,7 @@ class Fetch:
 
     def __init__(self, cache: ExpertCache, keys: set[int], stats: CacheStats) -> None:
         self._cache, self.held, self.stats = cache, keys, stats
+        self.given: Set[int] = set()  # the batch in use
         self.failure: Exception | None = None
 
     def __enter__(self) -> Batches:

@@ -36,10 +36,15 @@ class Runner:
         return time.monotonic() < self._busy_until
 
     def run(
-        self, forward: Callable[[], T], tokens: int, sequences: int, stock_mixers: bool = True
+        self,
+        forward: Callable[[], T],
+        tokens: int,
+        sequences: int,
+        stock_mixers: bool = True,
+        streams: int = 0,
     ) -> tuple[T, Routes]:
         """With `stock_mixers`, torch has work that is worth its threads."""
-        self._pager.begin_step(tokens, sequences)
+        self._pager.begin_step(tokens, sequences, streams)
         start = self._clock()
         kind = "memory" if tokens <= _MEMORY_BOUND_TOKENS else "compute"
         threads = native.own_threads(not stock_mixers)
@@ -75,4 +80,5 @@ class FlatRunner:
             batch.bounds[-1],
             len(step.segments),
             self.model.has_stock_mixers,
+            batch.singles,
         )

@@ -52,11 +52,16 @@ class Experts:
 
     def note(self, chosen: list[list[int]]) -> dict[int, int]:
         """Tell the cache of each token's experts. Returns each key's number of rows."""
-        first, votes = self._offset, Counter(itertools.chain.from_iterable(chosen))
-        counts = {first + e: count for e, count in votes.items() if first + e in self._keys}
+        pager, counts = self._pager, self._counts(chosen)
         self._observe(chosen)
-        self._pager.note(self._layer, counts, max(1, len(chosen)))
+        pager.note(self._layer, counts, max(1, len(chosen)))
+        if streams := pager.streams:  # a prompt's many tokens must not outvote them
+            pager.cache.observe(self._layer, self._counts(chosen[:streams]), streams)
         return counts
+
+    def _counts(self, chosen: list[list[int]]) -> dict[int, int]:
+        first, votes = self._offset, Counter(itertools.chain.from_iterable(chosen))
+        return {first + e: count for e, count in votes.items() if first + e in self._keys}
 
     def table(self) -> int:
         """Where its part of the cache's `addresses` lies."""

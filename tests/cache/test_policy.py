@@ -3,10 +3,14 @@
 import sys
 
 import numpy as np
+import torch
 
+from harness import shrink_cache
+from moe_infinity import MoE
 from moe_infinity.cache.policy import ActivationPolicy
 from moe_infinity.cache.prefetch import Lookahead, is_worth_reading
 from moe_perf.replay import Recording, sweep
+from tiny import save_tiny
 
 
 def topical(requests, experts=16, layers=6):
@@ -33,6 +37,25 @@ def test_the_policy_beats_lru_and_lfu_in_batches():
 def test_traces_of_similar_requests_raise_the_hit_rate():
     rates = sweep(topical(48), [0.25], streams=1)
     assert rates["ours with traces"][0] > rates["ours"][0] + 0.01
+
+
+def test_a_prompt_s_scan_leaves_a_stream_its_experts(tmp_path):
+    folder = save_tiny(tmp_path, "mixtral", num_local_experts=64)
+    with shrink_cache(MoE(folder, {"prefetch": False}), 32) as x:
+        pager, layers = x._model.pager, x._model.generator.module.model.layers
+
+        def step(routes, sequences):
+            pager.begin_step(len(routes), sequences, streams=1)
+            for layer in layers:
+                layer.mlp.experts(torch.ones(len(routes), 44), routes, torch.ones(routes.shape))
+
+        stream, prompt = torch.tensor([[0, 1]]), torch.arange(2, 64).repeat(4).view(-1, 2)
+        step(stream, 1)
+        for _ in range(12):
+            step(torch.cat([stream, prompt]), 2)
+        before = pager.counts().misses
+        step(stream, 1)
+        assert pager.counts().misses == before
 
 
 def test_lookahead_depth_follows_precision():
