@@ -150,7 +150,7 @@ class FlatForward:
 
     def _logits(self, call: PlainCall, rows: Rows, result_bytes: int, observe: Observer) -> Tensor:
         """[rows, keep, V]"""
-        left, result = dict(enumerate(call.tokens)), None
+        left, total, result = dict(enumerate(call.tokens)), len(call.tokens) * call.keep, None
         while left:
             shares = self._reserve_step(call, rows, left, result_bytes)
             segments, wanted, targets, at = [], list[int](), list[int](), 0
@@ -164,9 +164,11 @@ class FlatForward:
                 at += count
             rows.prepare()
             logits, routes = self._runner.run(Step(segments, wanted), rows.memory)
-            if result is None:
-                result = logits.new_empty(len(call.tokens) * call.keep, logits.shape[1])
-            result[targets] = logits
+            if targets == [*range(total)]:
+                result = logits
+            else:
+                result = logits.new_empty(total, logits.shape[1]) if result is None else result
+                result[targets] = logits
             places = routes.places(at)
             for (row, count), segment in zip(shares.items(), segments, strict=True):
                 rows.table.advance(rows.states[row], segment.end)
