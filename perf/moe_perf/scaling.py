@@ -13,7 +13,9 @@ import torch
 from moe_infinity import MoE
 from moe_infinity.config import default_stores
 from moe_infinity.kernels import native
+from moe_infinity.memory.host import resident_bytes
 from moe_infinity.memory.units import mib
+from moe_perf.peak import peak_bytes
 from moe_perf.report import print_table
 from moe_perf.shapes import SHAPES, shape_folder, write_shape
 
@@ -34,8 +36,7 @@ class _Run:
     """A streamer that times one generation. The first thing that it is given is the prompt."""
 
     def __init__(self, model: MoE, length: int) -> None:
-        self._model, self._marks = model, list[tuple[float, float]]()
-        self.reserved = 0
+        self._marks = list[tuple[float, float]]()
         ids = torch.randint(1000, (1, length), generator=torch.Generator().manual_seed(0))
         model.generate(ids, max_new_tokens=_NEW_TOKENS, eos_token_id=None, streamer=self)
         (start, _), first, last = self._marks[0], self._marks[1], self._marks[-1]
@@ -44,8 +45,6 @@ class _Run:
         self.serial_share = 1 - (last[1] - first[1]) / (last[0] - first[0])
 
     def put(self, _: torch.Tensor) -> None:
-        if len(self._marks) == 1:
-            self.reserved = self._model.stats()["budget"]["kv_and_activations"]
         self._marks.append((time.perf_counter(), native.core().shared_time() / 1e9))
 
     def end(self) -> None:
@@ -78,10 +77,12 @@ def _depth() -> None:
             write_shape(Path(folder), **sizes)
             with MoE(folder) as model:
                 for depth in _DEPTHS:
+                    before = resident_bytes()
+                    Path("/proc/self/clear_refs").write_text("5")  # the peak starts afresh
                     run = _Run(model, depth)
                     times = f"{run.prefill_seconds:.2f}", f"{1e3 * run.step_seconds:.2f}"
-                    rows.append([name, depth, *times, mib(run.reserved)])
-    print_table(["attention", "tokens", "prefill, s", "a step, ms", "reserved for prefill"], rows)
+                    rows.append([name, depth, *times, mib(peak_bytes() - before)])
+    print_table(["attention", "tokens", "prefill, s", "a step, ms", "peak growth"], rows)
 
 
 if __name__ == "__main__":
