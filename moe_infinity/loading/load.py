@@ -208,7 +208,7 @@ class _Loader:
         if config.prefix_cache_path is None:
             return None
         releases = [importlib.metadata.version(x) for x in ("moe-infinity-triton", "transformers")]
-        arithmetic = config.quantize, plan.shapes.dtype, self._kernels.name, releases
+        arithmetic = config.quantize, config.dtype, plan.shapes.dtype, self._kernels.name, releases
         identity = repr((self._checkpoint.identity(), arithmetic))
         return PrefixFiles(config.prefix_cache_path, config.prefix_cache_size, identity, layout)
 

@@ -109,7 +109,8 @@ class LoadedModel:
         with self.lock, computing(self.threads, self.gpu):
             if not self._finalizer.alive:
                 raise StoppedError("the model is closed")
-            narrow = self.plan.shapes.dtype is not torch.float32
+            # Whoever asks for float16 wants finer activations than bfloat16 or int8.
+            narrow = self.plan.shapes.dtype is not torch.float32 and self.config.dtype != "float16"
             with native.narrowing(narrow), native.own_threads(True):
                 yield
 
