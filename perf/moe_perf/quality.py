@@ -19,17 +19,22 @@ from moe_perf.report import print_table
 from moe_perf.systems import Setup
 from moe_perf.workloads import DEFAULT_MODEL, short_prompts
 
-PROMPTS, NEW_TOKENS = 8, 48
+PROMPTS, NEW_TOKENS = 24, 48
 
 Text = tuple[list[int], list[int]]  # a prompt and its answer
 
 
 def answer_logits(model: Any, prompt: list[int], answer: list[int]) -> Tensor:
-    """[answer, V]: what the model predicts for each token of a given answer, a step at a time, so
-    that all is rounded as it is when generating."""
-    output = model(torch.tensor([prompt]), use_cache=True, logits_to_keep=1)
-    rest = [model(torch.tensor([[token]]), cache=output.cache).logits for token in answer[:-1]]
-    return torch.cat([output.logits, *rest], dim=1)[0].float()
+    """[answer, V]: what `generate` would sample each token of a given answer from."""
+    output = model.generate(
+        torch.tensor([prompt]),
+        max_new_tokens=len(answer),
+        do_sample=False,
+        prefix_allowed_tokens_fn=lambda _, ids: [answer[len(ids) - len(prompt)]],
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    return torch.cat(output.logits).float()
 
 
 def logits_at_once(model: Any, prompt: list[int], answer: list[int]) -> Tensor:
