@@ -90,6 +90,14 @@ def _gpu_can_read(skeleton: Skeleton) -> bool:
     return not others
 
 
+def _warm_tables(plan: Plan, origin: CheckpointSource, spare: int) -> None:
+    """With memory to spare beside every expert, embedding rows need not wait for the disk."""
+    spans = [table.parts[0] for table in plan.inventory.tables.values()]
+    if sum(span.size for span in spans) + plan.pieces * plan.mean_slot_size < spare // 2:
+        for span in spans:
+            origin.reader.announce(span.path, span.offset, span.size)
+
+
 class _Loader:
     """Whatever it opens goes on `resources`, which the loaded model then takes over."""
 
@@ -158,6 +166,7 @@ class _Loader:
         usual = footprints.flat if flat_model else footprints.stock
         budget.require(usual.least_bytes(plan.context), "this model")
         history.warm()
+        _warm_tables(plan, origin, spare=host_budget.limit - host_budget.fixed)
         generator = Generator(
             module=module,
             device=self._device,

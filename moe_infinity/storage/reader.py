@@ -12,6 +12,7 @@ log = logging.getLogger(__name__)
 
 ALIGNMENT = 4096  # of a direct read's offset, size and buffer, on any device
 LOADERS = 4  # threads that read at once
+_READ_AHEAD = 128 << 10  # the most that Linux is sure to fetch for one piece of advice
 
 
 class FileReader:
@@ -62,8 +63,9 @@ class FileReader:
         _fill(self._buffered[path], path, offset, buffer, len(buffer))
 
     def announce(self, path: Path, offset: int, size: int) -> None:
-        """A small read that is about to come."""
-        advise(self._buffered[path], "WILLNEED", offset, size)
+        """Have the page cache fetch what small reads will ask for."""
+        for at in range(offset, offset + size, _READ_AHEAD):
+            advise(self._buffered[path], "WILLNEED", at, min(_READ_AHEAD, offset + size - at))
 
     def drop_cached_pages(self) -> None:
         for descriptor in self._buffered.values():
