@@ -170,6 +170,9 @@ class Core:
             Status,
             **_each(Address, "block memory rotation x total normed"),
         )
+        self.decode = self._function(
+            "decode", None, like=Address, data=Address, rows=Count, to=Address
+        )
         self.add_scaled = self._function(
             "add_scaled", None, y=Address, x=Address, scale=Real, n=Count
         )

@@ -9,14 +9,16 @@ import importlib.util
 import itertools
 import logging
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from moe_infinity.kernels.abi import Core
+from moe_infinity.kernels.decode import decode
 from moe_infinity.kernels.experts import SHARED, ExpertSpec, SharedExpert
-from moe_infinity.kernels.matrix import WeightBuffer
+from moe_infinity.kernels.matrix import BufferMatrix, MatrixFormat, WeightBuffer
 from moe_infinity.kernels.reference import Kernels, mix
 from moe_infinity.kernels.router import Router
 
@@ -223,6 +225,21 @@ def add_scaled(total: Tensor, x: Tensor, scale: float) -> Tensor:
     require(floats(total) is total and x.numel() == total.numel(), "a float32 sum of equal parts")
     core().add_scaled(y=total.data_ptr(), x=x.data_ptr(), scale=scale, n=x.numel())
     return total
+
+
+def row_decoder(table: MatrixFormat) -> Callable[[Tensor], Tensor]:
+    """From a uint8 [n, bytes in a row] to float32 [n, cols], for a table of one part."""
+    if not available():
+        return lambda data: decode(replace(table, rows=len(data)), [data])
+    like = BufferMatrix(replace(table, rows=1), (0,), (table.row_bytes,)).describe(0)
+
+    def decode_rows(data: Tensor) -> Tensor:
+        require(data.is_contiguous() and data.shape[1] == table.row_bytes, "whole rows")
+        rows = torch.empty(len(data), table.cols, dtype=torch.float32)
+        core().decode(like=like, data=data.data_ptr(), rows=len(data), to=rows.data_ptr())
+        return rows
+
+    return decode_rows
 
 
 def pack(weights: Tensor, rows: int, cols: int) -> Tensor | None:

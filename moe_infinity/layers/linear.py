@@ -1,5 +1,6 @@
 """Dense weights as they are encoded: in memory, streamed through the cache, or left on disk."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -16,6 +17,7 @@ from moe_infinity.distributed.sharding import Cut
 from moe_infinity.errors import CheckpointError, ConfigError, RequestError
 from moe_infinity.kernels.decode import decode
 from moe_infinity.kernels.matrix import WeightBuffer
+from moe_infinity.kernels.native import row_decoder
 from moe_infinity.kernels.reference import Kernels
 from moe_infinity.memory.arena import Arena
 from moe_infinity.storage.source import CheckpointSource, LoadUnit, Source
@@ -129,6 +131,10 @@ class DiskTable:
     source: CheckpointSource
     stored: DiskMatrix
 
+    @functools.cached_property
+    def _decode(self) -> Callable[[Tensor], Tensor]:
+        return row_decoder(self.stored.matrix)
+
     def lookup(self, ids: Tensor) -> Tensor:
         table, wanted = self.stored.matrix, ids.flatten().tolist()
         index = {row: at for at, row in enumerate(dict.fromkeys(wanted))}
@@ -137,7 +143,7 @@ class DiskTable:
                 raise RequestError(f"token id {row} is outside the vocabulary of {table.rows}")
         data = torch.empty(len(index), table.row_bytes, dtype=torch.uint8)
         self.source.read_rows(self.stored.parts[0], list(index), data)
-        rows = decode(replace(table, rows=len(index)), [data])
+        rows = self._decode(data)
         if len(index) < len(wanted):
             rows = rows[[index[row] for row in wanted]]
         return rows.view(*ids.shape, table.cols)

@@ -63,6 +63,12 @@ def test_narrowed_products_stay_near_beside_outlier_channels(kernels, encoding, 
         assert_close(kernels.linear(whole, weights), Kernels().linear(whole, weights), 2e-5)
 
 
+@pytest.mark.parametrize("name", ["F32", "BF16", "F16", "Q8_0", "Q4_K", "Q6_K", "IQ2_S"])
+def test_a_table_s_rows_are_decoded_as_the_reference_does(kernels, name):
+    matrix, (data,) = random_matrix(Encoding[name], 3, 1101)
+    assert_close(native.row_decoder(matrix)(data.view(3, -1)), decode(matrix, [data]), 1e-6)
+
+
 ACTIVATIONS = [
     Activation(),
     Activation(Function.GELU_TANH),

@@ -126,6 +126,7 @@ typedef struct {
     void (*prepare)(int format, const float *x, int64_t n, uint8_t *to);
     /* Outputs [begin, end) of a product; `begin` is a multiple of 16. */
     void (*multiply)(const product *, int64_t begin, int64_t end);
+    void (*decode_row)(const matrix *, int64_t row, float *to);
     /* y may be `gate`. An interleaved activation has both in `gate`. */
     void (*activate)(const activation *, const float *gate, const float *up, float *y, int64_t n);
     void (*softmax)(float *x, int64_t n);

@@ -20,6 +20,7 @@ const isa ISA = {
     .narrow_format = narrow_format,
     .prepare = prepare,
     .multiply = multiply,
+    .decode_row = decode_row,
     .activate = activate,
     .softmax = softmax,
     .rms_norm = rms_norm,

@@ -127,6 +127,13 @@ int moe_linear(const linear *layer, const float *x, int64_t stride, int64_t toke
     return moe_linear_each(layer, 1, x, stride, 0, tokens, y);
 }
 
+/* Rows at `data` of an encoding that keeps all of a row together, as floats. */
+void moe_decode(const matrix *like, const uint8_t *data, int64_t rows, float *to) {
+    matrix m = *like;
+    m.data = data;
+    for (int64_t row = 0; row < rows; row++) cpu.vectors->decode_row(&m, row, to + row * m.cols);
+}
+
 typedef struct {
     const float *x, *weight;
     float eps, *y;

@@ -80,6 +80,17 @@ static void stream_decoded(const product *p, int64_t row, int64_t end) {
     }
 }
 
+static void decode_row(const matrix *m, int64_t row, float *to) {
+    float rows[GROUP][DECODED] ALIGNED;
+    matrix one = *m;
+    one.data += row * m->row_bytes, one.rows = 1;
+    for (int64_t col = 0; col < m->cols; col += DECODED) {
+        int64_t n = MIN(DECODED, m->cols - col);
+        decode_group(&one, 0, col, col + n, &(exceptions){0}, *rows, DECODED);
+        memcpy(to + col, *rows, n * sizeof(float));
+    }
+}
+
 /* Levels are turned as bytes, which takes a quarter of the shuffles, and widened afterwards. */
 static void multiply_widened(const matrix *m, int64_t row, int64_t begin, int64_t end,
                              const input *x, int64_t tokens, float *sums, lookahead *ahead) {
