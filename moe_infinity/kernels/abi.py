@@ -22,7 +22,7 @@ def _each(kind: Any, names: str) -> dict[str, Any]:
 Matrix = _struct(
     "matrix",
     **_each(Count, "encoding rows cols transposed scale_type scale_rows scale_cols zero_offset"),
-    **_each(Count, "row_bytes exceptions"),
+    **_each(Count, "sensitive row_bytes exceptions"),
     **_each(Address, "data scales zeros row_groups"),
 )
 Linear = _struct("linear", matrices=c_char_p, count=Count, outputs=Count, bias=Address)

@@ -111,6 +111,7 @@ class BufferMatrix:
     matrix: MatrixFormat
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
+    sensitive: bool = False  # its activations are never rounded to int8
 
     def __post_init__(self) -> None:
         self.matrix.check(self.sizes)
@@ -131,7 +132,7 @@ class BufferMatrix:
         parts = {name: address + at for name, at in zip(PARTS, self.offsets, strict=False)}
         fields = {name: getattr(m, name) for name in MatrixFormat.__slots__}
         fields |= {"rows": len(rows), "transposed": m.transposed != flip}
-        fields["row_bytes"] = m.row_bytes
+        fields |= {"row_bytes": m.row_bytes, "sensitive": self.sensitive}
         if m.encoding is Encoding.PACKED:
             (size,), table = m.part_sizes(), parts["data"] + m.rows * m.row_bytes
             parts |= {"scales": table, "zeros": parts["data"] + size}
@@ -179,6 +180,9 @@ class WeightBuffer:
         matrix = MatrixFormat(FLOAT_ENCODINGS[weight.dtype], len(weight), weight.shape[1])
         data = weight.detach().contiguous().flatten().view(torch.uint8)
         return cls(data, (BufferMatrix(matrix, (0,), (len(data),)),))
+
+    def as_sensitive(self) -> "WeightBuffer":
+        return WeightBuffer(self.buffer, tuple(replace(p, sensitive=True) for p in self.placed))
 
     def as_linear(self, bias: torch.Tensor | None = None) -> Any:
         """The C core's `linear` struct. It points into this object and the float32 `bias`."""

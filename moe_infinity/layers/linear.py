@@ -105,9 +105,13 @@ class Streamed:
     kernels: Kernels
     pager: Pager
     layer: int
+    sensitive: bool  # as a `BufferMatrix` may be
 
     def __call__(self, input: Tensor, bias: Tensor | None = None) -> Tensor:
-        y = torch.cat(self._each_piece(lambda piece: self.kernels.linear(input, piece)), dim=-1)
+        def multiply(piece: WeightBuffer) -> Tensor:
+            return self.kernels.linear(input, piece.as_sensitive() if self.sensitive else piece)
+
+        y = torch.cat(self._each_piece(multiply), dim=-1)
         return y if bias is None else y.add_(bias)
 
     def matrix(self) -> Tensor:

@@ -36,6 +36,10 @@ from moe_infinity.loading.plan import Plan
 from moe_infinity.loading.sizing import without_experts
 from moe_infinity.storage.source import CheckpointSource
 
+# Their input has outlier channels, and on Granite they made 40% of the error of int8 activations.
+# They are a small share of the weights.
+_SENSITIVE = ".k_proj", ".v_proj"
+
 
 class Attachment:
     """In two stages, so that the rest of the model can be tried before it has experts to read."""
@@ -84,12 +88,16 @@ class Attachment:
 
     def _projections(self, resident: Sequence[WeightBuffer]) -> dict[str, Projection]:
         found: dict[str, Projection] = {
-            linear.path: Resident(self._kernels, weights)
+            linear.path: Resident(
+                self._kernels,
+                weights.as_sensitive() if linear.path.endswith(_SENSITIVE) else weights,
+            )
             for linear, weights in zip(self._plan.resident, resident, strict=True)
         }
         for at, layer in enumerate(self._plan.paged):
             if isinstance(layer, DenseLayer):
-                found[layer.path] = Streamed(self._kernels, self._pager, at)
+                sensitive = layer.path.endswith(_SENSITIVE)
+                found[layer.path] = Streamed(self._kernels, self._pager, at, sensitive)
         for path, order in self._plan.inventory.input_orders.items():
             found[path] = Reordered(found[path], torch.tensor(order, device=self._device))
         for path, cut in self._plan.inventory.cuts.items():

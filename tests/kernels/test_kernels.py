@@ -63,6 +63,18 @@ def test_narrowed_products_stay_near_beside_outlier_channels(kernels, encoding, 
         assert_close(kernels.linear(whole, weights), Kernels().linear(whole, weights), 2e-5)
 
 
+@pytest.mark.parametrize("tokens", [1, 3, 40])
+@pytest.mark.parametrize("name", ["INT4", "Q8_0", "Q4_K", "Q6_K"])
+def test_a_sensitive_matrix_gets_activations_finer_than_int8(kernels, name, tokens):
+    weights = place(random_matrix(Encoding[name], 70, 512))
+    x = torch.randn(tokens, weights.inputs)
+    x[:, 7::200] *= 100
+    expected = Kernels().linear(x, weights)
+    with native.narrowing(True):
+        ours = kernels.linear(x, weights.as_sensitive())
+    assert (ours - expected).norm() < 2e-4 * expected.norm()
+
+
 @pytest.mark.parametrize("name", ["F32", "BF16", "F16", "Q8_0", "Q4_K", "Q6_K", "IQ2_S"])
 def test_a_table_s_rows_are_decoded_as_the_reference_does(kernels, name):
     matrix, (data,) = random_matrix(Encoding[name], 3, 1101)

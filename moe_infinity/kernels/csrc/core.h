@@ -48,6 +48,7 @@ typedef struct {
     int64_t transposed;                         /* rows are inputs, not outputs */
     int64_t scale_type, scale_rows, scale_cols; /* weights that share a scale */
     int64_t zero_offset;                        /* GPTQ: added to each zero; NVFP4: divide */
+    int64_t sensitive;                          /* int8 activations are too coarse for it */
     int64_t row_bytes, exceptions;
     const uint8_t *data, *scales, *zeros, *row_groups;
 } matrix;

@@ -12,7 +12,7 @@ INLINE int is_whole(const matrix *m) { return whole_blocks(m) * BLOCK == m->cols
 
 static int narrow_format(const matrix *m, int64_t tokens) {
     const encoding *how = &encodings[m->encoding];
-    if (m->transposed || !is_whole(m)) return FLOATS;
+    if (m->transposed || !is_whole(m) || (m->sensitive && how->unpack)) return FLOATS;
     if (how->unpack && (tokens <= MOST_STREAMED || how->top_level <= cpu.bytes->top_level))
         return how->format;
     return how->pair && cpu.pairs && tokens > STREAM ? PAIRS : FLOATS;
