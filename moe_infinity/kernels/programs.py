@@ -8,11 +8,18 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from moe_infinity.kernels.encodings import Encoding
-
-F32, BF16, F16, PACKED, INT8, INT4, FP8, MXFP4, GPTQ, E8M0 = (
-    tl.constexpr(e.value) for e in Encoding if e <= Encoding.E8M0
+from moe_infinity.kernels.program_loads import (
+    BF16,
+    E8M0,
+    constants,
+    from_half,
+    load_bits,
+    load_byte,
+    load_floats,
+    load_nibble,
 )
+
+PACKED, INT8, INT4, FP8, MXFP4, GPTQ = constants("PACKED INT8 INT4 FP8 MXFP4 GPTQ")
 
 
 class Job(NamedTuple):
@@ -45,52 +52,6 @@ SCALES, ZEROS, ROW_GROUPS = map(_field, ("scales", "zeros", "row_groups"))
 
 
 @triton.jit
-def _bits(
-    p: tl.tensor, i: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr, ALIGNED: tl.constexpr
-) -> tl.tensor:
-    """Elements of SIZE bytes, as int32. A checkpoint promises no alignment, and a GPU needs it."""
-    if ALIGNED and SIZE == 4:
-        bits = tl.load(p.to(tl.pointer_type(tl.int32)) + i, mask, 0)
-    elif ALIGNED and SIZE == 2:
-        bits = tl.load(p.to(tl.pointer_type(tl.uint16)) + i, mask, 0).to(tl.int32)
-    else:
-        bits = tl.load(p + i * SIZE, mask, 0).to(tl.int32)
-        for at in tl.static_range(1, SIZE):
-            bits |= tl.load(p + i * SIZE + at, mask, 0).to(tl.int32) << 8 * at
-    return bits
-
-
-@triton.jit
-def _byte(p: tl.tensor, i: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return _bits(p, i, mask, 1, False)
-
-
-@triton.jit
-def _nibble(p: tl.tensor, i: tl.tensor, high: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return _byte(p, i, mask) >> (high * 4).to(tl.int32) & 15
-
-
-@triton.jit
-def _half(bits: tl.tensor) -> tl.tensor:
-    return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
-
-
-@triton.jit
-def _floats(
-    p: tl.tensor, i: tl.tensor, mask: tl.tensor, TYPE: tl.constexpr, ALIGNED: tl.constexpr
-) -> tl.tensor:
-    if TYPE == F32:
-        values = _bits(p, i, mask, 4, ALIGNED).to(tl.float32, bitcast=True)
-    elif TYPE == BF16:
-        values = (_bits(p, i, mask, 2, ALIGNED) << 16).to(tl.float32, bitcast=True)
-    elif TYPE == F16:
-        values = _half(_bits(p, i, mask, 2, ALIGNED))
-    else:
-        values = tl.maximum(_byte(p, i, mask) << 23, 1 << 22).to(tl.float32, bitcast=True)
-    return values
-
-
-@triton.jit
 def _unpack(
     data: tl.tensor,
     size: tl.tensor,
@@ -106,20 +67,22 @@ def _unpack(
     block = row * (cols // 64 * 96) + col // 64 * 96
     place = i // 4 % 4 * 16 + i // 32 * 8 + i % 4 * 2 + i // 16 % 2
     table = rows * cols // 2 * 3
-    high = _byte(data + table, _nibble(data, block + 64 + place % 32, place // 32, mask), mask)
+    high = load_byte(
+        data + table, load_nibble(data, block + 64 + place % 32, place // 32, mask), mask
+    )
 
     starts, listed = data + table + 16, table + 16 + 4 * (tl.cdiv(rows, 4) + 1)
-    first = tl.maximum(_bits(starts, row // 4, row < rows, 4, ALIGNED), 0)
-    end = tl.minimum(_bits(starts, row // 4 + 1, row < rows, 4, ALIGNED), (size - listed) // 4)
+    first = tl.maximum(load_bits(starts, row // 4, row < rows, 4, ALIGNED), 0)
+    end = tl.minimum(load_bits(starts, row // 4 + 1, row < rows, 4, ALIGNED), (size - listed) // 4)
     last_col, more = tl.max(col), 1
     while more > 0:
-        entry = _bits(data + listed, first + passed, first + passed < end, 4, ALIGNED)
+        entry = load_bits(data + listed, first + passed, first + passed < end, 4, ALIGNED)
         column = entry >> 10 & 0x3FFFFF
         due = (first + passed < end) & (column <= last_col)
         high = tl.where(due & (entry >> 8 & 3 == row % 4) & (column == col), entry & 255, high)
         passed += due.to(tl.int32)
         more = tl.max(due.to(tl.int32))
-    bits = high << 24 | _byte(data, block + place, mask) << 16
+    bits = high << 24 | load_byte(data, block + place, mask) << 16
     return bits.to(tl.float32, bitcast=True), passed
 
 
@@ -141,35 +104,38 @@ def _decode(
     data, scales = base + tl.load(job + DATA), base + tl.load(job + SCALES)
     mask, i = (row < rows) & (col < cols), row * cols + col
     if ENCODING == INT8:
-        w = (_byte(data, i, mask) << 24 >> 24) * _floats(scales, i // 32, mask, BF16, ALIGNED)
+        w = (load_byte(data, i, mask) << 24 >> 24) * load_floats(
+            scales, i // 32, mask, BF16, ALIGNED
+        )
     elif ENCODING == INT4:
-        level = _nibble(data, i // 64 * 32 + i % 32, i // 32 % 2, mask) << 28 >> 28
-        w = level * _floats(scales, i // 32, mask, BF16, ALIGNED)
+        level = load_nibble(data, i // 64 * 32 + i % 32, i // 32 % 2, mask) << 28 >> 28
+        w = level * load_floats(scales, i // 32, mask, BF16, ALIGNED)
     elif ENCODING == FP8:  # float16 with bits left out, but for the exponent's bias; FP4 too
         b, at = (
-            _byte(data, i, mask),
+            load_byte(data, i, mask),
             row // scale_rows * tl.cdiv(cols, scale_cols) + col // scale_cols,
         )
-        w = _half((b & 128) << 8 | (b & 127) << 7) * 256.0
-        w *= _floats(scales, at, mask, SCALE_TYPE, ALIGNED)
+        w = from_half((b & 128) << 8 | (b & 127) << 7) * 256.0
+        w *= load_floats(scales, at, mask, SCALE_TYPE, ALIGNED)
     elif ENCODING == MXFP4:
-        b = _nibble(data, i // 2, i % 2, mask)
-        w = _half((b & 8) << 12 | (b & 7) << 9) * 16384.0
-        w *= _floats(scales, i // 32, mask, E8M0, ALIGNED)
+        b = load_nibble(data, i // 2, i % 2, mask)
+        w = from_half((b & 8) << 12 | (b & 7) << 9) * 16384.0
+        w *= load_floats(scales, i // 32, mask, E8M0, ALIGNED)
     elif ENCODING == GPTQ:
         group = row // scale_rows
         if REORDERED:
-            group = _bits(base + tl.load(job + ROW_GROUPS), row, row < rows, 4, ALIGNED).to(
+            group = load_bits(base + tl.load(job + ROW_GROUPS), row, row < rows, 4, ALIGNED).to(
                 tl.int64
             )
         at = tl.minimum(tl.maximum(group, 0), tl.cdiv(rows, scale_rows) - 1) * cols + col
-        level = _nibble(data, 4 * (row // 8 * cols + col) + row % 8 // 2, row % 2, mask)
+        level = load_nibble(data, 4 * (row // 8 * cols + col) + row % 8 // 2, row % 2, mask)
         zero = (
-            _nibble(base + tl.load(job + ZEROS), at // 2, at % 2, mask) + tl.load(job + ZERO_OFFSET)
+            load_nibble(base + tl.load(job + ZEROS), at // 2, at % 2, mask)
+            + tl.load(job + ZERO_OFFSET)
         ) & 15
-        w = (level - zero).to(tl.float32) * _floats(scales, at, mask, SCALE_TYPE, ALIGNED)
+        w = (level - zero).to(tl.float32) * load_floats(scales, at, mask, SCALE_TYPE, ALIGNED)
     else:
-        w = _floats(data, i, mask, ENCODING, ALIGNED)
+        w = load_floats(data, i, mask, ENCODING, ALIGNED)
     return w
 
 

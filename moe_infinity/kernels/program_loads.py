@@ -1,0 +1,60 @@
+"""How the GPU's programs read numbers from a matrix's bytes. What a mask leaves out is zero."""
+
+import triton
+import triton.language as tl
+
+from moe_infinity.kernels.encodings import Encoding
+
+
+def constants(names: str) -> list[tl.constexpr]:
+    """These encodings, in the form that a program may name."""
+    return [tl.constexpr(Encoding[name].value) for name in names.split()]
+
+
+F32, BF16, F16, E8M0 = constants("F32 BF16 F16 E8M0")
+
+
+@triton.jit
+def load_bits(
+    p: tl.tensor, i: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr, ALIGNED: tl.constexpr
+) -> tl.tensor:
+    """Elements of SIZE bytes, as int32. A checkpoint promises no alignment, and a GPU needs it."""
+    if ALIGNED and SIZE == 4:
+        bits = tl.load(p.to(tl.pointer_type(tl.int32)) + i, mask, 0)
+    elif ALIGNED and SIZE == 2:
+        bits = tl.load(p.to(tl.pointer_type(tl.uint16)) + i, mask, 0).to(tl.int32)
+    else:
+        bits = tl.load(p + i * SIZE, mask, 0).to(tl.int32)
+        for at in tl.static_range(1, SIZE):
+            bits |= tl.load(p + i * SIZE + at, mask, 0).to(tl.int32) << 8 * at
+    return bits
+
+
+@triton.jit
+def load_byte(p: tl.tensor, i: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return load_bits(p, i, mask, 1, False)
+
+
+@triton.jit
+def load_nibble(p: tl.tensor, i: tl.tensor, high: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return load_byte(p, i, mask) >> (high * 4).to(tl.int32) & 15
+
+
+@triton.jit
+def from_half(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def load_floats(
+    p: tl.tensor, i: tl.tensor, mask: tl.tensor, TYPE: tl.constexpr, ALIGNED: tl.constexpr
+) -> tl.tensor:
+    if TYPE == F32:
+        values = load_bits(p, i, mask, 4, ALIGNED).to(tl.float32, bitcast=True)
+    elif TYPE == BF16:
+        values = (load_bits(p, i, mask, 2, ALIGNED) << 16).to(tl.float32, bitcast=True)
+    elif TYPE == F16:
+        values = from_half(load_bits(p, i, mask, 2, ALIGNED))
+    else:
+        values = tl.maximum(load_byte(p, i, mask) << 23, 1 << 22).to(tl.float32, bitcast=True)
+    return values
