@@ -107,7 +107,8 @@ def _awq(m: MatrixFormat, data: Tensor, scales: Tensor, zeros: Tensor) -> Tensor
 def _ggml(m: MatrixFormat, data: Tensor) -> Tensor:
     gguf = importlib.import_module("gguf")
     kind = gguf.GGMLQuantizationType(TRAITS[m.encoding].ggml_type)
-    return torch.from_numpy(gguf.dequantize(data.numpy().reshape(m.rows, -1), kind))
+    values = gguf.dequantize(data.cpu().numpy().reshape(m.rows, -1), kind)
+    return torch.from_numpy(values).to(data.device)
 
 
 _DECODERS: dict[Encoding, Callable[..., Tensor]] = {

@@ -1,14 +1,17 @@
 """The binding to the GPU's programs. Nothing here waits for the device."""
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+from gguf.quants import IQ4_NL
 from torch import Tensor
 
 from moe_infinity.kernels import programs
+from moe_infinity.kernels.encodings import TRAITS, Encoding, grid_of
 from moe_infinity.kernels.matrix import PARTS, BufferMatrix, WeightBuffer, ceil_div
 from moe_infinity.kernels.native import floats, require
 from moe_infinity.kernels.paged import Pages, Reach
@@ -39,6 +42,14 @@ def _parts(placed: BufferMatrix, start: int) -> dict[str, int]:
     return {name: start + at for name, at in zip(PARTS, placed.offsets, strict=False)}
 
 
+@functools.cache
+def _grid(encoding: int, device: torch.device) -> Tensor:
+    """The table that an IQ encoding looks its levels up in. The others ignore it."""
+    own = grid_of(Encoding(encoding))
+    table = torch.tensor(IQ4_NL.kvalues, dtype=torch.int8) if own is None else own
+    return table.view(torch.uint8).to(device)
+
+
 class DeviceKernels(Kernels):
     name = "Triton-language kernels"
 
@@ -66,6 +77,8 @@ class DeviceKernels(Kernels):
                     scale_rows=m.scale_rows,
                     scale_cols=m.scale_cols,
                     zero_offset=m.zero_offset,
+                    block_bytes=TRAITS[m.encoding].size,
+                    row_bytes=m.row_bytes,
                     size=placed.sizes[0],
                     **_parts(placed, start - int(base.storage_offset())),
                 )
@@ -74,9 +87,12 @@ class DeviceKernels(Kernels):
         y, tokens = x.new_empty(len(x), width), 16 if max(counts) <= 32 else 64
         for variant, jobs in launches.items() if len(x) else ():
             widest = max(job.cols if variant.transposed else job.rows for job in jobs)
-            grid = ceil_div(widest, _TILE), ceil_div(max(counts), tokens), len(jobs)
+            launch = ceil_div(widest, _TILE), ceil_div(max(counts), tokens), len(jobs)
             table = torch.tensor(jobs).to(x.device, non_blocking=True)
-            programs.multiply[grid](x, y, base, table, x.shape[1], width, *variant, tokens, _TILE)
+            grid = _grid(variant.encoding, x.device)
+            programs.multiply[launch](
+                x, y, base, grid, table, x.shape[1], width, *variant, tokens, _TILE
+            )
         return y
 
     def attend(

@@ -57,19 +57,18 @@ class Traits:
     size: int  # a block's bytes in the first part
     rows: int = 1  # a matrix has a multiple of so many
     ggml_type: int | None = None  # its number in a GGUF file
-    on_gpu: bool = False  # the GPU's programs read it
 
 
 TRAITS = {
-    Encoding.F32: Traits(1, 4, ggml_type=0, on_gpu=True),
-    Encoding.BF16: Traits(1, 2, ggml_type=30, on_gpu=True),
-    Encoding.F16: Traits(1, 2, ggml_type=1, on_gpu=True),
-    Encoding.PACKED: Traits(BLOCK, 96, on_gpu=True),
-    Encoding.INT8: Traits(BLOCK, 64, on_gpu=True),
-    Encoding.INT4: Traits(BLOCK, 32, on_gpu=True),
-    Encoding.FP8: Traits(1, 1, on_gpu=True),
-    Encoding.MXFP4: Traits(32, 16, on_gpu=True),
-    Encoding.GPTQ: Traits(8, 4, rows=8, on_gpu=True),
+    Encoding.F32: Traits(1, 4, ggml_type=0),
+    Encoding.BF16: Traits(1, 2, ggml_type=30),
+    Encoding.F16: Traits(1, 2, ggml_type=1),
+    Encoding.PACKED: Traits(BLOCK, 96),
+    Encoding.INT8: Traits(BLOCK, 64),
+    Encoding.INT4: Traits(BLOCK, 32),
+    Encoding.FP8: Traits(1, 1),
+    Encoding.MXFP4: Traits(32, 16),
+    Encoding.GPTQ: Traits(8, 4, rows=8),
     Encoding.UINT4: Traits(BLOCK, 32),
     Encoding.NVFP4: Traits(BLOCK, 32),
     Encoding.AWQ: Traits(8, 4),

@@ -46,6 +46,17 @@ def from_half(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def from_fp8(b: tl.tensor) -> tl.tensor:
+    """It is float16 with bits left out, but for the exponent's bias; FP4 too."""
+    return from_half((b & 128) << 8 | (b & 127) << 7) * 256.0
+
+
+@triton.jit
+def from_fp4(b: tl.tensor) -> tl.tensor:
+    return from_half((b & 8) << 12 | (b & 7) << 9) * 16384.0
+
+
+@triton.jit
 def load_floats(
     p: tl.tensor, i: tl.tensor, mask: tl.tensor, TYPE: tl.constexpr, ALIGNED: tl.constexpr
 ) -> tl.tensor:

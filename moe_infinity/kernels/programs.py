@@ -8,11 +8,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from moe_infinity.kernels.program_ggml import Q8_0, decode_ggml
 from moe_infinity.kernels.program_loads import (
     BF16,
     E8M0,
+    F32,
     constants,
-    from_half,
+    from_fp4,
+    from_fp8,
     load_bits,
     load_byte,
     load_floats,
@@ -20,6 +23,7 @@ from moe_infinity.kernels.program_loads import (
 )
 
 PACKED, INT8, INT4, FP8, MXFP4, GPTQ = constants("PACKED INT8 INT4 FP8 MXFP4 GPTQ")
+UINT4, NVFP4, AWQ = constants("UINT4 NVFP4 AWQ")
 
 
 class Job(NamedTuple):
@@ -33,6 +37,8 @@ class Job(NamedTuple):
     scale_rows: int
     scale_cols: int
     zero_offset: int
+    block_bytes: int
+    row_bytes: int
     size: int
     data: int  # this and the rest: bytes from the launch's base
     scales: int = 0
@@ -47,6 +53,7 @@ def _field(name: str) -> tl.constexpr:
 JOB_FIELDS = tl.constexpr(len(Job._fields))
 FIRST_TOKEN, COUNT, FIRST_OUTPUT = map(_field, ("first_token", "tokens", "first_output"))
 ROWS, COLS, SCALE_ROWS, SCALE_COLS = map(_field, ("rows", "cols", "scale_rows", "scale_cols"))
+BLOCK_BYTES, ROW_BYTES = map(_field, ("block_bytes", "row_bytes"))
 ZERO_OFFSET, DATA_SIZE, DATA = map(_field, ("zero_offset", "size", "data"))
 SCALES, ZEROS, ROW_GROUPS = map(_field, ("scales", "zeros", "row_groups"))
 
@@ -87,8 +94,15 @@ def _unpack(
 
 
 @triton.jit
+def _awq_nibble(p: tl.tensor, i: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Each word has eight columns: the even ones, and then the odd ones."""
+    return load_nibble(p, i // 8 * 4 + i % 2 * 2 + i % 8 // 4, i // 2 % 2, mask)
+
+
+@triton.jit
 def _decode(
     base: tl.tensor,
+    grid: tl.tensor,
     job: tl.tensor,
     rows: tl.tensor,
     cols: tl.tensor,
@@ -110,16 +124,11 @@ def _decode(
     elif ENCODING == INT4:
         level = load_nibble(data, i // 64 * 32 + i % 32, i // 32 % 2, mask) << 28 >> 28
         w = level * load_floats(scales, i // 32, mask, BF16, ALIGNED)
-    elif ENCODING == FP8:  # float16 with bits left out, but for the exponent's bias; FP4 too
-        b, at = (
-            load_byte(data, i, mask),
-            row // scale_rows * tl.cdiv(cols, scale_cols) + col // scale_cols,
-        )
-        w = from_half((b & 128) << 8 | (b & 127) << 7) * 256.0
-        w *= load_floats(scales, at, mask, SCALE_TYPE, ALIGNED)
+    elif ENCODING == FP8:
+        at = row // scale_rows * tl.cdiv(cols, scale_cols) + col // scale_cols
+        w = from_fp8(load_byte(data, i, mask)) * load_floats(scales, at, mask, SCALE_TYPE, ALIGNED)
     elif ENCODING == MXFP4:
-        b = load_nibble(data, i // 2, i % 2, mask)
-        w = from_half((b & 8) << 12 | (b & 7) << 9) * 16384.0
+        w = from_fp4(load_nibble(data, i // 2, i % 2, mask))
         w *= load_floats(scales, i // 32, mask, E8M0, ALIGNED)
     elif ENCODING == GPTQ:
         group = row // scale_rows
@@ -134,6 +143,21 @@ def _decode(
             + tl.load(job + ZERO_OFFSET)
         ) & 15
         w = (level - zero).to(tl.float32) * load_floats(scales, at, mask, SCALE_TYPE, ALIGNED)
+    elif ENCODING == UINT4:
+        level = load_nibble(data, i // 2, i % 2, mask) - 8
+        w = level * load_floats(scales, i // scale_cols, mask, SCALE_TYPE, ALIGNED)
+    elif ENCODING == NVFP4:
+        whole = load_floats(base + tl.load(job + ZEROS), 0, rows > 0, F32, ALIGNED)
+        each = from_fp8(load_byte(scales, i // 16, mask))
+        each = tl.where(tl.load(job + ZERO_OFFSET) > 0, each / whole, each * whole)
+        w = from_fp4(load_nibble(data, i // 2, i % 2, mask)) * each
+    elif ENCODING == AWQ:
+        at = row // scale_rows * cols + col
+        level = _awq_nibble(data, i, mask) - _awq_nibble(base + tl.load(job + ZEROS), at, mask)
+        w = level * load_floats(scales, at, mask, SCALE_TYPE, ALIGNED)
+    elif ENCODING >= Q8_0:
+        starts = data + row * tl.load(job + ROW_BYTES)
+        w = decode_ggml(starts, col, mask, grid, tl.load(job + BLOCK_BYTES), ENCODING)
     else:
         w = load_floats(data, i, mask, ENCODING, ALIGNED)
     return w
@@ -144,6 +168,7 @@ def multiply(
     x: tl.tensor,
     y: tl.tensor,
     base: tl.tensor,
+    grid: tl.tensor,
     jobs: tl.tensor,
     inputs: tl.tensor,
     width: tl.tensor,
@@ -155,7 +180,7 @@ def multiply(
     TOKENS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """A grouped GEMM, on a grid of [outputs / TILE, tokens / TOKENS, jobs]. A job multiplies some
+    """A grouped GEMM, launched as [outputs / TILE, tokens / TOKENS, jobs]. A job multiplies some
     rows of x[T, inputs] by one matrix, into y[T, width]."""
     job = jobs + tl.program_id(2) * JOB_FIELDS
     count, rows, cols = tl.load(job + COUNT), tl.load(job + ROWS), tl.load(job + COLS)
@@ -171,7 +196,7 @@ def multiply(
             data, size = base + tl.load(job + DATA), tl.load(job + DATA_SIZE)
             if ENCODING != PACKED:
                 w = _decode(
-                    base, job, rows, cols, row, col, ENCODING, SCALE_TYPE, REORDERED, ALIGNED
+                    base, grid, job, rows, cols, row, col, ENCODING, SCALE_TYPE, REORDERED, ALIGNED
                 )
             elif TRANSPOSED:
                 w, _ = _unpack(data, size, rows, cols, row, col, tl.zeros_like(row), ALIGNED)

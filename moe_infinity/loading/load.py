@@ -31,7 +31,7 @@ from moe_infinity.hf.padding import padding_is_harmless
 from moe_infinity.hf.runner import FlatRunner, Runner
 from moe_infinity.hf.trial import NotFlatError, flatten
 from moe_infinity.kernels import native
-from moe_infinity.kernels.encodings import TRAITS, Encoding
+from moe_infinity.kernels.encodings import Encoding
 from moe_infinity.layers.linear import load_resident
 from moe_infinity.loading import blocks
 from moe_infinity.loading.attach import Attachment
@@ -73,7 +73,7 @@ def load_checkpoint(
 ) -> LoadedModel:
     with BUILDING:
         skeleton = build_skeleton(checkpoint, headers_of(checkpoint), config.trust_remote_code)
-    on_gpu = wants_gpu(config) and _gpu_can_read(skeleton)
+    on_gpu = wants_gpu(config)
     with ExitStack() as resources:
         ranks = Ranks(config.tensor_parallel_size, on_gpus=on_gpu)
         resources.callback(ranks.close)
@@ -82,12 +82,6 @@ def load_checkpoint(
             return _Loader(checkpoint, config, ranks, gpu, resources).load(
                 skeleton, prefer_store and not checkpoint.is_gguf, in_background=prefer_store
             )
-
-
-def _gpu_can_read(skeleton: Skeleton) -> bool:
-    if others := sorted(each.name for each in skeleton.encodings if not TRAITS[each].on_gpu):
-        log.warning("Running on the CPU, as the GPU has no kernel for %s", ", ".join(others))
-    return not others
 
 
 def _warm_tables(plan: Plan, origin: CheckpointSource, spare: int) -> None:

@@ -33,7 +33,6 @@ from moe_infinity.checkpoint.weights import find_weights
 from moe_infinity.errors import CheckpointError
 from moe_infinity.hf.gguf_config import config_of, generation_config_of
 from moe_infinity.hf.gguf_weights import Translation
-from moe_infinity.kernels.encodings import Encoding
 
 log = logging.getLogger(__name__)
 
@@ -66,11 +65,6 @@ class Skeleton:
     origins: dict[str, Origin]
     generation_config: GenerationConfig | None
     adapt: Callable[[PreTrainedModel], None] = lambda _: None  # the model, once it has parameters
-
-    @property
-    def encodings(self) -> set[Encoding]:
-        weights = (weight for origin in self.origins.values() for weight in origin.weights.values())
-        return {stored.matrix.encoding for weight in weights for stored in weight.matrices()}
 
     def origin(self, parameter: str) -> Origin:
         if parameter not in self.origins:

@@ -7,6 +7,8 @@ from triton.compiler import ASTSource
 from moe_infinity.kernels import programs
 from moe_infinity.kernels.encodings import TRAITS, Encoding
 
+GEMM = "*fp32 *fp32 *u8 *u8 *i64 i32 i32"
+
 
 def build(program, types, *constants):
     names, types = program.arg_names, types.split()
@@ -16,8 +18,8 @@ def build(program, types, *constants):
     print(program.__name__, constants, len(code), "bytes of machine code")
 
 
-for encoding in (each for each, traits in TRAITS.items() if traits.on_gpu):
-    transposed = encoding in (Encoding.GPTQ, Encoding.F16)
+for encoding in TRAITS:
+    transposed = encoding in (Encoding.GPTQ, Encoding.AWQ, Encoding.F16)
     variant = (
         encoding.value,
         transposed,
@@ -25,18 +27,9 @@ for encoding in (each for each, traits in TRAITS.items() if traits.on_gpu):
         encoding is Encoding.GPTQ,
         encoding != Encoding.F32,
     )
-    build(programs.multiply, "*fp32 *fp32 *u8 *i64 i32 i32", *variant, 16, 64)
-build(
-    programs.multiply,
-    "*fp32 *fp32 *u8 *i64 i32 i32",
-    Encoding.PACKED.value,
-    True,
-    0,
-    False,
-    True,
-    64,
-    64,
-)
+    tile = 64 if encoding <= Encoding.PACKED else 16  # which compiles much sooner
+    build(programs.multiply, GEMM, *variant, 16, tile)
+build(programs.multiply, GEMM, Encoding.PACKED.value, True, 0, False, True, 64, 64)
 for kind in ("bf16", "fp32"):
     types = f"*fp32 *{kind} *{kind} *i64 *i64 *i64 *fp32 *fp32 i32 i32 fp32"
     build(programs.attend, types, 2, 22, 10, 32, 16)

@@ -1,5 +1,6 @@
 """The Triton-language kernels equal the reference: on a GPU, or else in Triton's interpreter."""
 
+import itertools
 import os
 import sys
 from pathlib import Path
@@ -15,7 +16,7 @@ from moe_infinity.kernels.encodings import TRAITS, Encoding
 from moe_infinity.kernels.matrix import WeightBuffer
 from moe_infinity.kernels.reference import Kernels
 
-ENCODINGS = [encoding for encoding, traits in TRAITS.items() if traits.on_gpu]
+ENCODINGS = list(TRAITS)
 WHERE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -35,11 +36,14 @@ def in_one_arena(experts, aligned):
     ]
 
 
-@pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("encoding", ENCODINGS, ids=lambda encoding: encoding.name)
-def test_grouped_gemm(encoding, transposed):
+def test_grouped_gemm(encoding):
     torch.manual_seed(0)
-    for rows, cols, counts, aligned in [(37, 150, [1, 19, 2], False), (72, 128, [70, 1], True)]:
+    cases = [(37, 150, [1, 19, 2], False), (72, 128, [70, 1], True)]
+    turns = (False, True)
+    if encoding >= Encoding.Q8_0:  # the interpreter is slow on these, which no file transposes
+        cases, turns = [(9, 512, [3], False)], (False,)
+    for (rows, cols, counts, aligned), transposed in itertools.product(cases, turns):
         experts = [
             place(*(random_matrix(encoding, rows, cols, transposed) for _ in range(2)))
             for _ in counts

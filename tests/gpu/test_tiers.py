@@ -15,9 +15,18 @@ from moe_infinity.gpu.split import Speeds, keep_on_host
 from moe_infinity.loading import load as loaded
 from moe_infinity.loading.plan import Plan
 from moe_infinity.memory.budget import Budget
-from tiny import load_stock, save_tiny
+from moe_perf import llama_build
+from tiny import load_stock, save_byte_tokenizer, save_tiny
 
 IDS = torch.tensor(PROMPTS[:1])
+GGUF_FAMILIES = {
+    "qwen3_next": {
+        "linear_num_value_heads": 6,
+        "linear_key_head_dim": 32,
+        "linear_value_head_dim": 32,
+    },
+    "deepseek_v3": {"qk_nope_head_dim": 32, "v_head_dim": 32},
+}
 SPEEDS = {"copy all": Speeds(0, 1, 1), "copy none": Speeds(1, 0, 0), "split": Speeds(1, 1, 0.2)}
 
 
@@ -108,6 +117,27 @@ def test_a_store(device, cramp, packable, tmp_path, quantize, monkeypatch):
         ours = model(IDS).logits
     monkeypatch.undo()
     with MoE(packable, config | {"device": "cpu"}) as model:
+        assert_close(ours, model(IDS).logits)
+
+
+@pytest.fixture(scope="module")
+def gguf_files(tmp_path_factory):
+    root, jobs = tmp_path_factory.mktemp("gguf"), []
+    for family, sizes in GGUF_FAMILIES.items():
+        save_byte_tokenizer(save_tiny(root / family, family, wide=True, vocab_size=272, **sizes))
+        jobs.append([root / family, "--outfile", root / f"{family}.gguf", "--outtype", "q8_0"])
+    llama_build.convert(*jobs)
+    return root
+
+
+@pytest.mark.parametrize("family", GGUF_FAMILIES)
+def test_a_gguf_file(device, cramp, gguf_files, family, monkeypatch):
+    cramp()
+    with MoE(gguf_files / f"{family}.gguf", {"dtype": "float32"}) as model:
+        ours = model(IDS).logits
+        assert model.stats()["device"]["bytes_copied"]
+    monkeypatch.undo()
+    with MoE(gguf_files / f"{family}.gguf", {"dtype": "float32", "device": "cpu"}) as model:
         assert_close(ours, model(IDS).logits)
 
 
