@@ -111,7 +111,7 @@ class BufferMatrix:
     matrix: MatrixFormat
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
-    sensitive: bool = False  # its activations are never rounded to int8
+    sensitive: bool = False  # it multiplies int8 activations, and also what they rounded off
 
     def __post_init__(self) -> None:
         self.matrix.check(self.sizes)

@@ -37,7 +37,7 @@ from moe_infinity.loading.sizing import without_experts
 from moe_infinity.storage.source import CheckpointSource
 
 # Their input has outlier channels, and on Granite they made 40% of the error of int8 activations.
-# They are a small share of the weights.
+# They are a small share of the weights, so it costs little to multiply them twice.
 _SENSITIVE = ".k_proj", ".v_proj"
 
 

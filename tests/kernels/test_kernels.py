@@ -63,15 +63,15 @@ def test_narrowed_products_stay_near_beside_outlier_channels(kernels, encoding, 
         assert_close(kernels.linear(whole, weights), Kernels().linear(whole, weights), 2e-5)
 
 
-@pytest.mark.parametrize("tokens", [1, 3, 40])
+@pytest.mark.parametrize("tokens", [1, 3, 8, 100])
 @pytest.mark.parametrize("name", ["INT4", "Q8_0", "Q4_K", "Q6_K"])
 def test_a_sensitive_matrix_gets_activations_finer_than_int8(kernels, name, tokens):
-    weights = place(random_matrix(Encoding[name], 70, 512))
-    x = torch.randn(tokens, weights.inputs)
+    weights = place(*(random_matrix(Encoding[name], rows, 512) for rows in (70, 9)))
+    x, bias = torch.randn(tokens, weights.inputs), torch.randn(weights.outputs)
     x[:, 7::200] *= 100
-    expected = Kernels().linear(x, weights)
+    expected = Kernels().linear(x, weights, bias)
     with native.narrowing(True):
-        ours = kernels.linear(x, weights.as_sensitive())
+        ours = kernels.linear(x, weights.as_sensitive(), bias)
     assert (ours - expected).norm() < 2e-4 * expected.norm()
 
 

@@ -48,7 +48,7 @@ typedef struct {
     int64_t transposed;                         /* rows are inputs, not outputs */
     int64_t scale_type, scale_rows, scale_cols; /* weights that share a scale */
     int64_t zero_offset;                        /* GPTQ: added to each zero; NVFP4: divide */
-    int64_t sensitive;                          /* int8 activations are too coarse for it */
+    int64_t sensitive;                          /* int8 activations come with their REST */
     int64_t row_bytes, exceptions;
     const uint8_t *data, *scales, *zeros, *row_groups;
 } matrix;
@@ -72,8 +72,11 @@ typedef struct {
 /* ---- Activations ---- */
 
 /* PAIRS are bfloat16, with columns c and c + 16 in one word. BYTES are int8 in groups of 32 or 16,
- * and after them each group's scale, and then each group's sum. */
-enum { FLOATS, PAIRS, BYTES_32, BYTES_16, FORMATS };
+ * and after them each group's scale, and then each group's sum. A REST is what they rounded off, in
+ * the same form. */
+enum { FLOATS, PAIRS, BYTES_32, BYTES_16, REST_32, REST_16, FORMATS };
+
+INLINE int rest_of(int format) { return format - BYTES_32 + REST_32; }
 
 INLINE int group_of(int format) { return format == BYTES_32 ? 32 : 16; }
 INLINE int64_t sums_at(int64_t n) { return n + round_up(n / 4, LINE) + LINE; }

@@ -81,7 +81,7 @@ static void add_scaled(float *restrict y, const float *x, float scale, int64_t n
     for (int64_t i = 0; i < n; i++) y[i] += scale * x[i];
 }
 
-INLINE void prepare_bytes(int group, const float *x, int64_t n, uint8_t *restrict to) {
+INLINE void prepare_bytes(int group, int is_rest, const float *x, int64_t n, uint8_t *restrict to) {
     float *scales = (float *)(to + n), *totals = (float *)(to + sums_at(n));
     for (int64_t g = 0; g < n / group; g++, x += group, to += group) {
         vec tops = {0}, total = {0}, rounded[32 / LANES];
@@ -89,11 +89,13 @@ INLINE void prepare_bytes(int group, const float *x, int64_t n, uint8_t *restric
             tops = larger(tops, (vec)((uvec)load(x + i) & 0x7fffffff));
         float top = largest(tops), inverse = top > 1e-30f ? 127 / top : 0;
         UNROLL for (int i = 0; i < group / LANES; i++) {
-            rounded[i] = load(x + i * LANES) * inverse + 0x1.8p23f; /* into the lowest byte */
+            vec exact = load(x + i * LANES) * inverse;
+            rounded[i] = exact + 0x1.8p23f; /* into the lowest byte */
+            if (is_rest) rounded[i] = (exact - (rounded[i] - 0x1.8p23f)) * 254 + 0x1.8p23f;
             total += rounded[i] - 0x1.8p23f;
         }
         for (int i = 0; i < group; i++) to[i] = (uint8_t)u32_at((const uint8_t *)rounded, i);
-        scales[g] = top / 127, totals[g] = scales[g] * lane_sum(total);
+        scales[g] = top / (is_rest ? 127 * 254 : 127), totals[g] = scales[g] * lane_sum(total);
     }
     memset(scales + n / group, 0, LINE), memset(totals + n / group, 0, LINE);
 }
@@ -105,8 +107,10 @@ INLINE uvec rounded_to_bf16(const float *x) {
 
 /* n is a multiple of BLOCK. */
 static void prepare(int format, const float *x, int64_t n, uint8_t *to) {
-    if (format == BYTES_32) prepare_bytes(32, x, n, to);
-    if (format == BYTES_16) prepare_bytes(16, x, n, to);
+    if (format == BYTES_32) prepare_bytes(32, 0, x, n, to);
+    if (format == BYTES_16) prepare_bytes(16, 0, x, n, to);
+    if (format == REST_32) prepare_bytes(32, 1, x, n, to);
+    if (format == REST_16) prepare_bytes(16, 1, x, n, to);
     for (float *pairs = (float *)to; format == PAIRS && n > 0; n -= 32, x += 32, pairs += 16) {
         UNROLL for (int i = 0; i < 16; i += LANES) {
             uvec first = rounded_to_bf16(x + i), second = rounded_to_bf16(x + 16 + i);

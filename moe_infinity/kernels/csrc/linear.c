@@ -25,6 +25,7 @@ unsigned plan_products(const linear *layer, const input *x, float *const *y, int
         int format = narrow ? cpu.vectors->narrow_format(m, tokens) : FLOATS;
         to[i] = (product){m, tokens, x, y, column, layer->bias, format};
         formats |= 1u << format;
+        if (m->sensitive && format > PAIRS) formats |= 1u << rest_of(format);
     }
     return formats;
 }

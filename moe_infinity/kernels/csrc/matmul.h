@@ -12,7 +12,7 @@ INLINE int is_whole(const matrix *m) { return whole_blocks(m) * BLOCK == m->cols
 
 static int narrow_format(const matrix *m, int64_t tokens) {
     const encoding *how = &encodings[m->encoding];
-    if (m->transposed || !is_whole(m) || (m->sensitive && how->unpack)) return FLOATS;
+    if (m->transposed || !is_whole(m)) return FLOATS;
     if (how->unpack && (tokens <= MOST_STREAMED || how->top_level <= cpu.bytes->top_level))
         return how->format;
     return how->pair && cpu.pairs && tokens > STREAM ? PAIRS : FLOATS;
@@ -30,7 +30,7 @@ static void stream_levels(const product *p, int64_t row, int64_t end) {
     int64_t scale_bytes = m->encoding >= Q8_0 ? 0 : m->cols / (m->encoding == MXFP4 ? 32 : 16);
     unpacked rows[GROUP];
     for (; row < end; row += GROUP) {
-        quad totals[MOST_STREAMED + MOST_STREAMED_LEVELS];
+        quad totals[2 * MOST_STREAMED + MOST_STREAMED_LEVELS];
         for (int64_t t = 0; t < p->tokens; t++) totals[t] = (quad){0};
         lookahead ahead = {(uintptr_t)m->data + (row + GROUP) * m->row_bytes + LEAD};
         for (int64_t i = 0; i < GROUP * scale_bytes; i += LINE)
@@ -173,9 +173,36 @@ static void multiply_panels(const product *p, int64_t begin, int64_t end) {
             const float *from = sums;
             for (int64_t n = at; n < last; n += BLOCK) {
                 for (int64_t t = first; t < first + tokens; t++, from += BLOCK) {
-                    float *y = memcpy(p->y[t] + p->column + n, from, 4 * MIN(BLOCK, last - n));
+                    float *y = memcpy(p->y[t] + (p->column + n), from, 4 * MIN(BLOCK, last - n));
                     if (p->bias) add_scaled(y, p->bias + p->column + n, 1, MIN(BLOCK, last - n));
                 }
+            }
+        }
+    }
+}
+
+static void multiply_levels(const product *p, int64_t begin, int64_t end) {
+    if (p->tokens == 1 && cpu.bytes->stream_one(p, begin, end)) return;
+    int has_tile = encodings[p->weights->encoding].top_level <= cpu.bytes->top_level;
+    (p->tokens > MOST_STREAMED_LEVELS && has_tile ? multiply_panels : stream_levels)(p, begin, end);
+}
+
+/* Each token's REST is multiplied as one more token, and then added to it. */
+static void multiply_with_rests(const product *p, int64_t begin, int64_t end) {
+    enum { EACH = MOST_TOKENS / 2 };
+    float rests[EACH][BLOCK], *y[2 * EACH];
+    input x[2 * EACH];
+    for (int64_t at = begin; at < end; at += BLOCK) {
+        for (int64_t first = 0; first < p->tokens; first += EACH) {
+            int64_t n = MIN(BLOCK, end - at), tokens = MIN(EACH, p->tokens - first);
+            for (int64_t t = 0; t < tokens; t++) {
+                x[t] = p->x[first + t], x[tokens + t].as[p->format] = x[t].as[rest_of(p->format)];
+                y[t] = p->y[first + t] + p->column + at, y[tokens + t] = rests[t];
+            }
+            multiply_levels(&(product){p->weights, 2 * tokens, x, y, -at, 0, p->format}, at, at + n);
+            for (int64_t t = 0; t < tokens; t++) {
+                add_scaled(y[t], rests[t], 1, n);
+                if (p->bias) add_scaled(y[t], p->bias + p->column + at, 1, n);
             }
         }
     }
@@ -185,9 +212,7 @@ static void multiply(const product *p, int64_t begin, int64_t end) {
     const matrix *m = p->weights;
     const encoding *how = &encodings[m->encoding];
     if (p->format > PAIRS) {
-        if (p->tokens == 1 && cpu.bytes->stream_one(p, begin, end)) return;
-        int few = p->tokens <= MOST_STREAMED_LEVELS || how->top_level > cpu.bytes->top_level;
-        (few ? stream_levels : multiply_panels)(p, begin, end);
+        (m->sensitive ? multiply_with_rests : multiply_levels)(p, begin, end);
     } else if (m->transposed || p->format == PAIRS || p->tokens > MOST_STREAMED) {
         multiply_panels(p, begin, end);
     } else {
