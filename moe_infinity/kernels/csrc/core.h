@@ -69,6 +69,11 @@ typedef struct {
     float scales[MOST_UNPACKED / 16 + 16], offsets[MOST_UNPACKED / 16 + 16];
 } ALIGNED unpacked;
 
+/* Part of a row of bfloat16 weights, as PAIRS. The spare line spreads rows over a cache's sets. */
+typedef struct {
+    float words[(MOST_UNPACKED * 2 + LINE) / 4];
+} ALIGNED paired;
+
 /* ---- Activations ---- */
 
 /* PAIRS are bfloat16, with columns c and c + 16 in one word. BYTES are int8 in groups of 32 or 16,
@@ -163,11 +168,22 @@ typedef struct {
     int (*stream_one)(const product *, int64_t begin, int64_t end);
 } byte_kernels;
 
+/* Add the products of n columns of a GROUP, from `col` of each token, to y[T, GROUP]. */
+typedef void pair_stream(const paired *rows, const input *x, int64_t tokens, int64_t col, int64_t n,
+                         float *y, lookahead *);
+
+/* Dot products of bfloat16. */
+typedef struct {
+    int most_streamed; /* tokens, past which a panel pays */
+    tile_kernel *tile;
+    pair_stream *stream;
+} pair_kernels;
+
 typedef struct {
     const char *name;
     const isa *vectors;
     const byte_kernels *bytes;
-    tile_kernel *pairs; /* null without bfloat16 instructions */
+    const pair_kernels *pairs; /* null without bfloat16 instructions */
 } instruction_set;
 
 extern instruction_set cpu;

@@ -12,7 +12,7 @@
 extern const isa isa_portable, isa_avx2, isa_avx512, isa_neon;
 extern const byte_kernels bytes_portable, bytes_avx2, bytes_avx_vnni, bytes_avx512,
     bytes_avx512_vnni, bytes_neon, bytes_dotprod, bytes_i8mm;
-tile_kernel pairs_avx512, pairs_amx;
+extern const pair_kernels pairs_avx512, pairs_amx;
 
 instruction_set cpu = {"portable", &isa_portable, &bytes_portable, 0};
 
@@ -40,9 +40,9 @@ static int usable(instruction_set *found) {
     if (!avx512 || !HAS("avx512vnni")) return (int)(next - found);
     *next++ = (instruction_set){"avx512+vnni", &isa_avx512, &bytes_avx512_vnni, 0};
     if (HAS("avx512bf16"))
-        *next++ = (instruction_set){"avx512+bf16", &isa_avx512, &bytes_avx512_vnni, pairs_avx512};
+        *next++ = (instruction_set){"avx512+bf16", &isa_avx512, &bytes_avx512_vnni, &pairs_avx512};
     if (HAS("amx-bf16") && MAY_USE_TILES)
-        *next++ = (instruction_set){"avx512+amx", &isa_avx512, &bytes_avx512_vnni, pairs_amx};
+        *next++ = (instruction_set){"avx512+amx", &isa_avx512, &bytes_avx512_vnni, &pairs_amx};
 #endif
 #elif defined(__aarch64__)
     *next++ = (instruction_set){"neon", &isa_neon, &bytes_neon, 0};

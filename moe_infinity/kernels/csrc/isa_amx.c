@@ -21,7 +21,7 @@ static const struct {
 
 /* Registers 0 to 3 hold the sums of SIDE tokens, 4 their activations, and 6 and 7 weights. `sums`
  * has room for a multiple of SIDE tokens. */
-void pairs_amx(const panel *w, const input *x, int64_t tokens, float *sums, lookahead *ahead) {
+static void tile_pairs(const panel *w, const input *x, int64_t tokens, float *sums, lookahead *ahead) {
     float rows[SIDE][DEPTH] ALIGNED;
     const int64_t stride = BLOCK * sizeof(float);
     uintptr_t all_ahead = ahead->stride * ceil_div(tokens, TILE) * w->depth;
@@ -60,4 +60,7 @@ void pairs_amx(const panel *w, const input *x, int64_t tokens, float *sums, look
     _tile_release();
     ahead->at += all_ahead;
 }
+
+pair_stream stream_pairs_avx512;
+const pair_kernels pairs_amx = {TILE, tile_pairs, stream_pairs_avx512};
 #endif

@@ -51,6 +51,27 @@ static void stream_levels(const product *p, int64_t row, int64_t end) {
     }
 }
 
+static void stream_pairs(const product *p, int64_t row, int64_t end) {
+    const matrix *m = p->weights;
+    int64_t each = round_up(ceil_div(m->cols, ceil_div(m->cols, MOST_UNPACKED)), BLOCK);
+    int64_t stride = ceil_div(GROUP * m->row_bytes, m->cols / 32 * ceil_div(p->tokens, 2));
+    paired rows[GROUP];
+    quad totals[p->tokens];
+    for (; row < end; row += GROUP) {
+        exceptions e = exceptions_of(m, row);
+        lookahead ahead = {(uintptr_t)m->data + (row + GROUP) * m->row_bytes + LEAD, stride};
+        memset(totals, 0, sizeof totals);
+        for (int64_t col = 0; col < m->cols; col += each) {
+            int64_t n = MIN(each, m->cols - col);
+            for (int r = 0; r < GROUP; r++)
+                encodings[m->encoding].pair(m, MIN(row + r, m->rows - 1), col, n, rows[r].words);
+            patch(PAIRS, &e, col, col + n, (uint8_t *)rows, sizeof *rows);
+            cpu.pairs->stream(rows, p->x, p->tokens, col, n, (float *)totals, &ahead);
+        }
+        for (int64_t t = 0; t < p->tokens; t++) write_group(p, t, row, totals[t]);
+    }
+}
+
 /* For what has no stream of its own: any encoding and any shape, by way of L1. */
 static void stream_decoded(const product *p, int64_t row, int64_t end) {
     const matrix *m = p->weights;
@@ -137,7 +158,7 @@ static void multiply_rows(const product *p, int64_t row, const input *x, int64_t
         else if (how->pair && is_whole(m)) fill_pairs(m, row, col, end, e, p->format, words);
         else fill_floats(m, row, col, end, e, words);
         if (p->format == FLOATS) multiply_floats(&w, x, tokens, sums, BLOCK, &ahead);
-        else (p->format == PAIRS ? cpu.pairs : cpu.bytes->tile)(&w, x, tokens, sums, &ahead);
+        else (p->format == PAIRS ? cpu.pairs->tile : cpu.bytes->tile)(&w, x, tokens, sums, &ahead);
     }
 }
 
@@ -213,7 +234,9 @@ static void multiply(const product *p, int64_t begin, int64_t end) {
     const encoding *how = &encodings[m->encoding];
     if (p->format > PAIRS) {
         (m->sensitive ? multiply_with_rests : multiply_levels)(p, begin, end);
-    } else if (m->transposed || p->format == PAIRS || p->tokens > MOST_STREAMED) {
+    } else if (p->format == PAIRS) {
+        (p->tokens > cpu.pairs->most_streamed ? multiply_panels : stream_pairs)(p, begin, end);
+    } else if (m->transposed || p->tokens > MOST_STREAMED) {
         multiply_panels(p, begin, end);
     } else {
         int64_t streamed = how->stream && is_whole(m) ? end - (end - begin) % GROUP : begin;
