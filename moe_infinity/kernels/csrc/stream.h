@@ -1,7 +1,10 @@
 /* Float weights times a few tokens. Memory is the limit, so weights go straight from it into the
  * multiply, and an output is one chain of multiply-adds for each lane, in column order. */
 
-enum { STREAM = LANES == 16 ? 4 : 2 }; /* tokens at a time: what the registers hold */
+enum {
+    STREAM = LANES == 16 ? 4 : 2, /* tokens at a time: what the registers hold */
+    FLOAT_LEAD = 4096,            /* bytes that prefetching runs ahead of the next GROUP */
+};
 
 INLINE void stream_group(int encoding, int tokens, const product *p, int64_t first, const matrix *m,
                          int64_t row) {
@@ -10,11 +13,11 @@ INLINE void stream_group(int encoding, int tokens, const product *p, int64_t fir
     UNROLL for (int t = 0; t < tokens; t++) x[t] = (const float *)p->x[first + t].as[FLOATS];
     exceptions e = encoding == PACKED ? exceptions_of(m, row) : (exceptions){0};
     int64_t exception = next_exception(&e);
-    uintptr_t ahead = (uintptr_t)m->data + (row + GROUP) * m->row_bytes;
+    lookahead ahead = {(uintptr_t)m->data + (row + GROUP) * m->row_bytes + FLOAT_LEAD, LINE};
     for (int64_t col = 0; col < m->cols; col += BLOCK) {
-        /* Not as non-temporal data, which costs an Ice Lake up to half of its bandwidth. */
-        UNROLL for (int i = 0; i < GROUP * block_bytes(encoding); i += LINE, ahead += LINE)
-            __builtin_prefetch((const void *)ahead);
+        /* Into L2. Into L1 costs a Zen 4 a third of its bandwidth, and as non-temporal data an Ice
+         * Lake up to half. */
+        UNROLL for (int i = 0; i < GROUP * block_bytes(encoding); i += LINE) prefetch(&ahead);
         if (__builtin_expect(exception < col + BLOCK, 0)) {
             float w[GROUP][BLOCK] ALIGNED;
             for (int r = 0; r < GROUP; r++) decode_as(encoding, m, row + r, col, BLOCK, w[r]);
