@@ -85,8 +85,9 @@ class ContinuousBatching:
 
     def _run(self, work: list[Work[Sequence]]) -> tuple[Tensor, Routes]:
         step, start = self._step_for(work), time.perf_counter()
-        self._prepare(self._scheduler.activations(work), step)
+        self._prepare(activations := self._scheduler.activations(work), step)
         logits, routes = self._runner.run(step, self._memory)
+        self._budget.notice_growth(in_use=self._budget.reserved - activations + logits.nbytes)
         if (tokens := sum(item.end - item.begin for item in work)) > len(work):
             self._prefill_tokens += tokens - sum(item.end == item.begin + 1 for item in work)
             self._rent.note_prefill(tokens, time.perf_counter() - start)

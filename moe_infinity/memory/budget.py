@@ -1,5 +1,6 @@
 """One memory limit, shared: whatever KV memory and activations are not using holds experts."""
 
+import time
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -10,6 +11,7 @@ from moe_infinity.memory.units import MIB, mib, round_up
 # For what no estimate covers: library code paged in on first use, thread stacks, Python objects.
 MARGIN = 40 * MIB
 LEAST_SLOTS = 2  # one to compute on while another loads
+_NOTICE_SECONDS = 0.5
 
 
 def enough(needed: int) -> int:
@@ -48,6 +50,8 @@ class WorkingMemory(Protocol):
 
     def remeasure(self, in_use: int = 0) -> None: ...
 
+    def notice_growth(self, in_use: int) -> None: ...
+
 
 @dataclass
 class DeviceBudget:
@@ -70,6 +74,9 @@ class DeviceBudget:
     def remeasure(self, in_use: int = 0) -> None:
         """Nothing else takes from this share."""
 
+    def notice_growth(self, in_use: int) -> None:
+        """Likewise."""
+
 
 class Budget:
     """The host's: limit = fixed + reserved + the cache's slots."""
@@ -77,7 +84,7 @@ class Budget:
     def __init__(self, limit: int, cache: ElasticCache, pending: int) -> None:
         """`pending` is memory that is not resident yet but may become so at any time."""
         self.limit, self._cache, self._pending = limit, cache, MARGIN + pending
-        self.reserved = 0
+        self.reserved, self._noticed_at = 0, 0.0
         self.remeasure()
 
     def _measure(self) -> int:
@@ -86,7 +93,16 @@ class Budget:
 
     def remeasure(self, in_use: int = 0) -> None:
         """Follow the rest of the process as it changes size. `in_use` of `reserved` is resident."""
-        self.fixed = self._measure() - in_use
+        self._fix(self._measure() - in_use)
+
+    def notice_growth(self, in_use: int) -> None:
+        """The same between two steps, for a process that is never idle. It only ever takes."""
+        if time.monotonic() > self._noticed_at + _NOTICE_SECONDS:
+            self._fix(max(self.fixed, self._measure() - in_use))
+            self._noticed_at = time.monotonic()
+
+    def _fix(self, fixed: int) -> None:
+        self.fixed = fixed
         self.available = self.limit - self.fixed - LEAST_SLOTS * self._cache.slot_size
         self._resize()
 

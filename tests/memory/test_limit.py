@@ -1,10 +1,11 @@
 """What a process really takes under `memory_limit`, and who gets the rest."""
 
 import json
+import threading
 
 import torch
 
-from harness import PROMPTS, Job, engine_for, random_prompts, run
+from harness import PROMPTS, Job, engine_for, random_prompts, run, wait_for
 from moe_infinity import MoE
 from moe_infinity.memory.units import MIB
 from tiny import SPECIAL, save_tiny
@@ -81,6 +82,20 @@ def test_dead_prefixes_give_way_to_experts(checkpoint):
         for prompt in random_prompts(*[100] * 12):
             Job(engine, prompt, max_tokens=1).wait()
         assert any(hit_rate(100) >= fresh - 0.01 for _ in range(20))
+
+
+def test_an_engine_that_is_never_idle_notices_that_its_process_grows(checkpoint):
+    with engine_for(checkpoint) as engine:
+        budget, stop = engine.model.generator.budget, threading.Event()
+        jobs = [
+            Job(engine, prompt, max_tokens=9000, request={"is_cancelled": stop.is_set})
+            for prompt in PROMPTS[:2]
+        ]
+        wait_for(lambda: jobs[0].reports)
+        before, ballast = budget.available, b"x" * (100 * MIB)
+        wait_for(lambda: budget.available < before - 0.9 * len(ballast))
+        assert not any(job.request.done for job in jobs)
+        stop.set()
 
 
 def test_a_tower_that_text_does_not_use_takes_no_memory(tmp_path, monkeypatch):
