@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from moe_infinity.engine.batching import choose_batching
@@ -52,6 +52,7 @@ class Engine:
         self._changed = threading.Condition()
         self._arrivals: dict[Request, list[Sequence]] = {}
         self._open: dict[Request, list[Sequence]] = {}
+        self._growth: list[int] = []  # of the process, for the budget to expect
         self._stopped: Exception | None = None
         self._counts = dict.fromkeys(("steps", "prompt_tokens"), 0)
         self._output = Output()
@@ -79,7 +80,21 @@ class Engine:
             self._ledger.add(request, size)
             self._arrivals[request] = sequences
             self._counts["prompt_tokens"] += sum(len(prompt.tokens) for prompt in request.prompts)
-            self._changed.notify()
+            self._changed.notify_all()
+
+    @contextlib.contextmanager
+    def growing(self, size: int, what: str) -> Iterator[None]:
+        """From another thread. Inside, it may take so much memory, and keep it."""
+        self.model.generator.budget.require(2 * size, what)  # sequences need some too
+        with self._changed:
+            self._growth.append(size)
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: not self._growth or self._stopped)
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._growth.append(-size)
 
     def check_room(self) -> None:
         """Raise if a request would be turned away, whatever it asks."""
@@ -115,6 +130,7 @@ class Engine:
             log.exception("The engine has crashed")
             with self._changed:
                 self._stopped = StoppedError(f"the engine has crashed: {error}")
+                self._changed.notify_all()
             self._ranks.close()
             self._output.post(Failure(r, self._stopped) for r in (*self._open, *self._arrivals))
             self._output.close()
@@ -122,8 +138,11 @@ class Engine:
 
     def _wait_for_work(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._arrivals or self._open or self._stopped)
-            return bool(self._arrivals or self._open)
+            self._changed.wait_for(lambda: self._has_work() or self._stopped)
+            return self._has_work()
+
+    def _has_work(self) -> bool:
+        return bool(self._arrivals or self._open or self._growth)
 
     def _report(self, tokens: list[Token]) -> None:
         self._counts["steps"] += 1
@@ -137,6 +156,9 @@ class Engine:
             self._open |= self._arrivals
             self._arrivals = {}
             self._ledger.settle()
+            while self._growth:
+                self.model.generator.budget.expect(self._growth.pop(0))
+                self._changed.notify_all()
         for request, sequences in self._open.items():
             if not all(sequence.over for sequence in sequences):
                 request.failure = request.failure or self._reason_to_drop(request)
@@ -169,7 +191,7 @@ class Engine:
         """Take no more requests, and fail the open ones after the running step."""
         with self._changed:
             self._stopped = self._stopped or StoppedError("the model is shutting down")
-            self._changed.notify()
+            self._changed.notify_all()
 
     def release(self) -> None:
         """End, and leave the model open."""

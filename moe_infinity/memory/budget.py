@@ -52,6 +52,8 @@ class WorkingMemory(Protocol):
 
     def notice_growth(self, in_use: int) -> None: ...
 
+    def expect(self, size: int) -> None: ...
+
 
 @dataclass
 class DeviceBudget:
@@ -77,6 +79,9 @@ class DeviceBudget:
     def notice_growth(self, in_use: int) -> None:
         """Likewise."""
 
+    def expect(self, size: int) -> None:
+        """Likewise."""
+
 
 class Budget:
     """The host's: limit = fixed + reserved + the cache's slots."""
@@ -100,6 +105,11 @@ class Budget:
         if time.monotonic() > self._noticed_at + _NOTICE_SECONDS:
             self._fix(max(self.fixed, self._measure() - in_use))
             self._noticed_at = time.monotonic()
+
+    def expect(self, size: int) -> None:
+        """The process is about to grow by `size`. Once it has, call this with minus that."""
+        self._pending += size
+        self._fix(self.fixed + max(0, size))
 
     def _fix(self, fixed: int) -> None:
         self.fixed = fixed

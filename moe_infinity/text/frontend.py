@@ -11,7 +11,7 @@ from moe_infinity.errors import RequestError
 from moe_infinity.text.conversation import Conversation
 from moe_infinity.text.formats import Format
 from moe_infinity.text.grammar import Calls, Reasoning, write_grammar
-from moe_infinity.text.masks import Masks
+from moe_infinity.text.masks import Growing, Masks
 from moe_infinity.text.reply import ReplyParser
 from moe_infinity.text.template import ChatTemplate
 from moe_infinity.text.tokenizer import Tokenizer
@@ -37,8 +37,13 @@ class Frontend:
     """Safe to share between threads. It is slow, so never call it on the engine's."""
 
     def __init__(
-        self, tokenizer: Tokenizer | None, limits: Limits, end_tokens: Sequence[int]
+        self,
+        tokenizer: Tokenizer | None,
+        limits: Limits,
+        end_tokens: Sequence[int],
+        growing: Growing,
     ) -> None:
+        self._growing = growing
         self._tokenizer, self.limits, self._end_tokens = tokenizer, limits, end_tokens
 
     @property
@@ -53,7 +58,7 @@ class Frontend:
 
     @functools.cached_property
     def _masks(self) -> Masks:
-        return Masks(self.tokenizer, self.limits.vocabulary, self._end_tokens)
+        return Masks(self.tokenizer, self.limits.vocabulary, self._end_tokens, self._growing)
 
     def tokens(self, source: Source, most: int, *, special: bool = True) -> list[int]:
         if isinstance(source, Conversation):

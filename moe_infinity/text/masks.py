@@ -1,7 +1,8 @@
 """Grammars as token masks, by llguidance."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Self
 
@@ -15,6 +16,9 @@ from moe_infinity.text.tokenizer import Tokenizer
 MOST_GRAMMAR_BYTES = 256 << 10
 _LIMITS = llguidance.LLParserLimits(max_lexer_states=20_000, verbose_errors=False)
 _MATCHER_BYTES, _BYTES_PER_LETTER = 256 << 10, 64
+_TRIE_BYTES = 640  # for each token, while it is built; two thirds of that stay
+
+Growing = Callable[[int, str], AbstractContextManager[object]]  # as an engine's
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,10 @@ class _Vocabulary:
 class Masks:
     """Compiles on the caller's thread. The vocabulary's trie is built for the first grammar."""
 
-    def __init__(self, tokenizer: Tokenizer, size: int, end_tokens: Sequence[int]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, size: int, end_tokens: Sequence[int], growing: Growing
+    ) -> None:
+        self._growing = growing
         self._tokenizer, self._size, self._end_tokens = tokenizer, size, list(end_tokens)
         self.compile = functools.lru_cache(4)(self._compile)  # agents and batches repeat theirs
 
@@ -71,10 +78,11 @@ class Masks:
     def _vocabulary(self) -> llguidance.LLTokenizer:
         if not self._end_tokens:
             raise RequestError("structured output needs an end token, and this checkpoint has none")
-        vocabulary = _Vocabulary(self._tokenizer, self._size, self._end_tokens)
-        wrapper = llguidance.TokenizerWrapper(vocabulary)
-        trie = llguidance.LLTokenizer(wrapper, eos_token=self._end_tokens)
-        vocabulary.tokens.clear()
+        with self._growing(self._size * _TRIE_BYTES, "structured output"):
+            vocabulary = _Vocabulary(self._tokenizer, self._size, self._end_tokens)
+            wrapper = llguidance.TokenizerWrapper(vocabulary)
+            trie = llguidance.LLTokenizer(wrapper, eos_token=self._end_tokens)
+            vocabulary.tokens.clear()
         return trie
 
     def _compile(self, grammar: str) -> Mask:

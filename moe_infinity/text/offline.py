@@ -27,8 +27,8 @@ class Offline:
             raise ConfigError("with several ranks, give `generate` tensors, or use moe-serve")
         with model.running():
             model.generator.budget.remeasure()  # the tokenizer is new
-        self._engine = Engine(model, end_tokens=end_tokens(tokenizer))
-        self._frontend = Frontend(tokenizer, self._engine.limits, self._engine.eos_tokens)
+        self._engine = engine = Engine(model, end_tokens=end_tokens(tokenizer))
+        self._frontend = Frontend(tokenizer, engine.limits, engine.eos_tokens, engine.growing)
 
     def run(
         self, sources: Sequence[Source], params: Sequence[SamplingParams], shown: bool

@@ -58,7 +58,9 @@ class StreamModel:
         self._engine = Engine(model, lambda: os._exit(1), end_tokens(tokenizer))
         gc.freeze()  # a full collection of what was loaded would stall every stream
         self._metrics = Metrics(self._name, self._version)
-        frontend = Frontend(tokenizer, self._engine.limits, self._engine.eos_tokens)
+        frontend = Frontend(
+            tokenizer, self._engine.limits, self._engine.eos_tokens, self._engine.growing
+        )
         self._intake = Intake(self._engine, frontend, self._metrics)
         self._closing = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="moe-watcher", daemon=True)

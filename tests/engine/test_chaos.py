@@ -37,7 +37,11 @@ def requests(draw, frontend):
 def test_every_request_ends_once_with_its_own_tokens_or_a_clear_error(kind, tmp_path, monkeypatch):
     draw, fits, faults = random.Random(kind), Room.fits, random.Random(0)
     with engine_for(save_tiny(tmp_path, FAMILIES[kind]), slots=12, max_batch_size=5) as engine:
-        asked = list(requests(draw, Frontend(Tokenizer(byte_tokenizer()), engine.limits, [2])))
+        asked = list(
+            requests(
+                draw, Frontend(Tokenizer(byte_tokenizer()), engine.limits, [2], engine.growing)
+            )
+        )
         alone = [Job(engine, prompt, **options | {"n": 1}).answers() for prompt, options in asked]
         cache, load = engine.model.pager.cache, engine.model.pager.cache._load
 

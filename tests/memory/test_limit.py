@@ -3,12 +3,15 @@
 import json
 import threading
 
+import pytest
 import torch
 
 from harness import PROMPTS, Job, engine_for, random_prompts, run, wait_for
-from moe_infinity import MoE
+from moe_infinity import MoE, MoEError
 from moe_infinity.memory.units import MIB
-from tiny import SPECIAL, save_tiny
+from moe_infinity.text import masks
+from moe_infinity.text.tokenizer import Tokenizer
+from tiny import SPECIAL, byte_tokenizer, save_tiny
 
 PREFILL = """
 import json, sys, torch
@@ -96,6 +99,26 @@ def test_an_engine_that_is_never_idle_notices_that_its_process_grows(checkpoint)
         wait_for(lambda: budget.available < before - 0.9 * len(ballast))
         assert not any(job.request.done for job in jobs)
         stop.set()
+
+
+def test_the_cache_makes_room_before_a_grammar_s_vocabulary_is_built(checkpoint, monkeypatch):
+    monkeypatch.setattr(masks, "_TRIE_BYTES", 100_000)
+    build, seen = masks.llguidance.LLTokenizer, []
+    with engine_for(checkpoint) as engine:
+        budget = engine.model.generator.budget
+
+        def watched(*arguments, **options):
+            seen.append(budget.available)
+            return build(*arguments, **options)
+
+        monkeypatch.setattr(masks.llguidance, "LLTokenizer", watched)
+        tokenizer, before = Tokenizer(byte_tokenizer()), budget.available
+        masks.Masks(tokenizer, 1000, [2], engine.growing).compile('start: "a"')
+        assert seen[0] < before - 90 * MIB
+        Job(engine, PROMPTS[0]).wait()
+        wait_for(lambda: budget.available > before - 50 * MIB)
+        with pytest.raises(MoEError, match="too small for structured output"):
+            masks.Masks(tokenizer, 10**7, [2], engine.growing).compile('start: "a"')
 
 
 def test_a_tower_that_text_does_not_use_takes_no_memory(tmp_path, monkeypatch):

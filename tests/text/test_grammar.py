@@ -1,5 +1,6 @@
 """Whatever the masks let through is valid, and what a family's template writes gets through."""
 
+import contextlib
 import json
 import re
 
@@ -36,7 +37,10 @@ STRICT = [{"function": {"name": "find", "parameters": HARD, "strict": True}}]
 def prepare(name, chat=None, **params):
     tokenizer = tokenizer_for(name)
     frontend = Frontend(
-        tokenizer, Limits(len(tokenizer.stock) + 3, 9999, 1, 9000, 900, True), [END]
+        tokenizer,
+        Limits(len(tokenizer.stock) + 3, 9999, 1, 9000, 900, True),
+        [END],
+        lambda *_: contextlib.nullcontext(),
     )
     source = "a" if chat is None else {"messages": [{"role": "user", "content": "Hi"}]} | chat
     source = source if chat is None else Conversation.parse(source)
