@@ -220,7 +220,9 @@ static void multiply_with_rests(const product *p, int64_t begin, int64_t end) {
                 x[t] = p->x[first + t], x[tokens + t].as[p->format] = x[t].as[rest_of(p->format)];
                 y[t] = p->y[first + t] + p->column + at, y[tokens + t] = rests[t];
             }
-            multiply_levels(&(product){p->weights, 2 * tokens, x, y, -at, 0, p->format}, at, at + n);
+            /* One token has faster kernels than two. */
+            for (int64_t t = 0, each = tokens == 1 ? 1 : 2 * tokens; t < 2 * tokens; t += each)
+                multiply_levels(&(product){p->weights, each, x + t, y + t, -at, 0, p->format}, at, at + n);
             for (int64_t t = 0; t < tokens; t++) {
                 add_scaled(y[t], rests[t], 1, n);
                 if (p->bias) add_scaled(y[t], p->bias + p->column + at, 1, n);
