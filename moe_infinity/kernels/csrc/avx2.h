@@ -49,6 +49,9 @@ INLINE vec gather_quads(const uint8_t *p, int64_t step) {
     return (vec)_mm256_inserti128_si256(_mm256_castsi128_si256(load16(p)), load16(p + step), 1);
 }
 
+INLINE vec even_quads(vec a, vec b) { return _mm256_permute2f128_ps(a, b, 0x20); }
+INLINE vec odd_quads(vec a, vec b) { return _mm256_permute2f128_ps(a, b, 0x31); }
+
 INLINE vec spread(const float *p, int group) {
     return group == 32 ? splat(p[0]) : (vec)_mm256_blend_ps(splat(p[0]), splat(p[1]), 0xf0);
 }

@@ -54,6 +54,9 @@ INLINE vec gather_quads(const uint8_t *p, int64_t step) {
     return (vec)_mm512_inserti32x4(v, load16(p + 3 * step), 3);
 }
 
+INLINE vec even_quads(vec a, vec b) { return _mm512_shuffle_f32x4(a, b, 0x88); }
+INLINE vec odd_quads(vec a, vec b) { return _mm512_shuffle_f32x4(a, b, 0xdd); }
+
 INLINE vec spread(const float *p, int group) {
     ivec index = (ivec){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} / (group / 4);
     __m512i few = _mm512_castsi128_si512(load16((const uint8_t *)p));

@@ -37,6 +37,12 @@ INLINE vec choose(ivec mask, vec yes, vec no) {
     return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
 }
 
+/* Every other 16 bytes of two vectors. Wider instruction sets have their own. */
+#if LANES == 4
+INLINE vec even_quads(vec a, vec b) { return (void)b, a; }
+INLINE vec odd_quads(vec a, vec b) { return (void)a, b; }
+#endif
+
 INLINE uvec splat_word(const uint8_t *p) { return u32_at(p, 0) + (uvec){0}; }
 
 INLINE void prefetch(lookahead *ahead) {
