@@ -72,7 +72,13 @@ class Accelerate(Transformers):
 
 class Ours(Transformers):
     def _load(self, setup: Setup) -> Any:
-        return moe_infinity.MoE(setup.weights, setup.config)
+        # Not above, where it would add to the memory of the other systems here.
+        from moe_perf.systems.ours import make_resident
+
+        model = moe_infinity.MoE(setup.weights, setup.config)
+        if setup.limit is None:
+            make_resident(model._model)
+        return model
 
     def close(self) -> dict[str, Any]:
         with self._model:

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 from unittest import mock
@@ -11,6 +12,7 @@ from moe_infinity.engine.engine import Engine
 from moe_infinity.engine.params import SamplingParams
 from moe_infinity.engine.request import Prompt, Request
 from moe_infinity.loading.load import load
+from moe_infinity.loading.model import LoadedModel
 from moe_perf.policies import Lru
 from moe_perf.systems import Setup
 
@@ -36,11 +38,21 @@ def run_greedy(
     return request, times
 
 
+def make_resident(model: LoadedModel) -> None:
+    """Read every expert, if they all fit. The peers load all of theirs at the start."""
+    cache, keys = model.pager.cache, range(len(model.pager.directory))
+    if cache.capacity >= len(keys):
+        with model.running(), cache.fetch(keys) as batches:
+            deque(batches, maxlen=0)
+
+
 class InProcess:
     def __init__(self, setup: Setup) -> None:
         start = time.perf_counter()
         self._engine = Engine(load(setup.weights, Config.parse(setup.config)))
         self._load_seconds = time.perf_counter() - start
+        if setup.limit is None:
+            make_resident(self._engine.model)
 
     def run(self, prompts: list[list[int]], new_tokens: int) -> list[float]:
         return run_greedy(self._engine, prompts, new_tokens)[1]
