@@ -89,3 +89,12 @@ static inline void _tile_dpbf16ps(int c, int a, int b) {
         for (int k = 0; k < 16; k++)
             for (int n = 0; n < 16; n++) tiles[c][m][n] += dot_pair(&tiles[a][m][k], &tiles[b][k][n]);
 }
+
+#undef _mm512_shuffle_f32x4
+static inline __m512 _mm512_shuffle_f32x4(__m512 a, __m512 b, int choices) {
+    char from[2][4][16], to[4][16];
+    memcpy(from[0], &a, sizeof a), memcpy(from[1], &b, sizeof b);
+    for (int i = 0; i < 4; i++) memcpy(to[i], from[i / 2][choices >> 2 * i & 3], 16);
+    memcpy(&a, to, sizeof a);
+    return a;
+}
