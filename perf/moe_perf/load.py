@@ -16,6 +16,7 @@ from moe_perf.analyzer import Analyzer
 from moe_perf.workloads import long_prompt
 
 _PROMPTS = 256  # enough that a run seldom sends one twice, which the prefix cache would flatter
+_TRIES = 3  # on a busy machine, perf_analyzer has ended with status 0 and an empty export
 
 
 def input_data(
@@ -87,10 +88,13 @@ class LoadTest:
                 "--profile-export-file",
                 export,
             ]
-            done = subprocess.run(
-                command, env=self.analyzer.environment, capture_output=True, text=True
-            )
-            if done.returncode or not export.exists():
+            for _ in range(_TRIES):
+                done = subprocess.run(
+                    command, env=self.analyzer.environment, capture_output=True, text=True
+                )
+                if is_written := export.exists() and export.stat().st_size > 0:
+                    break
+            if done.returncode or not is_written:
                 raise MoEError(
                     f"perf_analyzer failed: {(done.stderr or done.stdout)[:600].strip()}"
                 )
