@@ -206,7 +206,7 @@ def test_kv_memory_is_taken_from_the_cache_and_given_back(checkpoint):
     with engine_for(checkpoint) as engine:
         budget, cache = engine.model.generator.budget, engine.model.pager.cache
         budget.limit = budget.fixed + 1_000_000
-        budget.remeasure = lambda in_use: None
+        budget.remeasure = budget.notice_growth = lambda in_use: None
         slots, watch = [], lambda: slots.append(cache.capacity)
         Job(engine, PROMPTS[1], max_tokens=600, request={"is_cancelled": watch}).wait()
         assert slots[5] >= slots[-1] + 5

@@ -81,6 +81,7 @@ def test_dead_prefixes_give_way_to_experts(checkpoint):
         budget.limit = budget.fixed + 44 * cache.slot_size  # for 32 experts, and one stream
         budget._measure = lambda: budget.limit - 44 * cache.slot_size + budget.reserved
         budget.remeasure()
+        budget.notice_growth = lambda in_use: None
         fresh = [hit_rate(100) for _ in range(2)][-1]
         for prompt in random_prompts(*[100] * 12):
             Job(engine, prompt, max_tokens=1).wait()
