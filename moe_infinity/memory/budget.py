@@ -101,9 +101,10 @@ class Budget:
         self._fix(self._measure() - in_use)
 
     def notice_growth(self, in_use: int) -> None:
-        """The same between two steps, for a process that is never idle. It only ever takes."""
+        """The same between two steps, for a process that is never idle. It only ever takes, and
+        leaves small growth to the margin, so that a tight limit keeps what it has promised."""
         if time.monotonic() > self._noticed_at + _NOTICE_SECONDS:
-            self._fix(max(self.fixed, self._measure() - in_use))
+            self._fix(max(self.fixed, self._measure() - in_use - MARGIN // 2))
             self._noticed_at = time.monotonic()
 
     def expect(self, size: int) -> None:
@@ -123,7 +124,8 @@ class Budget:
 
     def reserve(self, size: int, what: str = "this step") -> None:
         """Reserve `size` bytes in all. The cache has shrunk to make room when this returns."""
-        self.require(size, what)
+        if size > self.reserved:  # giving back must work even if the process has grown
+            self.require(size, what)
         if size < self.reserved - 8 * MIB:
             trim_heap()  # freed activations must leave before experts take their place
         self.reserved = size

@@ -97,9 +97,22 @@ def test_an_engine_that_is_never_idle_notices_that_its_process_grows(checkpoint)
         ]
         wait_for(lambda: jobs[0].reports)
         before, ballast = budget.available, b"x" * (100 * MIB)
-        wait_for(lambda: budget.available < before - 0.9 * len(ballast))
+        wait_for(lambda: budget.available < before - 0.7 * len(ballast))
         assert not any(job.request.done for job in jobs)
         stop.set()
+
+
+def test_an_engine_outlives_a_process_that_has_outgrown_its_limit(checkpoint):
+    with engine_for(checkpoint) as engine:
+        budget = engine.model.generator.budget
+        limit, budget.limit = budget.limit, budget.fixed - 100 * MIB
+        budget.remeasure()
+        with pytest.raises(MoEError, match="too small"):
+            Job(engine, PROMPTS[0]).wait()
+        with engine.model.lock:
+            budget.limit = limit
+            budget.remeasure()
+        assert Job(engine, PROMPTS[0]).answers()
 
 
 def test_the_cache_makes_room_before_a_grammar_s_vocabulary_is_built(checkpoint, monkeypatch):
