@@ -183,6 +183,21 @@ def test_a_short_request_gets_past_one_that_has(checkpoint, stock, monkeypatch, 
         assert long.request.completions[3 % choices].answer == greedy(stock, prompt, 20)
 
 
+@pytest.mark.parametrize("options", [{}, {"prompt_logprobs": 1}], ids=["read", "scored"])
+def test_a_short_request_is_answered_while_a_long_prompt_is(checkpoint, stock, options):
+    with engine_for(checkpoint) as engine:
+        steps, leave = [], threading.Event()
+        slowly = {"is_cancelled": lambda: leave.wait(0.03)}
+        long = Job(engine, *random_prompts(9000), request=slowly, **options)
+        wait_for(lambda: engine.stats()["running"])
+        short = Job(
+            engine, PROMPTS[1], max_tokens=2, request={"is_cancelled": lambda: steps.append(1)}
+        )
+        assert short.answers() == [greedy(stock, PROMPTS[1], 2)]
+        assert len(steps) <= 3
+        assert not long.request.done
+
+
 def test_a_lone_prompt_reads_each_expert_once(checkpoint, stock, monkeypatch):
     monkeypatch.setattr(Budget, "_resize", lambda budget: budget._cache.resize(4))
     (prompt,) = random_prompts(1500)

@@ -61,6 +61,36 @@ def test_huge_prompts_are_refused_while_short_ones_pass(served, client):
             call.result()
 
 
+def _tool(at):
+    fields = {f"field{n}": {"type": "string", "description": "What to use."} for n in range(5)}
+    parameters = {"type": "object", "properties": fields}
+    return {"function": {"name": f"tool{at}", "description": "Use it.", "parameters": parameters}}
+
+
+_TURNS = [{"role": role, "content": "Go on, please."} for role in ("assistant", "user")]
+TENFOLD = {
+    "text": ("word " * 20_000, {}),
+    "ids": (list(range(3, 20_003)), {}),
+    "turns": (_TURNS * 300, {}),
+    "tools": (_TURNS, {"tools": list(map(_tool, range(200))), "tool_choice": "required"}),
+    "scores": ("word " * 2000, {"prompt_logprobs": 1}),
+    "choices": ("a", {"guided_choice": [f"label {at}" for at in range(1000)]}),
+    "regex": ("a", {"guided_regex": "|".join(f"[a-z]{{{at}}}-{at}" for at in range(1, 100))}),
+    "biases": ("a", {"logit_bias": dict.fromkeys(range(3000), 1)}),
+    "stops": ("a", {"stop": [f"end {at} " * 20 for at in range(40)]}),
+    "answers": ("a", {"n": 80, "logprobs": 20, "ignore_eos": True}),
+}
+
+
+@pytest.mark.parametrize("kind", TENFOLD)
+def test_ten_times_the_usual_size_is_answered_beside_a_short_request(client, kind):
+    prompt, options = TENFOLD[kind]
+    with ThreadPoolExecutor(1) as pool:
+        chunks = pool.submit(list, client.stream(prompt, max_tokens=8, **options))
+        assert client.generate("Hi", **SHORT).finish_reason == "length"
+    assert sum(bool(chunk.finish_reason) for chunk in chunks.result()) == options.get("n", 1)
+
+
 def test_a_large_schema_fits_unless_too_many_keys_could_come_next(client):
     keys = {f"key{at}": {"type": "string"} for at in range(2000)}
     schema, options = {"type": "object", "properties": keys}, {"max_tokens": 20, "temperature": 0}
