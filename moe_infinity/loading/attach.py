@@ -36,9 +36,9 @@ from moe_infinity.loading.plan import Plan
 from moe_infinity.loading.sizing import without_experts
 from moe_infinity.storage.source import CheckpointSource
 
-# Their input has outlier channels, and on Granite they made 40% of the error of int8 activations.
-# They are a small share of the weights, so it costs little to multiply them twice.
-_SENSITIVE = ".k_proj", ".v_proj"
+# Their input has outlier channels, and on Granite they make half of the error of int8 activations.
+# They are a small share of the weights, so they are multiplied twice.
+_SENSITIVE = ".q_proj", ".k_proj", ".v_proj"
 
 
 class Attachment:
