@@ -1,7 +1,6 @@
 """Start tritonserver, watch it, and leave nothing of it behind."""
 
 import contextlib
-import ctypes
 import http.client
 import ipaddress
 import json
@@ -29,7 +28,9 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.2
 _EXIT_SECONDS = 20  # for Triton to stop; after a few more it is killed
 _DEAD_POLLS = 10  # a backend that was told to exit is reaped well within so many
-_PR_SET_PDEATHSIG = 1
+# Runs its arguments, and kills their process group when its input closes, which our death does.
+# Triton's backends can hang if it dies while they start, before any code of ours runs in them.
+_WITH_WATCHDOG = 'exec 3<&0 </dev/null; ( (read -r _ <&3; kill -KILL 0) & ); exec "$@" 3<&-'
 
 
 class ServerError(MoEError):
@@ -186,19 +187,18 @@ def triton_server(
             "--log-warning=false",
             *arguments,
         ]
-        libc = ctypes.CDLL(None)
         process = psutil.Popen(
-            command,
+            ["/bin/sh", "-c", _WITH_WATCHDOG, "sh", *command],
             env=triton.environment | {lifetime.SCRATCH_VARIABLE: str(scratch)},
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.PIPE,
             start_new_session=True,
-            preexec_fn=lambda: libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
         )
         server = Server(process, endpoints, scratch)
         try:
             yield server
         finally:
             server.stop()
+            process.stdin.close()
 
 
 def stop_signal() -> threading.Event:

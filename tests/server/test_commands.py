@@ -200,6 +200,9 @@ def test_nothing_outlives_kill_9_and_the_next_start_clears_up(checkpoint, tmp_pa
     try:
         wait_for(lambda: len(loading.children(recursive=True)) >= 3)
         family = loading.children(recursive=True)
+        for process in family:  # as a backend that is still starting can hang
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.suspend()
     finally:
         loading.kill()
     wait_for(lambda: all_ended(family), 10)
