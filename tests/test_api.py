@@ -81,6 +81,23 @@ def test_padded_batch_and_streamer(model, stock):
     assert streamer[-1] == "end"
 
 
+@pytest.mark.parametrize(
+    ("mask", "positions"),
+    [
+        ([[1, 1, 1, 1], [0, 1, 1, 1]], [[0, 1, 2, 3], [1, 0, 1, 2]]),
+        ([[1, 1, 1, 1], [1, 1, 1, 1]], [[0, 1, 2, 3]]),
+        ([[1, 1, 1, 1], [1, 1, 1, 1]], [[0, 1, 2, 3], [0, 1, 20, 30]]),
+        ([[1, 1, 1, 1], [1, 0, 1, 1]], [[0, 1, 2, 3], [1, 0, 1, 2]]),
+    ],
+    ids=["left padding", "shared positions", "a jump", "a hole"],
+)
+def test_forward_honours_masks_and_positions(model, stock, mask, positions):
+    given = {"attention_mask": torch.tensor(mask), "position_ids": torch.tensor(positions)}
+    ids = torch.tensor([[5, 6, 7, 8], [9, 10, 11, 12]])
+    ours, theirs = (each(ids, logits_to_keep=1, **given).logits for each in (model, stock))
+    assert_close(ours, theirs)
+
+
 def test_a_copied_cache_is_its_own(model, stock):
     cache = DynamicCache(config=stock.config)
     model(IDS[:, :-1], cache=cache)

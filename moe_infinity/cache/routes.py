@@ -15,13 +15,16 @@ class Routes:
 
     def places(self, rows: int) -> NDArray[np.int64]:
         """As [rows, any] places in a trace's [L, E]. A route that led nowhere is -1."""
-        parts = [(row, np.array(chosen)) for row, chosen in self.layers if len(chosen) % rows == 0]
-        if not parts or not parts[0][1].size:
-            return np.empty((rows, 0), dtype=np.int64)
-        experts = np.concatenate([chosen.reshape(rows, -1) for _, chosen in parts], axis=1)
-        starts = [row * self.experts for row, _ in parts]
-        places = experts + np.repeat(starts, [chosen.size // rows for _, chosen in parts])
-        return np.where((experts >= 0) & (experts < self.experts), places, -1)
+        parts = [(at, x, len(x) // rows) for at, x in self.layers if len(x) % rows == 0]
+        width = self.experts
+        places = (
+            layer * width + expert if 0 <= expert < width else -1
+            for row in range(rows)
+            for layer, chosen, each in parts
+            for token in chosen[row * each : (row + 1) * each]
+            for expert in token
+        )
+        return np.fromiter(places, np.int64).reshape(rows, -1)
 
 
 class RouteRecorder:

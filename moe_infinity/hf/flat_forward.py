@@ -1,6 +1,7 @@
 """transformers' `forward` on a padded batch, computed as flat steps on our own state."""
 
 import inspect
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -43,10 +44,31 @@ def cache_of(named: Mapping[str, Any]) -> Any:
     return named.get("past_key_values") if named.get("cache") is None else named["cache"]
 
 
+def _real_lengths(mask: Any) -> list[int] | None:
+    """Each row's, if the mask only skips padding on the left. These are lists because each kind of
+    torch call is slow once a step's weights have swept it out of the CPU's caches."""
+    if not torch.is_tensor(mask) or mask.ndim != 2:
+        return None
+    rows = [(row, row.count(0)) for row in mask.tolist()]
+    if any(any(row[:padding]) for row, padding in rows):
+        return None
+    return [len(row) - padding for row, padding in rows]
+
+
 def is_left_padded(mask: Any) -> bool:
-    if mask is None:
-        return True
-    return torch.is_tensor(mask) and mask.ndim == 2 and bool((mask[:, 1:] >= mask[:, :-1]).all())
+    return mask is None or _real_lengths(mask) is not None
+
+
+def _count_up_to(positions: Tensor, ends: list[int], width: int) -> bool:
+    """Whether each row's real tokens have their usual positions."""
+    if positions.shape[-1] != width:
+        return False
+    rows = (positions if positions.ndim == 2 else positions.reshape(-1, width)).tolist()
+    rows *= len(ends) if len(rows) == 1 else 1
+    return all(
+        row[max(0, width - end) :] == [*range(max(0, end - width), end)]
+        for row, end in zip(rows, itertools.cycle(ends))
+    )
 
 
 class FlatForward:
@@ -103,16 +125,13 @@ class FlatForward:
         rows = cache.rows if isinstance(cache, PagedCache) else None
         before = [state.length for state in rows.states] if rows else [0] * count
         length = width + (rows.length if rows else 0)
-        if len(before) != count or not is_left_padded(mask):
+        ends = [length] * count if mask is None else _real_lengths(mask)
+        if ends is None or (mask is not None and mask.shape != (count, length)):
             return None
-        if mask is not None and mask.shape != (count, length):
-            return None
-        ends = [length] * count if mask is None else (mask != 0).sum(1).tolist()
         if before != [max(0, end - width) for end in ends]:
             return None
         if (positions := given.get("position_ids")) is not None:
-            ours = torch.tensor(ends)[:, None] + torch.arange(-width, 0)
-            if positions.shape[-1] != width or ((positions.cpu() != ours) & (ours >= 0)).any():
+            if not _count_up_to(positions, ends, width):
                 return None
         elif self._has_positions and min(ends) < length:
             return None

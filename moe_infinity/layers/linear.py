@@ -152,6 +152,9 @@ class DiskTable:
             rows = rows[[index[row] for row in wanted]]
         return rows.view(*ids.shape, table.cols)
 
+    def embed(self, device: torch.device, dtype: torch.dtype, input: Tensor) -> Tensor:
+        return self.lookup(input).to(device, dtype)
+
     def matrix(self) -> Tensor:
         return self.stored.read()
 
@@ -210,7 +213,7 @@ class HollowWeight(Tensor):
         weight = args[1] if len(args) > 1 else None
         if isinstance(weight, HollowWeight):
             if func is F.embedding and isinstance(weight.backing, DiskTable):
-                return weight.backing.lookup(args[0]).to(weight.device, weight.dtype)
+                return weight.backing.embed(weight.device, weight.dtype, args[0])
             if func is F.linear and callable(weight.backing) and not weight.flipped:
                 return weight.backing(args[0], *args[2:], **kwargs or {})
         with torch._C.DisableTorchFunctionSubclass():

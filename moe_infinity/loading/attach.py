@@ -77,7 +77,10 @@ class Attachment:
             if type(module).forward in (nn.Linear.forward, Conv1D.forward):
                 module.forward = functools.partial(projection, bias=module.bias)
         for path, table in inventory.tables.items():
-            _hollow(model, f"{path}.weight", device, DiskTable(origin, table))
+            module, on_disk = model.get_submodule(path), DiskTable(origin, table)
+            _hollow(module, "weight", device, on_disk)
+            if type(module).forward is nn.Embedding.forward:
+                module.forward = functools.partial(on_disk.embed, device, module.weight.dtype)
         for name, weight in inventory.towers.items():
             _hollow(model, name, device, OnDisk(weight))
         for moe in inventory.expert_layers:
