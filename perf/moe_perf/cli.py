@@ -202,11 +202,10 @@ def offload(
     resident = Resident(alone.rate, alone.stats["budget"])
     rows: list[list[str]] = []
     results: list[dict[str, Any]] = []
-    disks = [checkpoint.files[0], *(offload_path or ())]
+    disks = [next(path.glob("*.store")) for path in offload_path or ()] or checkpoint.files[:1]
     most = Config.parse(memory_limit=throttle).memory_limit
-    with throttled(disks, most) if most else contextlib.nullcontext():
-        each = disk_bandwidth(checkpoint.files[0], resident.budget["slot_size"], seconds=3)
-        disk = each * len(offload_path or [None])
+    with throttled([checkpoint.files[0], *disks], most) if most else contextlib.nullcontext():
+        disk = sum(disk_bandwidth(x, resident.budget["slot_size"], seconds=3) for x in disks)
         for share, kind in itertools.product(_numbers(shares), kinds):
             found = [bench.measure(name, [kind], resident.limit_for(share))[0] for name in names]
             rows += rows_of(found, resident, recording, disk)
