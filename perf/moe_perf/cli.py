@@ -204,7 +204,8 @@ def offload(
     results: list[dict[str, Any]] = []
     disks = [next(path.glob("*.store")) for path in offload_path or ()] or checkpoint.files[:1]
     most = Config.parse(memory_limit=throttle).memory_limit
-    with throttled([checkpoint.files[0], *disks], most) if most else contextlib.nullcontext():
+    in_use = disks if names == ["ours"] else [*disks, checkpoint.files[0]]
+    with throttled(in_use, most) if most else contextlib.nullcontext():
         disk = sum(disk_bandwidth(x, resident.budget["slot_size"], seconds=3) for x in disks)
         for share, kind in itertools.product(_numbers(shares), kinds):
             found = [bench.measure(name, [kind], resident.limit_for(share))[0] for name in names]
