@@ -89,6 +89,7 @@ class LoadTest:
                 export,
             ]
             for _ in range(_TRIES):
+                export.unlink(missing_ok=True)  # it refuses a path that exists
                 done = subprocess.run(
                     command, env=self.analyzer.environment, capture_output=True, text=True
                 )

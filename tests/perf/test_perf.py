@@ -1,6 +1,7 @@
 """moe-perf runs and reports. Speeds are for benchmarks, so none is asserted here."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import torch
 
 from harness import run
 from moe_infinity.cache.trace import TraceBook
+from moe_perf.analyzer import find_analyzer
 from moe_perf.cgroup import Cgroup, delegate_memory, memory_cgroup
 from moe_perf.compare import Result
 from moe_perf.offload import belady_reads
@@ -92,6 +94,21 @@ def test_load_sweeps_with_the_real_perf_analyzer(server, tmp_path):
     ]
     assert all(p["first_token_seconds"] < p["median_seconds"] for p in points[3:])
     assert (tmp_path / "load.png").exists()
+
+
+def test_a_level_is_run_again_when_perf_analyzer_leaves_an_empty_export(server, tmp_path):
+    real, forgetful = find_analyzer(), tmp_path / "perf_analyzer"
+    forgetful.write_text(
+        "#!/bin/sh\nfor last; do :; done\n"
+        'if [ "$1" != --version ] && mkdir "$0.failed" 2> /dev/null; then : > "$last"; exit; fi\n'
+        f'exec "{real.path}" "$@"\n'
+    )
+    forgetful.chmod(0o755)
+    environment = real.environment | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    flags = "--concurrency", 1, "--requests", 6, "--new-tokens", 5, "--output", tmp_path
+    run("moe-perf", "load", "--url", server.url, *flags, env=environment)
+    assert (tmp_path / "perf_analyzer.failed").exists()
+    assert len(json.loads((tmp_path / "load.json").read_text())) == 2
 
 
 def test_replay_and_heat_map(checkpoint, tmp_path):
