@@ -44,6 +44,7 @@ test-tools:
 	[ -z "$$missing" ] || { $(SUDO) apt-get update -q && $(SUDO) apt-get install -y -q $$missing; }
 
 # Other people's clients and quantisers, in an environment of their own that also sees ours.
+# They bring an older transformers and hub, which must not hide the ones that we run on.
 ecosystem: setup
 	$(PYTHON) -m venv .venv/ecosystem
 	$(BIN)/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
@@ -52,6 +53,7 @@ ecosystem: setup
 		langchain-openai==1.8.11 'lm_eval[api]==0.4.13' openai-agents==0.28.0 \
 		compressed-tensors==0.21.0 nvidia-modelopt==0.49.0
 	.venv/ecosystem/bin/pip install --no-deps --no-build-isolation autoawq==0.2.9
+	.venv/ecosystem/bin/pip uninstall -y transformers huggingface_hub
 	ln -sf ../../bin/moe-serve .venv/ecosystem/bin/
 	.venv/ecosystem/bin/python -m pytest tests/ecosystem
 
