@@ -27,7 +27,7 @@ from moe_infinity.storage.bandwidth import disk_bandwidth, memory_bandwidth
 from moe_perf import llama_build
 from moe_perf.analyzer import find_analyzer
 from moe_perf.cgroup import throttled
-from moe_perf.compare import CONTENDERS, Bench, Contender, Result, bench_contenders, check_names
+from moe_perf.compare import CONTENDERS, Bench, Result, bench_contenders, check_names
 from moe_perf.limits import arithmetic_peak
 from moe_perf.load import LoadTest, Point, input_data
 from moe_perf.offload import ReplayBench, Resident, first_answer, rows_of
@@ -188,11 +188,12 @@ def offload(
     )
     check_names(names, known, "system")
     check_names(kinds, WORKLOADS, "workload")
-    if offload_path:
-        known["ours"] = Contender("ours.InProcess", {"offload_path": list(map(str, offload_path))})
+    if not (names and known[names[0]].is_ours) or names[0] == "ours-triton":
+        raise ConfigError("--systems must start with one of ours that runs in process")
+    cached, most = _numbers(shares), Config.parse(memory_limit=throttle).memory_limit
     checkpoint = locate(replayed_folder(recording))
     checkpoint = locate(llama_build.gguf(checkpoint, gguf)) if gguf else checkpoint
-    bench = ReplayBench(checkpoint, available_cores(), contenders=known)
+    bench = ReplayBench(checkpoint, available_cores(), None, known, offload_path or ())
     bench.routes = recording
     for name in names:
         bench.prepare(name)
@@ -202,19 +203,17 @@ def offload(
     resident = Resident(alone.rate, alone.stats["budget"])
     rows: list[list[str]] = []
     results: list[dict[str, Any]] = []
-    disks = [next(path.glob("*.store")) for path in offload_path or ()] or checkpoint.files[:1]
-    most = Config.parse(memory_limit=throttle).memory_limit
-    in_use = disks if names == ["ours"] else [*disks, checkpoint.files[0]]
+    disks, in_use = bench.disks(names[0]), [x for name in names for x in bench.disks(name)]
     with throttled(in_use, most) if most else contextlib.nullcontext():
         disk = sum(disk_bandwidth(x, resident.budget["slot_size"], seconds=3) for x in disks)
-        for share, kind in itertools.product(_numbers(shares), kinds):
+        for share, kind in itertools.product(cached, kinds):
             found = [bench.measure(name, [kind], resident.limit_for(share))[0] for name in names]
             rows += rows_of(found, resident, recording, disk)
             results += map(dataclasses.asdict, found)
     columns = "", "memory", "system", "tokens/s", "of resident", "of Belady's limit", "our time"
     print_table(columns, rows, f"In brackets, how many times faster ours is. Disk {disk:.2e} B/s")
     if start_up:
-        limit = resident.limit_for(_numbers(shares)[-1])
+        limit = resident.limit_for(cached[-1])
         building, plain = (first_answer(bench, limit, stored) for stored in (True, False))
         print(f"First answer: {building:.1f} s while building a store, {plain:.1f} s with none")
     write_json(output / "offload.json", {"disk": disk, "resident": alone.rate, "results": results})

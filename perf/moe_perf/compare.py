@@ -18,10 +18,12 @@ from typing import Any
 
 from moe_infinity.checkpoint.locate import Checkpoint
 from moe_infinity.config import Config, cache_folder, default_stores
+from moe_infinity.distributed.ranks import Ranks
 from moe_infinity.errors import ConfigError
 from moe_infinity.gpu.device import Gpu, wants_gpu
 from moe_infinity.hf.tokenizer import load_tokenizer
 from moe_infinity.loading.load import load_checkpoint
+from moe_infinity.loading.stores import store_paths
 from moe_infinity.storage.reader import advise
 from moe_perf import llama_bench, llama_build
 from moe_perf.cgroup import memory_cgroup
@@ -122,6 +124,7 @@ class Bench:
         threads: int,
         gpu_memory: int | None = None,
         contenders: Mapping[str, Contender] = CONTENDERS,
+        offload_paths: Sequence[Path] = (),
     ) -> None:
         self._contenders = contenders
         self._device: dict[str, Any] = {"device": "cpu"}
@@ -130,12 +133,12 @@ class Bench:
             self._device = {"device": "cuda", "device_memory_ratio": ratio}
         self.checkpoint, self.threads = checkpoint, threads
         self._tokenizer = load_tokenizer(checkpoint)
-        self._stores = default_stores()
+        self._stores = [*offload_paths] or [default_stores()] * (not checkpoint.is_gguf)
         self._prepared: dict[str, Path] = {}
         self.demands: dict[str, Demand] = {}  # of our own systems
 
     def options(self, name: str) -> dict[str, Any]:
-        store = {} if self.checkpoint.is_gguf else {"offload_path": str(self._stores)}
+        store = {"offload_path": list(map(str, self._stores))} if self._stores else {}
         return store | self._device | self._contenders[name].options
 
     def prepare(self, name: str) -> Path:
@@ -151,6 +154,13 @@ class Bench:
                 with contextlib.closing(loaded):
                     self.demands[name] = Demand.of(loaded.plan)
         return self._prepared[name]
+
+    def disks(self, name: str) -> list[Path]:
+        """A file on each disk that a system reads its experts from."""
+        weights, config = self.prepare(name), Config.parse(self.options(name))
+        if self._contenders[name].is_ours and (config.offload_path or config.quantize):
+            return store_paths(self.checkpoint, config, Ranks())
+        return [weights if weights.is_file() else self.checkpoint.files[0]]
 
     def prompts(self, kind: str) -> list[Batch]:
         return WORKLOADS[kind].batches(self._tokenizer)
@@ -191,8 +201,7 @@ class Bench:
             setup = Setup(str(weights), self.threads, limit, streams, context, scratch, options)
             job = {"system": contender.system, "setup": dataclasses.asdict(setup)}
             job_file.write_text(json.dumps(job | {"warm_up": warm_up, "runs": runs}))
-            drop_page_cache([*self.checkpoint.files, *self._stores.glob("*.store")])
-            drop_page_cache([weights] if contender.gguf else [])
+            drop_page_cache({*self.checkpoint.files, *self.disks(name)})
             # Triton's own processes are not the engine's: there, only `memory_limit` binds.
             command = [sys.executable, "-m", "moe_perf.systems", str(job_file)]
             _, failure = _run(command, None if name == "ours-triton" else limit)

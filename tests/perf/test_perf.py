@@ -11,9 +11,10 @@ import torch
 
 from harness import run
 from moe_infinity.cache.trace import TraceBook
+from moe_infinity.checkpoint.locate import locate
 from moe_perf.analyzer import find_analyzer
 from moe_perf.cgroup import Cgroup, delegate_memory, memory_cgroup
-from moe_perf.compare import Result
+from moe_perf.compare import Bench, Result
 from moe_perf.offload import belady_reads
 from moe_perf.replay import Recording, sweep
 from moe_perf.replayed import replaying_model, token_for
@@ -54,6 +55,22 @@ def test_weights_replay_their_recording_and_early_guesses_are_often_wrong():
     assert [agreement(layer, inputs[layer]) for layer in range(4)] == [1] * 4
     assert 0.65 < np.mean([agreement(layer, inputs[layer - 1]) for layer in (1, 2, 3)]) < 0.9
     assert belady_reads(routes, 128) == len({*(routes + 32 * np.arange(4)[:, None]).ravel()}) / 16
+
+
+def test_each_system_names_the_files_that_it_reads(packable, tmp_path):
+    checkpoint = locate(save_byte_tokenizer(shutil.copytree(packable, tmp_path / "model")))
+    folders = [tmp_path / "one", tmp_path / "two"]
+    bench = Bench(checkpoint, 1, offload_paths=folders)
+    for name, pattern in (("ours", "*.lossless.store"), ("ours-int8", "*.int8.store")):
+        assert bench.disks(name) == [path for x in folders for path in x.glob(pattern)]
+        assert len(bench.disks(name)) == 2
+    assert bench.disks("ours-no-store") == bench.disks("transformers") == [checkpoint.files[0]]
+
+
+def test_offload_refuses_to_measure_its_limits_on_a_peer(tmp_path):
+    np.save(tmp_path / "routes.npy", np.zeros((4, 8, 2), int))
+    flags = "--routes", tmp_path / "routes.npy", "--systems", "llama.cpp,ours"
+    assert "must start with one of ours" in run("moe-perf", "offload", *flags, check=False).stderr
 
 
 def test_rounds_are_pooled_and_a_failure_stands():
