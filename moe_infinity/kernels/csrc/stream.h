@@ -7,13 +7,13 @@ enum {
 };
 
 INLINE void stream_group(int encoding, int tokens, const product *p, int64_t first, const matrix *m,
-                         int64_t row) {
+                         int64_t row, lookahead *shared) {
     vec acc[4][GROUP] = {{{0}}};
     const float *x[4];
     UNROLL for (int t = 0; t < tokens; t++) x[t] = (const float *)p->x[first + t].as[FLOATS];
     exceptions e = encoding == PACKED ? exceptions_of(m, row) : (exceptions){0};
     int64_t exception = next_exception(&e);
-    lookahead ahead = {(uintptr_t)m->data + (row + GROUP) * m->row_bytes + FLOAT_LEAD, LINE};
+    lookahead ahead = *shared;
     for (int64_t col = 0; col < m->cols; col += BLOCK) {
         /* Into L2. Into L1 costs a Zen 4 a third of its bandwidth, and as non-temporal data an Ice
          * Lake up to half. */
@@ -37,6 +37,7 @@ INLINE void stream_group(int encoding, int tokens, const product *p, int64_t fir
                     acc[t][r] = madd(w[j], load(x[t] + col + j * LANES), acc[t][r]);
         }
     }
+    *shared = ahead;
     UNROLL for (int t = 0; t < tokens; t++)
         write_group(p, first + t, row, sums(acc[t][0], acc[t][1], acc[t][2], acc[t][3]));
 }
@@ -44,14 +45,17 @@ INLINE void stream_group(int encoding, int tokens, const product *p, int64_t fir
 /* Whole GROUPs of rows, of whole blocks. */
 INLINE void stream_as(int encoding, const product *p, int64_t row, int64_t end) {
     const matrix m = *p->weights; /* a copy that no store can alias */
-    int64_t each = ceil_div(p->tokens, ceil_div(p->tokens, STREAM));
+    int64_t passes = ceil_div(p->tokens, STREAM), each = ceil_div(p->tokens, passes);
     for (; row < end; row += GROUP) {
+        /* The passes share the prefetching, so that memory is busy throughout. */
+        lookahead ahead = {(uintptr_t)m.data + (row + GROUP) * m.row_bytes + FLOAT_LEAD,
+                           ceil_div(LINE, passes)};
         for (int64_t first = 0; first < p->tokens; first += each) {
             int64_t count = MIN(each, p->tokens - first);
-            if (count == 1) stream_group(encoding, 1, p, first, &m, row);
-            else if (count == 2 || STREAM == 2) stream_group(encoding, 2, p, first, &m, row);
-            else if (count == 3) stream_group(encoding, 3, p, first, &m, row);
-            else stream_group(encoding, 4, p, first, &m, row);
+            if (count == 1) stream_group(encoding, 1, p, first, &m, row, &ahead);
+            else if (count == 2 || STREAM == 2) stream_group(encoding, 2, p, first, &m, row, &ahead);
+            else if (count == 3) stream_group(encoding, 3, p, first, &m, row, &ahead);
+            else stream_group(encoding, 4, p, first, &m, row, &ahead);
         }
     }
 }
