@@ -92,5 +92,5 @@ static void decode_group(const matrix *m, int64_t row, int64_t begin, int64_t en
         if (whole < n && m->encoding >= Q8_0) decode_last_levels(m, row + r, to + whole);
         else for (int64_t i = whole; i < n; i++) to[i] = decode_one(m, row + r, begin + i);
     }
-    patch(FLOATS, e, begin, end, (uint8_t *)rows, stride * sizeof(float));
+    patch(FLOATS, e, begin, end, (uint8_t *)rows, stride * sizeof(float), 4);
 }

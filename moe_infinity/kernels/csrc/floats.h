@@ -156,14 +156,16 @@ INLINE int64_t next_exception(const exceptions *e) {
     return e->next < e->end ? u32_at(e->list, e->next) >> 10 : INT64_MAX;
 }
 
-/* Put the exceptions into columns [begin, end) of a GROUP's decoded rows, FLOATS or PAIRS. */
+/* Put the exceptions into columns [begin, end) of a GROUP's decoded rows, FLOATS or PAIRS. So many
+ * bytes part one row from the next, and one word of a row from the next. */
 INLINE void patch(int format, exceptions *e, int64_t begin, int64_t end, uint8_t *rows,
-                  int64_t stride) {
+                  int64_t row_stride, int64_t word_stride) {
     for (int64_t col; (col = next_exception(e)) < end; e->next++) {
         uint32_t entry = u32_at(e->list, e->next);
         if ((col -= begin) < 0) continue;
-        int64_t in_pair = col / 32 * 64 + col % 16 * 4 + col / 16 % 2 * 2 + 1;
-        rows[(entry >> 8 & 3) * stride + (format == PAIRS ? in_pair : 4 * col + 3)] = (uint8_t)entry;
+        int64_t word = format == PAIRS ? col / 32 * 16 + col % 16 : col;
+        int64_t byte = format == PAIRS ? col / 16 % 2 * 2 + 1 : 3;
+        rows[(entry >> 8 & 3) * row_stride + word * word_stride + byte] = (uint8_t)entry;
     }
 }
 

@@ -65,7 +65,7 @@ static void stream_pairs(const product *p, int64_t row, int64_t end) {
             int64_t n = MIN(each, m->cols - col);
             for (int r = 0; r < GROUP; r++)
                 encodings[m->encoding].pair(m, MIN(row + r, m->rows - 1), col, n, rows[r].words);
-            patch(PAIRS, &e, col, col + n, (uint8_t *)rows, sizeof *rows);
+            patch(PAIRS, &e, col, col + n, (uint8_t *)rows, sizeof *rows, 4);
             cpu.pairs->stream(rows, p->x, p->tokens, col, n, (float *)totals, &ahead);
         }
         for (int64_t t = 0; t < p->tokens; t++) write_group(p, t, row, totals[t]);
@@ -142,6 +142,7 @@ static void multiply_rows(const product *p, int64_t row, const input *x, int64_t
     float words[DEPTH * BLOCK] ALIGNED, scales[DEPTH / 2 * BLOCK] ALIGNED;
     exceptions e[BLOCK / GROUP];
     for (int g = 0; g < BLOCK / GROUP; g++) e[g] = exceptions_of(m, row + g * GROUP);
+    int is_packed = m->encoding == PACKED && row + BLOCK <= m->rows;
     int64_t in_word = p->format == FLOATS ? 1 : p->format == PAIRS ? 2 : 4;
     int64_t steps = ceil_div(m->cols, in_word) * prefetches(tokens);
     lookahead ahead = {(uintptr_t)m->data + (row + BLOCK) * m->row_bytes,
@@ -155,6 +156,8 @@ static void multiply_rows(const product *p, int64_t row, const input *x, int64_t
         }
         panel w = {words, scales, col, (end - col) / in_word, m->cols, p->format, how->top_level};
         if (p->format > PAIRS) fill_levels(m, row, col, end, words, scales);
+        else if (is_packed && p->format == PAIRS) fill_packed(m, row, col, end, e, PAIRS, words);
+        else if (is_packed) fill_packed(m, row, col, end, e, FLOATS, words);
         else if (how->pair && is_whole(m)) fill_pairs(m, row, col, end, e, p->format, words);
         else fill_floats(m, row, col, end, e, words);
         if (p->format == FLOATS) multiply_floats(&w, x, tokens, sums, BLOCK, &ahead);

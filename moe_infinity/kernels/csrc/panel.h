@@ -8,25 +8,52 @@ enum {
     WIDEN_NEIGHBOURS, /* plain bfloat16, to floats */
 };
 
-/* `words` of each of LANES rows, a multiple of four, into one vector's place in a panel. */
+/* Words [w, w + 4) of LANES rows, of which in[i] has every fourth from the ith, into one vector's
+ * place in a panel. */
+INLINE void turn_quads(int how, const vec in[4], int64_t w, float *restrict to) {
+    vec mixed[4], out[4];
+    UNROLL for (int i = 0; i < 2; i++) {
+        mixed[2 * i] = zip_words_low(in[i], in[i + 2]);
+        mixed[2 * i + 1] = zip_words_high(in[i], in[i + 2]);
+    }
+    UNROLL for (int i = 0; i < 2; i++) {
+        out[2 * i] = zip_words_low(mixed[i], mixed[i + 2]);
+        out[2 * i + 1] = zip_words_high(mixed[i], mixed[i + 2]);
+    }
+    float *at = to + BLOCK * (how == AS_THEY_ARE ? w : how == WIDEN_PAIRS ? w + (w & -16) : 2 * w);
+    UNROLL for (int i = 0; i < 4; i++, at += how == WIDEN_NEIGHBOURS ? 2 * BLOCK : BLOCK) {
+        store(at, how == AS_THEY_ARE ? out[i] : first_of_pair((uvec)out[i]));
+        if (how != AS_THEY_ARE)
+            store(at + (how == WIDEN_PAIRS ? 16 : 1) * BLOCK, second_of_pair((uvec)out[i]));
+    }
+}
+
+/* So many `words` of each row, a multiple of four. */
 INLINE void turn(int how, const void *rows, int64_t stride, int64_t words, float *restrict to) {
     const uint8_t *p = rows;
     for (int64_t w = 0; w < words; w += 4, p += 16) {
-        vec in[4], mixed[4], out[4];
+        vec in[4];
         UNROLL for (int i = 0; i < 4; i++) in[i] = gather_quads(p + i * stride, 4 * stride);
-        UNROLL for (int i = 0; i < 2; i++) {
-            mixed[2 * i] = zip_words_low(in[i], in[i + 2]);
-            mixed[2 * i + 1] = zip_words_high(in[i], in[i + 2]);
-        }
-        UNROLL for (int i = 0; i < 2; i++) {
-            out[2 * i] = zip_words_low(mixed[i], mixed[i + 2]);
-            out[2 * i + 1] = zip_words_high(mixed[i], mixed[i + 2]);
-        }
-        float *at = to + BLOCK * (how == AS_THEY_ARE ? w : how == WIDEN_PAIRS ? w + (w & -16) : 2 * w);
-        UNROLL for (int i = 0; i < 4; i++, at += how == WIDEN_NEIGHBOURS ? 2 * BLOCK : BLOCK) {
-            store(at, how == AS_THEY_ARE ? out[i] : first_of_pair((uvec)out[i]));
-            if (how != AS_THEY_ARE)
-                store(at + (how == WIDEN_PAIRS ? 16 : 1) * BLOCK, second_of_pair((uvec)out[i]));
+        turn_quads(how, in, w, to);
+    }
+}
+
+/* One packed block of each row, unpacked in registers on its way. */
+INLINE void turn_packed(int how, const uint8_t *p, int64_t stride, const uint8_t *table,
+                        float *restrict to) {
+    UNROLL for (int at = 0; at < BLOCK / 2; at += 16) {
+        uvec codes[4];
+        UNROLL for (int i = 0; i < 4; i++)
+            codes[i] = (uvec)gather_quads(p + BLOCK + at + i * stride, 4 * stride);
+        UNROLL for (int half = 0; half < 2; half++) {
+            int first = at + half * BLOCK / 2;
+            vec pairs[2][4];
+            UNROLL for (int i = 0; i < 4; i++) {
+                bytes low = (bytes)gather_quads(p + first + i * stride, 4 * stride);
+                bytes high = lookup(table, (bytes)(codes[i] >> 4 * half) & 15);
+                pairs[0][i] = (vec)zip_low(low, high), pairs[1][i] = (vec)zip_high(low, high);
+            }
+            UNROLL for (int j = 0; j < 2; j++) turn_quads(how, pairs[j], 16 * j + first / 4, to);
         }
     }
 }
@@ -89,10 +116,26 @@ static void fill_pairs(const matrix *m, int64_t row, int64_t begin, int64_t end,
         for (int r = 0; r < LANES; r++)
             encodings[m->encoding].pair(m, MIN(row + i + r, m->rows - 1), begin, end - begin, rows[r]);
         for (int r = 0; r < LANES; r += GROUP)
-            patch(PAIRS, e++, begin, end, (uint8_t *)rows[r], sizeof *rows);
+            patch(PAIRS, e++, begin, end, (uint8_t *)rows[r], sizeof *rows, 4);
         if (format == PAIRS) turn(AS_THEY_ARE, rows, sizeof *rows, (end - begin) / 2, words + i);
         else turn(WIDEN_PAIRS, rows, sizeof *rows, (end - begin) / 2, words + i);
     }
+}
+
+/* The same with no copy on the way, for a packed matrix that has all of these rows. */
+INLINE void fill_packed(const matrix *m, int64_t row, int64_t begin, int64_t end, exceptions *e,
+                        int format, float *words) {
+    const int64_t stride = m->row_bytes, depth = format == PAIRS ? BLOCK / 2 : BLOCK;
+    uint8_t table[16];
+    memcpy(table, m->scales, 16);
+    for (int i = 0; i < BLOCK; i += LANES) {
+        const uint8_t *p = m->data + (row + i) * stride + begin / BLOCK * PACKED_BYTES;
+        float *to = words + i;
+        for (int64_t col = begin; col < end; col += BLOCK, p += PACKED_BYTES, to += depth * BLOCK)
+            turn_packed(format == PAIRS ? AS_THEY_ARE : WIDEN_PAIRS, p, stride, table, to);
+    }
+    for (int r = 0; r < BLOCK; r += GROUP)
+        patch(format, e++, begin, end, (uint8_t *)(words + r), 4, 4 * BLOCK);
 }
 
 /* The same from levels. `scales` gets DEPTH / 4 groups' scales, and then their offsets. */

@@ -21,7 +21,7 @@ INLINE void stream_group(int encoding, int tokens, const product *p, int64_t fir
         if (__builtin_expect(exception < col + BLOCK, 0)) {
             float w[GROUP][BLOCK] ALIGNED;
             for (int r = 0; r < GROUP; r++) decode_as(encoding, m, row + r, col, BLOCK, w[r]);
-            patch(FLOATS, &e, col, col + BLOCK, (uint8_t *)w, sizeof *w);
+            patch(FLOATS, &e, col, col + BLOCK, (uint8_t *)w, sizeof *w, 4);
             exception = next_exception(&e);
             for (int j = 0; j < BLOCK; j += LANES)
                 UNROLL for (int r = 0; r < GROUP; r++)
