@@ -34,6 +34,7 @@ class FlatModel:
         self._forward, self._config = model.forward, model.config.get_text_config()
         self.has_stock_mixers = any(way.piecewise for way in ways.values())
         self.shortcut: Callable[[Batch, Sequence[int]], Tensor | None] = lambda *_: None
+        self.wanted: Sequence[int] | None = None  # while a batch runs
         self._patches: list[tuple[Any, str]] = []
         for path, way in ways.items():
             module = model.get_submodule(path)
@@ -56,8 +57,14 @@ class FlatModel:
 
     def run(self, batch: Batch, wanted: Sequence[int]) -> Tensor:
         """The logits of the tokens at these places in the batch: [len(wanted), V]."""
-        if (found := self.shortcut(batch, wanted)) is not None:
-            return found
+        self.wanted = wanted
+        try:
+            found = self.shortcut(batch, wanted)
+            return self._through_forward(batch, wanted) if found is None else found
+        finally:
+            self.wanted = None
+
+    def _through_forward(self, batch: Batch, wanted: Sequence[int]) -> Tensor:
         stock = switch_attention(self._config, FLAT)
         try:
             output = self._forward(

@@ -24,7 +24,7 @@ from moe_infinity.kernels.stack import Stack, WholeLayer
 from moe_infinity.layers.experts import Experts
 from moe_infinity.state.batch import Batch
 
-_MOST_TOKENS = 64  # in a step, past which Python's share is too small to matter
+MOST_STACKED_TOKENS = 64  # in a step, past which Python's share is too small to matter
 
 
 class NativeStack:
@@ -48,7 +48,7 @@ class NativeStack:
             return layers[0](x, *args, **kwargs)
         cache.computed.update(layers)
         rotation = Rotation(kwargs["position_embeddings"])
-        if not (self._pager.wants_guesses or x.shape[1] > _MOST_TOKENS or any(self._hooks)):
+        if not (self._pager.wants_guesses or x.shape[1] > MOST_STACKED_TOKENS or any(self._hooks)):
             return self._at_once(x, cache.batch, rotation)
         for layer in layers:
             x = layer.compute(x, cache.batch, rotation)

@@ -12,7 +12,7 @@ from moe_infinity.kernels.experts import ExpertSpec, SharedExpert
 from moe_infinity.kernels.matrix import WeightBuffer
 from moe_infinity.kernels.reference import Kernels, mix
 from moe_infinity.kernels.router import Router
-from moe_infinity.layers.experts import Experts
+from moe_infinity.layers.experts import Experts, RowChoice
 
 
 class DeviceExperts(Experts):
@@ -26,9 +26,10 @@ class DeviceExperts(Experts):
         spec: ExpertSpec,
         observe: Callable[[list[list[int]]], None],
         next_router: tuple[int, Router] | None,
+        wanted: RowChoice,
         on_host: tuple[Kernels, ExpertSpec],
     ) -> None:
-        super().__init__(pager, layer, kernels, spec, observe, next_router)
+        super().__init__(pager, layer, kernels, spec, observe, next_router, wanted)
         self._tiers, (self._host_kernels, self._host_spec) = pager, on_host
 
     def _compute(

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -16,6 +16,11 @@ _MOST_GUESSING_TOKENS = 64  # so many already name nearly every expert that a pr
 
 
 ExpertsFunction = Callable[[Tensor, Tensor, Tensor], Tensor]
+RowChoice = Callable[[int], Sequence[int] | None]  # of so many rows; None for all
+
+
+def all_rows(_: int) -> None:
+    return None
 
 
 class Experts:
@@ -29,12 +34,13 @@ class Experts:
         spec: ExpertSpec,
         observe: Callable[[list[list[int]]], None] = lambda _: None,
         next_router: tuple[int, Router] | None = None,
+        wanted: RowChoice = all_rows,
     ) -> None:
         """`observe` is shown each token's experts. `next_router` is the next layer of experts, and
-        its router."""
+        its router. Rows that are not `wanted` give zeros."""
         self._pager, self._layer, self._kernels, self.spec = pager, layer, kernels, spec
         self._keys, self._offset = pager.directory.keys[layer], pager.directory.offsets[layer]
-        self._observe, self._next_router = observe, next_router
+        self._observe, self._next_router, self._wanted = observe, next_router, wanted
 
     def __call__(
         self,
@@ -46,9 +52,15 @@ class Experts:
         """[T, H], routed by [T, K] -> [T, H]. Routes to no expert of this rank add nothing. The
         weights have one more column for `shared`."""
         chosen = top_k_index.tolist()
-        if not (counts := self.note(chosen)):
-            return torch.zeros_like(hidden_states)
-        return self._compute(hidden_states, top_k_index, chosen, counts, top_k_weights, shared)
+        counts, rows = self.note(chosen), self._wanted(len(chosen))
+        if rows is None and counts:
+            return self._compute(hidden_states, top_k_index, chosen, counts, top_k_weights, shared)
+        output, chosen = torch.zeros_like(hidden_states), [chosen[row] for row in rows or ()]
+        if counts := self._counts(chosen):
+            at = top_k_index.new_tensor(rows, dtype=torch.int64)
+            x, routes, shares = hidden_states[at], top_k_index[at], top_k_weights[at]
+            output[at] = self._compute(x, routes, chosen, counts, shares, shared)
+        return output
 
     def note(self, chosen: list[list[int]]) -> dict[int, int]:
         """Tell the cache of each token's experts. Returns each key's number of rows."""

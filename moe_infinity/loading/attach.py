@@ -19,7 +19,7 @@ from moe_infinity.kernels.matrix import WeightBuffer
 from moe_infinity.kernels.reference import Kernels
 from moe_infinity.kernels.router import Router
 from moe_infinity.layers.device_experts import DeviceExperts
-from moe_infinity.layers.experts import Experts, ExpertsFunction
+from moe_infinity.layers.experts import Experts, ExpertsFunction, RowChoice, all_rows
 from moe_infinity.layers.linear import (
     Backing,
     DiskTable,
@@ -108,8 +108,11 @@ class Attachment:
             found[path] = Sharded(found[path], cut, self._ranks, outputs)
         return found
 
-    def experts(self, recorder: RouteRecorder, described: Mapping[str, Router]) -> None:
-        """Where a layer's router is not `described`, lookahead ranks by its logits."""
+    def experts(
+        self, recorder: RouteRecorder, described: Mapping[str, Router], last_rows: RowChoice
+    ) -> None:
+        """Where a layer's router is not `described`, lookahead ranks by its logits. The last layer
+        computes only `last_rows`."""
         model, pager, ranks = self._model, self._pager, self._ranks
         routers = {
             moe.path: described.get(moe.path)
@@ -128,6 +131,7 @@ class Attachment:
                 moe.family.spec(model.get_submodule(moe.path)),
                 functools.partial(recorder.note, pager.directory.trace_rows[layer]),
                 _next_router(self._expert_layers, routers, layer),
+                last_rows if layer == max(self._expert_layers) else all_rows,
             )
             if isinstance(pager, TieredPager):
                 on_host = native.best_kernels(), moe.family.spec(self._host_modules[layer])

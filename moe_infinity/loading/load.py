@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib.metadata
 import logging
 import os
@@ -25,6 +26,7 @@ from moe_infinity.gpu.tiers import TieredPager
 from moe_infinity.hf.flat import FlatModel, layout_in
 from moe_infinity.hf.flat_forward import FlatForward
 from moe_infinity.hf.generate import Generator
+from moe_infinity.hf.last_layer import WantedRows, feeds_only_logits
 from moe_infinity.hf.native_model import recognise_model
 from moe_infinity.hf.native_stack import find_chains, stack_up
 from moe_infinity.hf.padding import padding_is_harmless
@@ -32,6 +34,7 @@ from moe_infinity.hf.runner import FlatRunner, Runner
 from moe_infinity.hf.trial import NotFlatError, flatten
 from moe_infinity.kernels import native
 from moe_infinity.kernels.encodings import Encoding
+from moe_infinity.layers.experts import RowChoice, all_rows
 from moe_infinity.layers.linear import load_resident
 from moe_infinity.loading import blocks
 from moe_infinity.loading.attach import Attachment
@@ -134,7 +137,7 @@ class _Loader:
         chains = find_chains(module, flat_model, plan.shapes) if flat_model else []
         if flat_model and [*map(len, chains)] == [len(flat_model.ways)]:
             recognise_model(module, flat_model, chains[0], plan.shapes)
-        attachment.experts(recorder, routers)
+        attachment.experts(recorder, routers, self._last_rows(module, plan, flat_model))
         stack_up(chains, pager)
 
         footprints, runner = plan.footprints, Runner(pager, recorder, self._ranks)
@@ -199,6 +202,14 @@ class _Loader:
             self._gpu,
             resources,
         )
+
+    def _last_rows(self, module: Any, plan: Plan, flat: FlatModel | None) -> RowChoice:
+        """Like the other trials, this one is made on the CPU alone."""
+        if flat is None or self._gpu or not (layers := plan.inventory.expert_layers):
+            return all_rows
+        attach = functools.partial(layers[-1].attach, module)
+        skips = feeds_only_logits(attach, flat, plan.shapes)
+        return WantedRows(module, flat) if skips else all_rows
 
     def _kv_type(self, plan: Plan) -> torch.dtype:
         """Beside int8 activations, bfloat16's rounding would take the error past transformers'."""

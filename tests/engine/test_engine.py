@@ -203,7 +203,7 @@ def test_a_lone_prompt_reads_each_expert_once(checkpoint, stock, monkeypatch):
     (prompt,) = random_prompts(1500)
     with engine_for(checkpoint, prefetch=False) as engine:
         assert Job(engine, prompt, max_tokens=1).answers() == [greedy(stock, prompt, 1)]
-        assert engine.stats()["misses"] == 32
+        assert engine.stats()["misses"] == 3 * 8 + 2  # the last layer runs for one token
 
 
 def test_streams_keep_moving_while_a_long_prompt_is_read(engine):

@@ -83,7 +83,7 @@ def test_layers_in_one_call_give_the_bits_and_counts_of_one_by_one(family, tmp_p
     monkeypatch.setattr(ExpertCache, "fetch", lambda *args: fetches.append(1) or fetch(*args))
 
     def run(most_tokens):
-        monkeypatch.setattr(native_stack, "_MOST_TOKENS", most_tokens)
+        monkeypatch.setattr(native_stack, "MOST_STACKED_TOKENS", most_tokens)
         with MoE(folder, {"prefetch": False}) as model:
             logits = [model(ids).logits for ids in (IDS[:, :2], IDS)]  # some experts are absent
             fetches.clear()
