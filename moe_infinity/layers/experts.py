@@ -53,9 +53,11 @@ class Experts:
         weights have one more column for `shared`."""
         chosen = top_k_index.tolist()
         counts, rows = self.note(chosen), self._wanted(len(chosen))
-        if rows is None and counts:
+        if not counts:
+            return torch.zeros_like(hidden_states)
+        if rows is None:
             return self._compute(hidden_states, top_k_index, chosen, counts, top_k_weights, shared)
-        output, chosen = torch.zeros_like(hidden_states), [chosen[row] for row in rows or ()]
+        output, chosen = torch.zeros_like(hidden_states), [chosen[row] for row in rows]
         if counts := self._counts(chosen):
             at = top_k_index.new_tensor(rows, dtype=torch.int64)
             x, routes, shares = hidden_states[at], top_k_index[at], top_k_weights[at]
