@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import importlib.metadata
 import logging
 import os
 from contextlib import ExitStack
@@ -45,16 +44,13 @@ from moe_infinity.loading.plan import Plan
 from moe_infinity.loading.preflight import obtain
 from moe_infinity.loading.sizing import size_up
 from moe_infinity.loading.skeleton import BUILDING, Skeleton, build_skeleton
-from moe_infinity.loading.stores import LateStore, store_paths
+from moe_infinity.loading.stores import LateStore, prefix_files, store_build, store_paths
 from moe_infinity.memory.budget import Budget, DeviceBudget, WorkingMemory
 from moe_infinity.memory.host import available_bytes, drop_library_code, resident_bytes
 from moe_infinity.memory.units import mib
-from moe_infinity.state.layout import StateLayout
-from moe_infinity.state.prefix_files import PrefixFiles
 from moe_infinity.storage.build import Build, worker_bytes
 from moe_infinity.storage.source import CheckpointSource, Source
 from moe_infinity.storage.store import Store
-from moe_infinity.storage.store_folder import note_use
 
 log = logging.getLogger(__name__)
 
@@ -114,7 +110,8 @@ class _Loader:
     def load(self, skeleton: Skeleton, prefer_store: bool, in_background: bool) -> LoadedModel:
         plan, module = self._build(skeleton, prefer_store)
         origin = self._own(CheckpointSource(self._checkpoint.files))
-        build = self._store_build(plan, origin) if plan.stored else None
+        paths = self._store_paths()
+        build = store_build(self._checkpoint, paths, plan, origin) if plan.stored else None
         late = None
         if build and in_background and (in_place := self._meanwhile(plan, build)):
             plan, late = in_place, self._own(LateStore(build))  # it must outlast the cache
@@ -150,7 +147,7 @@ class _Loader:
             if pager.cache.capacity < len(pager.directory):  # each chunk reads the experts again
                 footprint = dataclasses.replace(footprint, lone_prefill_tokens=_LONGEST_CHUNK)
             layout = layout_in(self._kv_type(plan), flattened.survey.states)
-            files = self._prefix_files(plan, layout)
+            files = prefix_files(self._checkpoint, self._config, plan, layout, self._kernels.name)
             flat = Flat(FlatRunner(flattened, runner), layout, footprint, self._gpu, files)
             forward = FlatForward(
                 module, flat.runner, layout, plan.shapes, flat.footprint, budget, self._gpu
@@ -217,15 +214,6 @@ class _Loader:
         chosen = self._config.dtype or plan.shapes.dtype is not torch.bfloat16
         return torch.float16 if integers and not chosen else plan.shapes.dtype
 
-    def _prefix_files(self, plan: Plan, layout: StateLayout) -> PrefixFiles | None:
-        config = self._config
-        if config.prefix_cache_path is None:
-            return None
-        releases = [importlib.metadata.version(x) for x in ("moe-infinity-triton", "transformers")]
-        arithmetic = config.quantize, config.dtype, plan.shapes.dtype, self._kernels.name, releases
-        identity = repr((self._checkpoint.identity(), arithmetic))
-        return PrefixFiles(config.prefix_cache_path, config.prefix_cache_size, identity, layout)
-
     def _own(self, closable: Any) -> Any:
         return self._resources.enter_context(contextlib.closing(closable))
 
@@ -247,14 +235,6 @@ class _Loader:
 
     def _store_paths(self) -> list[Path]:
         return store_paths(self._checkpoint, self._config, self._ranks)
-
-    def _store_build(self, plan: Plan, origin: CheckpointSource) -> Build:
-        paths, units = self._store_paths(), plan.inventory.units
-        room = max(0, plan.limit - plan.runtime) // worker_bytes(units)
-        workers = max(1, min(torch.get_num_threads(), room))
-        for path in paths:
-            note_use(path, self._checkpoint)
-        return Build(paths, self._checkpoint.identity(), units, origin, workers)
 
     def _meanwhile(self, plan: Plan, build: Build) -> Plan | None:
         """A plan that reads the checkpoint while the store is built, if the bits are the same."""

@@ -1,17 +1,24 @@
-"""A model's store: where it is, and its build, before loading or while the model answers."""
+"""What a model keeps on disk: its store, built before loading or while it answers, and prefixes."""
 
+import importlib.metadata
 import logging
 import threading
 from collections.abc import Callable
 from pathlib import Path
 
+import torch
+
 from moe_infinity.checkpoint.locate import Checkpoint
 from moe_infinity.config import Config, default_stores
 from moe_infinity.distributed.ranks import Ranks
 from moe_infinity.errors import MoEError, StoppedError
-from moe_infinity.storage.build import Build
+from moe_infinity.loading.plan import Plan
+from moe_infinity.state.layout import StateLayout
+from moe_infinity.state.prefix_files import PrefixFiles
+from moe_infinity.storage.build import Build, worker_bytes
+from moe_infinity.storage.source import CheckpointSource
 from moe_infinity.storage.store import Store
-from moe_infinity.storage.store_folder import store_path
+from moe_infinity.storage.store_folder import note_use, store_path
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +27,28 @@ def store_paths(checkpoint: Checkpoint, config: Config, ranks: Ranks) -> list[Pa
     share = f"-rank{ranks.index}of{ranks.size}" if ranks.size > 1 else ""
     variant = (config.quantize or "lossless") + share
     return [store_path(x, checkpoint, variant) for x in config.offload_paths or [default_stores()]]
+
+
+def store_build(
+    checkpoint: Checkpoint, paths: list[Path], plan: Plan, origin: CheckpointSource
+) -> Build:
+    units = plan.inventory.units
+    room = max(0, plan.limit - plan.runtime) // worker_bytes(units)
+    workers = max(1, min(torch.get_num_threads(), room))
+    for path in paths:
+        note_use(path, checkpoint)
+    return Build(paths, checkpoint.identity(), units, origin, workers)
+
+
+def prefix_files(
+    checkpoint: Checkpoint, config: Config, plan: Plan, layout: StateLayout, kernels: str
+) -> PrefixFiles | None:
+    if config.prefix_cache_path is None:
+        return None
+    releases = [importlib.metadata.version(x) for x in ("moe-infinity-triton", "transformers")]
+    arithmetic = config.quantize, config.dtype, plan.shapes.dtype, kernels, releases
+    identity = repr((checkpoint.identity(), arithmetic))
+    return PrefixFiles(config.prefix_cache_path, config.prefix_cache_size, identity, layout)
 
 
 class LateStore:
