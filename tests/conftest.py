@@ -7,6 +7,7 @@ import transformers
 from huggingface_hub import constants
 from hypothesis import HealthCheck, settings
 
+from moe_perf import llama_build
 from serving import serve
 from tiny import load_stock, save_byte_tokenizer, save_tiny
 
@@ -25,8 +26,11 @@ transformers.logging.set_verbosity_error()
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache_folder():
     """Stores and tools go to a folder of the run's own; downloads stay where they are."""
+    (llama := llama_build.home()).mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
         os.environ |= {"HF_HOME": constants.HF_HOME, "XDG_CACHE_HOME": folder}
+        llama_build.home().parent.mkdir()
+        llama_build.home().symlink_to(llama)
         yield
 
 

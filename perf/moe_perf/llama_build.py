@@ -14,6 +14,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+import filelock
+
 from moe_infinity.checkpoint.locate import Checkpoint
 from moe_infinity.config import cache_folder
 from moe_infinity.errors import MoEError
@@ -58,8 +60,10 @@ def home() -> Path:
 def _source() -> Path:
     """The unpacked source package."""
     package, folder = "llama-cpp-python", home() / "source"
-    if not folder.exists():
-        home().mkdir(parents=True, exist_ok=True)
+    home().mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(home() / "source.lock"):
+        if folder.exists():
+            return folder
         with tempfile.TemporaryDirectory(dir=home()) as scratch:
             only_source = "--no-deps", "--no-binary", package
             run_python(
