@@ -26,6 +26,10 @@ class StorageError(MoEError, OSError):
     """Weights, a store or a trace could not be read or written."""
 
 
+class CheckpointChangedError(StorageError):
+    """The weights on disk are no longer those that were loaded. Only loading again helps."""
+
+
 class RequestError(MoEError, ValueError):
     """One request is invalid. Others are not affected."""
 
