@@ -1,6 +1,8 @@
 """The two clients. A call is one gRPC stream, so leaving it early cancels the request."""
 
 import contextlib
+import math
+import os
 import re
 from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -9,7 +11,8 @@ import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from moe_client import wire
-from moe_client.errors import CANCELLED, INVALID, UNAVAILABLE, ClientError
+from moe_client.errors import CANCELLED, INVALID, UNAUTHORIZED, UNAVAILABLE, ClientError
+from moe_client.names import GRPC_KEY_HEADER, KEY_VARIABLE
 from moe_client.results import Completion, Tokenized
 from moe_client.wire import Prompt, ServedModel
 
@@ -24,6 +27,11 @@ def _explained(url: str) -> Iterator[None]:
     except grpc.RpcError as error:
         if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
             raise ClientError(f"{CANCELLED}the server at {url} did not answer in time") from None
+        if GRPC_KEY_HEADER in (error.details() or ""):  # Triton's status for it is UNAVAILABLE
+            raise ClientError(
+                f"{UNAUTHORIZED}the server at {url} needs its API key; give it with --api-key, "
+                f"api_key= or {KEY_VARIABLE}"
+            ) from None
         if error.code() is grpc.StatusCode.UNAVAILABLE:
             raise ClientError(
                 f"{UNAVAILABLE}cannot reach a server at {url}; is moe-serve running, and is "
@@ -34,6 +42,13 @@ def _explained(url: str) -> Iterator[None]:
 
 def _target(url: str) -> str:
     return re.sub(r"^(?:http|grpc)://|/+$", "", url)
+
+
+def _credentials(api_key: str | None) -> list[tuple[str, str]]:
+    key = os.environ.get(KEY_VARIABLE, "") if api_key is None else api_key
+    if not (key.isascii() and key.isprintable()):
+        raise ClientError(f"{UNAUTHORIZED}an API key is printable ASCII")
+    return [(GRPC_KEY_HEADER, key)] if key else []
 
 
 def _one_choice(parameters: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -47,24 +62,29 @@ class Client:
     and for a chat also `tools`, `tool_choice`, `reasoning_effort` and the like.
 
     `model` may be left out if the server has one. `timeout` is in seconds, for each request.
-    Safe to share between threads.
+    `api_key` is MOE_API_KEY unless it is given. Safe to share between threads.
     """
 
     def __init__(
-        self, url: str = "localhost:8001", model: str | None = None, *, timeout: float | None = None
+        self,
+        url: str = "localhost:8001",
+        model: str | None = None,
+        *,
+        timeout: float | None = None,
+        api_key: str | None = None,
     ) -> None:
-        self._url, self._model, self._timeout = url, model, timeout
+        self._url, self._model = url, model
+        self._call = {"timeout": timeout, "metadata": _credentials(api_key)}
+        self._lookup = self._call | {"timeout": min(timeout or math.inf, _LOOKUP_SECONDS)}
         self._channel = grpc.insecure_channel(_target(url), _OPTIONS)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
 
     def models(self) -> list[ServedModel]:
         with _explained(self._url):
-            index = self._stub.RepositoryIndex(
-                service_pb2.RepositoryIndexRequest(), _LOOKUP_SECONDS
-            )
+            index = self._stub.RepositoryIndex(service_pb2.RepositoryIndexRequest(), **self._lookup)
             asks = (service_pb2.ModelConfigRequest(name=name) for name in wire.stream_models(index))
             return [
-                wire.served_model(self._stub.ModelConfig(a, _LOOKUP_SECONDS).config) for a in asks
+                wire.served_model(self._stub.ModelConfig(a, **self._lookup).config) for a in asks
             ]
 
     def generate(self, prompt: Prompt, **parameters: Any) -> Completion:
@@ -79,7 +99,7 @@ class Client:
     ) -> Generator[Completion, None, None]:
         model = wire.pick_model(self.models(), self._model)
         request, reader = wire.build_request(model, [prompt], parameters, stream), wire.Reader()
-        call = self._stub.ModelStreamInfer(iter([request]), self._timeout)
+        call = self._stub.ModelStreamInfer(iter([request]), **self._call)
         try:
             with _explained(self._url):
                 for response in call:
@@ -102,18 +122,25 @@ class AsyncClient:
     """`Client`, for asyncio. Create it inside the event loop that uses it."""
 
     def __init__(
-        self, url: str = "localhost:8001", model: str | None = None, *, timeout: float | None = None
+        self,
+        url: str = "localhost:8001",
+        model: str | None = None,
+        *,
+        timeout: float | None = None,
+        api_key: str | None = None,
     ) -> None:
-        self._url, self._model, self._timeout = url, model, timeout
+        self._url, self._model = url, model
+        self._call = {"timeout": timeout, "metadata": _credentials(api_key)}
+        self._lookup = self._call | {"timeout": min(timeout or math.inf, _LOOKUP_SECONDS)}
         self._channel = grpc.aio.insecure_channel(_target(url), _OPTIONS)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
 
     async def models(self) -> list[ServedModel]:
         with _explained(self._url):
             ask = service_pb2.RepositoryIndexRequest()
-            index = await self._stub.RepositoryIndex(ask, timeout=_LOOKUP_SECONDS)
+            index = await self._stub.RepositoryIndex(ask, **self._lookup)
             asks = (service_pb2.ModelConfigRequest(name=name) for name in wire.stream_models(index))
-            replies = [await self._stub.ModelConfig(ask, timeout=_LOOKUP_SECONDS) for ask in asks]
+            replies = [await self._stub.ModelConfig(ask, **self._lookup) for ask in asks]
         return [wire.served_model(reply.config) for reply in replies]
 
     async def generate(self, prompt: Prompt, **parameters: Any) -> Completion:
@@ -147,7 +174,7 @@ class AsyncClient:
         stream: bool,
     ) -> AsyncGenerator[Completion, None]:
         request, reader = wire.build_request(model, prompts, parameters, stream), wire.Reader()
-        call = self._stub.ModelStreamInfer(iter([request]), timeout=self._timeout)
+        call = self._stub.ModelStreamInfer(iter([request]), **self._call)
         try:
             with _explained(self._url):
                 async for response in call:
@@ -164,7 +191,7 @@ class AsyncClient:
         found = wire.pick_model(await self.models(), model)
         request = wire.build_request(found, [prompt], {**parameters, "tokenize_only": True}, False)
         with _explained(self._url):
-            call = self._stub.ModelStreamInfer(iter([request]), timeout=self._timeout)
+            call = self._stub.ModelStreamInfer(iter([request]), **self._call)
             return wire.read_tokenized([response async for response in call])
 
     async def close(self) -> None:

@@ -5,6 +5,7 @@ TOO_LONG = f"{INVALID}context length exceeded: "
 OVERLOADED = "overloaded: "
 UNAVAILABLE = "unavailable: "
 CANCELLED = "cancelled: "
+UNAUTHORIZED = "unauthorized: "
 UNKNOWN_MODEL = "unknown model: "
 NO_CHAT_TEMPLATE = "this checkpoint has no chat template"
 

@@ -2,3 +2,7 @@
 
 STREAM_SUFFIX = "--stream"
 VLLM_SUFFIX = "--vllm"
+
+KEY_VARIABLE = "MOE_API_KEY"
+HTTP_KEY_HEADER = "x-api-key"
+GRPC_KEY_HEADER = f"triton-grpc-protocol-{HTTP_KEY_HEADER}"  # Triton adds the prefix
