@@ -29,7 +29,10 @@ setup(
             optional=True,  # without a compiler, the torch reference runs and says so
         ),
         Extension(
-            "moe_server._utf8", ["server/moe_server/utf8.c"], py_limited_api=True, optional=True
+            "moe_server._preload",
+            ["server/moe_server/preload.c"],
+            py_limited_api=True,
+            optional=True,
         ),
     ],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},

@@ -26,9 +26,9 @@ def find_triton(scratch: Path) -> Installation:
     """One on PATH if there is one. The embedded one gets its backend folder made in `scratch`."""
     # The backend's stub ignores PYTHONPATH: it takes the environment of the first python3 on PATH.
     environment = os.environ | {"PATH": _first(Path(sys.executable).parent, "PATH")}
-    if (utf8 := importlib.util.find_spec("moe_server._utf8")) and utf8.origin:
-        (scratch / "utf8.so").symlink_to(utf8.origin)  # LD_PRELOAD cannot hold a space
-        environment["LD_PRELOAD"] = _first(scratch / "utf8.so", "LD_PRELOAD")
+    if (preload := importlib.util.find_spec("moe_server._preload")) and preload.origin:
+        (scratch / "preload.so").symlink_to(preload.origin)  # LD_PRELOAD cannot hold a space
+        environment["LD_PRELOAD"] = _first(scratch / "preload.so", "LD_PRELOAD")
     if found := shutil.which("tritonserver"):
         return Installation([found], environment, embedded=False)
     root = embedded_root()
