@@ -38,6 +38,8 @@ class ServedModel:
     checkpoint: str
     alias: str | None = None
     max_batch_size: int = 1
+    revision: str | None = None
+    quantize: str | None = None
 
     @property
     def public_name(self) -> str:
@@ -55,9 +57,15 @@ def stream_models(index: Any) -> list[str]:
 
 def served_model(config: Any) -> ServedModel:
     checkpoint = config.parameters["checkpoint"].string_value
-    alias = json.loads(config.parameters["config"].string_value or "{}").get("served_model_name")
-    name = config.name.removesuffix(STREAM_SUFFIX)
-    return ServedModel(name, checkpoint, alias, config.max_batch_size)
+    settings = json.loads(config.parameters["config"].string_value or "{}")
+    return ServedModel(
+        config.name.removesuffix(STREAM_SUFFIX),
+        checkpoint,
+        alias=settings.get("served_model_name"),
+        max_batch_size=config.max_batch_size,
+        revision=settings.get("revision"),
+        quantize=settings.get("quantize"),
+    )
 
 
 def pick_model(served: Sequence[ServedModel], wanted: str | None) -> ServedModel:
