@@ -93,6 +93,7 @@ class Config(BaseModel):
     prefetch: bool = Field(True, description="Load predicted experts ahead.")
     trace_path: UserPath | None = Field(None, description="File that keeps activation traces.")
     trace_capacity: int = Field(1000, ge=0, description="How many traces are kept.")
+    enable_prefix_caching: bool = Field(True, description="Reuse the state of earlier prompts.")
     prefix_cache_path: UserPath | None = Field(
         None, description="Folder that keeps long prompts' state across restarts."
     )
@@ -114,9 +115,11 @@ class Config(BaseModel):
     trust_remote_code: bool = Field(False, description="Run the checkpoint's own Python code.")
 
     @model_validator(mode="after")
-    def _prefixes_need_one_rank(self) -> Self:
+    def _check_prefix_cache_path(self) -> Self:
         if self.prefix_cache_path and self.tensor_parallel_size > 1:
             raise ValueError("prefix_cache_path is not supported with several ranks")
+        if self.prefix_cache_path and not self.enable_prefix_caching:
+            raise ValueError("prefix_cache_path needs enable_prefix_caching")
         return self
 
     @classmethod

@@ -72,7 +72,7 @@ def choose_batching(model: LoadedModel) -> Choice:
 
 
 def _continuous(model: LoadedModel, flat: Flat, longest: int) -> Choice:
-    generator = model.generator
+    generator, config = model.generator, model.config
     budget, agreed = generator.budget, generator.budget.available  # all ranks have so much
     if flat.gpu:
         room, share = Room.on_gpu(flat.layout, flat.footprint, agreed, model.plan.context), 0
@@ -85,7 +85,7 @@ def _continuous(model: LoadedModel, flat: Flat, longest: int) -> Choice:
     context = room.longest(longest)
     ledger = Ledger(share, context)
     batching = ContinuousBatching(
-        Scheduler(room, model.config.max_batch_size),
+        Scheduler(room, config.max_batch_size, prefix_caching=config.enable_prefix_caching),
         flat.runner,
         room,
         StateMemory(flat.layout, room.capacities, flat.gpu),

@@ -73,13 +73,13 @@ class ContinuousBatching:
 
     def _restore(self, files: PrefixFiles, sequence: Sequence) -> None:
         """Bring what the disk has of a prompt into the prefix cache, and say what to add to it."""
-        tokens, scheduler = sequence.tokens, self._scheduler
-        found = files.find(tokens, sequence.logits_from)
+        tokens, salt, scheduler = sequence.tokens, sequence.cache_salt, self._scheduler
+        found = files.find(tokens, salt, sequence.logits_from)
         sequence.snapshots = found.common, (sequence.prompt_length - PAGE_SIZE) // BLOCK * BLOCK
-        if found.usable and (state := scheduler.blank(tokens, found.usable)):
+        if found.usable and (state := scheduler.blank(sequence, found.usable)):
             self._prepare(0, None)
-            if files.read(tokens, state, self._memory):
-                scheduler.prefixes.add(tokens, state, chance=1)
+            if files.read(tokens, salt, state, self._memory):
+                scheduler.prefixes.add(tokens, salt, state, chance=1)
             else:
                 scheduler.table.release(state)
 
@@ -131,7 +131,7 @@ class ContinuousBatching:
                 self._history.predict(sequence.trace, len(self.running))
             for snapshot in item.snapshots:
                 if self._files is not None and snapshot.length % BLOCK == 0:
-                    self._files.write(sequence.tokens, snapshot, self._memory)
+                    self._files.write(sequence.tokens, sequence.cache_salt, snapshot, self._memory)
             if len(rows) > item.reaches_end:
                 sequence.score(rows[: len(rows) - item.reaches_end])
             for answering in self._scheduler.commit(item):

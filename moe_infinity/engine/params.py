@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -26,6 +27,10 @@ Bias = Annotated[float, Field(ge=-100, le=100)]
 Top = Annotated[int, Field(ge=0, le=MOST_LOGPROBS)]
 Count = Annotated[
     Annotated[int, Field(ge=0)] | None, BeforeValidator(lambda v: None if v in (-1, "-1") else v)
+]
+Seed = Annotated[
+    Annotated[int, Field(ge=-(2**63), lt=2**64)] | None,
+    AfterValidator(lambda v: None if v == -1 else v),
 ]
 
 # Parameters of other servers that would change the answer, each with the value that does not.
@@ -72,7 +77,7 @@ class SamplingParams(BaseModel):
     top_p: float = Field(1.0, gt=0, le=1)
     top_k: int = Field(0, ge=-1)  # 0 and -1 both mean all
     min_p: float = Field(0.0, ge=0, le=1)
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    seed: Seed = None  # None and -1 both mean a fresh draw
     n: int = Field(1, ge=1, le=MOST_CHOICES)
     stop: Stops = Field((), max_length=MOST_STOPS)
     stop_token_ids: frozenset[int] = Field(frozenset(), max_length=MOST_STOPS)
@@ -86,6 +91,7 @@ class SamplingParams(BaseModel):
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
     structured_outputs: StructuredOutputsParams | None = None
+    cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
 
     def __init__(self, /, **values: Any) -> None:
         try:

@@ -20,6 +20,7 @@ _SCORED_SHARE = 8  # a chunk is so many times smaller if each of its tokens need
 
 class Schedulable(fairness.Contender, Protocol):
     tokens: "array[int]"
+    cache_salt: str | None  # it shares state only with sequences that have the same
     cached_tokens: int  # of its prompt; the scheduler sets it
     snapshots: Sequence[int] | None  # more lengths at which it wants one
 
@@ -70,10 +71,10 @@ class Scheduler(Generic[S]):
     exceptions. A prompt that equals one being computed waits for it, and then forks its state.
     """
 
-    def __init__(self, room: Room, max_batch_size: int) -> None:
+    def __init__(self, room: Room, max_batch_size: int, *, prefix_caching: bool = True) -> None:
         self._room, self._max_batch_size = room, max_batch_size
         self.table = PageTable(room.layout.pools)
-        self.prefixes = PrefixCache(self.table)
+        self.prefixes = PrefixCache(self.table, enabled=prefix_caching)
         self.waiting: deque[S] = deque()
         self.running: list[S] = []  # oldest first
         self.reused_tokens = 0
@@ -119,7 +120,7 @@ class Scheduler(Generic[S]):
         self.table.advance(work.state, work.end)
         for snapshot in work.snapshots:
             chance = self._progress[leader].wanted[snapshot.length]
-            self.prefixes.add(leader.tokens, snapshot, chance)
+            self.prefixes.add(leader.tokens, leader.cache_salt, snapshot, chance)
         if not work.reaches_end:
             return []
         followers = self._take_followers(leader)
@@ -150,7 +151,8 @@ class Scheduler(Generic[S]):
         self._blocked = None
         if progress := self._progress.pop(sequence, None):
             state = progress.state
-            self.prefixes.add(sequence.tokens, self.table.fork(state, state.length, cached=True))
+            kept = self.table.fork(state, state.length, cached=True)
+            self.prefixes.add(sequence.tokens, sequence.cache_salt, kept)
             self.table.release(state)
 
     def make_room(self, pages: Sequence[int], activations: int) -> None:
@@ -166,9 +168,9 @@ class Scheduler(Generic[S]):
     def next_to_start(self) -> list[S]:
         return list(itertools.islice(self.waiting, self._max_batch_size - len(self.running)))
 
-    def blank(self, tokens: "array[int]", length: int) -> SequenceState | None:
+    def blank(self, sequence: S, length: int) -> SequenceState | None:
         """Pages for so many tokens, unless as many are cached already or there is no room."""
-        cached = self.prefixes.find(tokens).state
+        cached = self.prefixes.find(sequence.tokens, sequence.cache_salt).state
         self.table.release(cached)
         pages = [len(pool.paging.pages(length, length)) for pool in self.table.pools]
         if cached.length >= length or not self._fits(pages, 0):
@@ -220,9 +222,10 @@ class Scheduler(Generic[S]):
         return started
 
     def _start(self, sequence: S) -> bool:
-        tokens = sequence.tokens
-        twins = (s for s in self._progress if s.tokens == tokens)
-        if sequence.logits_from == len(tokens) - 1 and (leader := next(twins, None)):
+        tokens, salt = sequence.tokens, sequence.cache_salt
+        twins = (s for s in self._progress if s.cache_salt == salt and s.tokens == tokens)
+        may_follow = self.prefixes.enabled and sequence.logits_from == len(tokens) - 1
+        if may_follow and (leader := next(twins, None)):
             if has_room := self._has_room_for(sequence):
                 self._leaders[sequence] = leader
             return has_room
@@ -235,11 +238,11 @@ class Scheduler(Generic[S]):
             return False
         self._note_reuse(sequence, match.state.length)
         if len(tokens) == sequence.prompt_length:
-            self.prefixes.note_start(tokens, match.state)
+            self.prefixes.note_start(tokens, salt, match.state)
         return True
 
     def _find(self, sequence: S) -> Match:
-        return self.prefixes.find(sequence.tokens[: sequence.logits_from + 1])
+        return self.prefixes.find(sequence.tokens[: sequence.logits_from + 1], sequence.cache_salt)
 
     def _note_reuse(self, sequence: S, tokens: int) -> None:
         self.reused_tokens += tokens

@@ -28,7 +28,7 @@ class Sequence:
         self.tokens = array("i", prompt.tokens)
         self.prompt_length = len(prompt.tokens)
         self.trace: Trace | None = None
-        self.cached_tokens = 0
+        self.cached_tokens, self.cache_salt = 0, prompt.params.cache_salt
         self.snapshots: abc.Sequence[int] | None = None  # None until the disk has been looked at
         self._scores: list[list[Logprob]] = []
         self._completion, self._params = completion, prompt.params

@@ -67,16 +67,18 @@ class PrefixFiles:
         self._folder.mkdir(0o700, parents=True, exist_ok=True)
         self._folder.chmod(0o700)
 
-    def _blocks(self, tokens: "array[int]", length: int) -> Iterator[Path]:
-        """A block's name covers all the tokens up to its end."""
+    def _blocks(self, tokens: "array[int]", salt: str | None, length: int) -> Iterator[Path]:
+        """A block's name covers the salt, and all the tokens up to its end."""
         key = self._root
+        if salt is not None:  # hashed first, so that no salt can pass for a block of tokens
+            key = hashlib.sha256(key + hashlib.sha256(salt.encode()).digest()).digest()
         for begin in range(0, length - BLOCK + 1, BLOCK):
             key = hashlib.sha256(key + tokens[begin : begin + BLOCK].tobytes()).digest()
             yield self._folder / f"{key.hex()}.block"
 
-    def find(self, tokens: "array[int]", most: int) -> Found:
+    def find(self, tokens: "array[int]", salt: str | None, most: int) -> Found:
         usable = common = 0
-        for path in self._blocks(tokens, most):
+        for path in self._blocks(tokens, salt, most):
             if not os.path.exists(path):
                 break
             common += BLOCK
@@ -84,8 +86,8 @@ class PrefixFiles:
                 usable = common
         return Found(usable, common)
 
-    def _files(self, tokens: "array[int]", state: SequenceState) -> list[_File]:
-        files = [_File(path, []) for path in self._blocks(tokens, state.length)]
+    def _files(self, tokens: "array[int]", salt: str | None, state: SequenceState) -> list[_File]:
+        files = [_File(path, []) for path in self._blocks(tokens, salt, state.length)]
         end = _File(files[-1].path.with_suffix(".end"), [])
         for pool, span in enumerate(state.spans):
             page_tokens = self._layout.pools[pool].paging.page_tokens
@@ -94,9 +96,11 @@ class PrefixFiles:
                 file.pages.append((pool, page))
         return files if all(self._in_blocks) else [*files, end]
 
-    def read(self, tokens: "array[int]", state: SequenceState, memory: StateMemory) -> bool:
+    def read(
+        self, tokens: "array[int]", salt: str | None, state: SequenceState, memory: StateMemory
+    ) -> bool:
         """Fill a state's pages. Files that fail are removed, so they will be written again."""
-        files, is_whole = self._files(tokens, state), True
+        files, is_whole = self._files(tokens, salt, state), True
         for file in files:
             try:
                 _read(file, memory)
@@ -108,9 +112,11 @@ class PrefixFiles:
         _touch(files)
         return is_whole
 
-    def write(self, tokens: "array[int]", state: SequenceState, memory: StateMemory) -> None:
+    def write(
+        self, tokens: "array[int]", salt: str | None, state: SequenceState, memory: StateMemory
+    ) -> None:
         """Of a whole number of blocks. What has been unused longest makes room."""
-        files, size, new = self._files(tokens, state), 0, []
+        files, size, new = self._files(tokens, salt, state), 0, []
         for file in files:
             size += _HEADER.size + sum(self._layout.pools[x].page_bytes for x, _ in file.pages)
             if size <= self._most_bytes:

@@ -21,6 +21,7 @@ _LEAST_CHANCE, _CHANCE_MEMORY, _PROMPTS_REMEMBERED = 0.02, 0.1, 128
 @dataclass(eq=False)
 class _Entry:
     tokens: "array[int]"  # may go on past the state's
+    salt: str | None
     state: SequenceState
     expires: float  # on the clock of `charge`
 
@@ -37,10 +38,12 @@ class PrefixCache:
     An entry's worth is the tokens that it would save computing, times the chance of its use, for
     each of its bytes. Rent is what a byte would have saved if experts had had it. An entry goes
     once the rent since its last use has passed its worth: never, while no expert has to be read.
+
+    A prompt finds only the entries that have its own `cache_salt`.
     """
 
-    def __init__(self, table: PageTable) -> None:
-        self._table = table
+    def __init__(self, table: PageTable, *, enabled: bool = True) -> None:
+        self._table, self.enabled = table, enabled
         self._entries: list[_Entry] = []
         self._clock = 0.0
         self._chance = 0.5  # that a prompt goes on from an earlier one, lately
@@ -49,12 +52,12 @@ class PrefixCache:
     def __len__(self) -> int:
         return len(self._entries)
 
-    def find(self, tokens: "array[int]") -> Match:
+    def find(self, tokens: "array[int]", salt: str | None) -> Match:
         """The longest kept start of `tokens`, short of the last token, which gives the logits."""
         best, usable, longest = None, 0, 0
         start = tokens[:PAGE_SIZE]
         for entry in self._entries:
-            if entry.tokens[:PAGE_SIZE] == start:
+            if entry.salt == salt and entry.tokens[:PAGE_SIZE] == start:
                 length = entry.state.length
                 common = _common(entry.tokens, tokens, min(length, len(tokens) - 1))
                 cut = length if common == length else common - common % PAGE_SIZE
@@ -63,17 +66,19 @@ class PrefixCache:
                     best, usable = entry, cut
         return Match(self._table.fork(best.state, usable) if best else self._table.new(), longest)
 
-    def note_start(self, tokens: "array[int]", state: SequenceState) -> None:
+    def note_start(self, tokens: "array[int]", salt: str | None, state: SequenceState) -> None:
         """A new prompt starts from `state`: what it reused has proved its use."""
-        self.add(tokens, self._table.fork(state, state.length, cached=True), chance=1)
+        self.add(tokens, salt, self._table.fork(state, state.length, cached=True), chance=1)
         # Digests outlive entries, or a cache that has dropped everything would never learn better.
-        goes_on = any(_digest(tokens, length) == digest for length, digest in self._prompts)
+        goes_on = any(_digest(tokens, salt, length) == digest for length, digest in self._prompts)
         self._chance += _CHANCE_MEMORY * (goes_on - self._chance)
         if length := _near_end(len(tokens)):
-            self._prompts.append((length, _digest(tokens, length)))
+            self._prompts.append((length, _digest(tokens, salt, length)))
 
     def wanted(self, length: int, match: Match) -> dict[int, float]:
         """Where in a prompt snapshots are worth taking, each with the chance of its use."""
+        if not self.enabled:
+            return {}
         chance = max(self._chance, _LEAST_CHANCE)
         intervals = (_FIRST_INTERVAL << doublings for doublings in range(length.bit_length()))
         wanted = {
@@ -84,21 +89,28 @@ class PrefixCache:
             wanted[match.common - match.common % PAGE_SIZE] = 1
         return wanted
 
-    def add(self, tokens: "array[int]", state: SequenceState, chance: float | None = None) -> None:
+    def add(
+        self,
+        tokens: "array[int]",
+        salt: str | None,
+        state: SequenceState,
+        chance: float | None = None,
+    ) -> None:
         """Take over a cached fork. `tokens` may grow later, but not change."""
         length = state.length
-        if length < PAGE_SIZE:
+        if length < PAGE_SIZE or not self.enabled:
             self._table.release(state)
             return
         pools = zip(self._table.pools, state.spans, strict=True)
         size = sum(pool.page_bytes * len(span.pages) for pool, span in pools)
         expires = self._clock + (chance or max(self._chance, _LEAST_CHANCE)) * length / max(1, size)
         for entry in self._entries:
-            if entry.state.length == length and entry.tokens[:length] == tokens[:length]:
+            is_alike = entry.salt == salt and entry.state.length == length
+            if is_alike and entry.tokens[:length] == tokens[:length]:
                 entry.expires = max(entry.expires, expires)
                 self._table.release(state)
                 return
-        self._entries.append(_Entry(tokens, state, expires))
+        self._entries.append(_Entry(tokens, salt, state, expires))
         if len(self._entries) > _MOST_ENTRIES:
             self.shrink()
 
@@ -118,7 +130,7 @@ class PrefixCache:
         self._clock = max(self._clock, entry.expires)
         shorter = entry.state.length * 3 // 4 // PAGE_SIZE * PAGE_SIZE
         if len(self) == 1 and self._table.can_truncate(entry.state, shorter):
-            self.add(entry.tokens, self._table.fork(entry.state, shorter, cached=True))
+            self.add(entry.tokens, entry.salt, self._table.fork(entry.state, shorter, cached=True))
         self._drop(entry)
 
     def _drop(self, entry: _Entry) -> None:
@@ -137,5 +149,5 @@ def _common(first: "array[int]", second: "array[int]", most: int) -> int:
     return int(differ[0]) if len(differ) else most
 
 
-def _digest(tokens: "array[int]", length: int) -> int:
-    return xxhash.xxh3_64_intdigest(tokens[:length].tobytes())
+def _digest(tokens: "array[int]", salt: str | None, length: int) -> int:
+    return xxhash.xxh3_64_intdigest((salt or "").encode() + tokens[:length].tobytes())

@@ -32,6 +32,7 @@ class Counting:
     prompt_length: int
     length: int  # at which it is finished
     request: object
+    cache_salt: str | None
     cached_tokens: int = 0
     snapshots: tuple = ()
 
@@ -39,13 +40,16 @@ class Counting:
     def max_tokens(self):
         return self.length - self.prompt_length
 
+    def history(self, length):
+        return self.cache_salt, self.tokens[:length]
+
     @property
     def logits_from(self):
         return len(self.tokens) - 1
 
 
 class Scheduling(RuleBasedStateMachine):
-    """Each place in a page holds the tokens that led to it, as keys and values do."""
+    """Each place in a page holds the tokens that led to it, as keys and values do, and a salt."""
 
     BATCH, CHUNK = 3, 40
 
@@ -67,12 +71,13 @@ class Scheduling(RuleBasedStateMachine):
         fork=st.integers(0, 70),
         new=st.integers(1, 60),
         copies=st.integers(1, 3),
+        salt=st.sampled_from([None, None, "a", "b"]),
     )
-    def arrive(self, length, fork, new, copies):
+    def arrive(self, length, fork, new, copies, salt):
         tokens = [int(at == fork) for at in range(length)]
         request = object()
         for _ in range(copies):
-            sequence = Counting(array("i", tokens), length, length + new, request)
+            sequence = Counting(array("i", tokens), length, length + new, request, salt)
             self.scheduler.waiting.append(sequence)
 
     @precondition(lambda self: self.sequences)
@@ -106,22 +111,22 @@ class Scheduling(RuleBasedStateMachine):
         return work
 
     def attend(self, item, pool, paging):
-        span, tokens = item.state.spans[pool], item.sequence.tokens
+        span, history = item.state.spans[pool], item.sequence.history
         for at in range(paging.first_seen(item.begin), item.end):
             index = at // paging.page_tokens - span.first
             assert index >= 0
             page = self.memory.setdefault((pool, span.pages[index]), {})
             if at >= item.begin:
-                page[at % paging.page_tokens] = tokens[: at + 1]
-            assert page[at % paging.page_tokens] == tokens[: at + 1]
+                page[at % paging.page_tokens] = history(at + 1)
+            assert page[at % paging.page_tokens] == history(at + 1)
 
     def scan(self, item, pool, _):
-        tokens = item.sequence.tokens
+        history = item.sequence.history
         slot = self.memory.setdefault((pool, item.state.spans[pool].pages[0]), {})
-        assert not item.begin or slot[0] == tokens[: item.begin]
-        slot[0] = tokens[: item.end]
+        assert not item.begin or slot[0] == history(item.begin)
+        slot[0] = history(item.end)
         for snapshot in item.snapshots:
-            self.memory[pool, snapshot.spans[pool].pages[0]] = {0: tokens[: snapshot.length]}
+            self.memory[pool, snapshot.spans[pool].pages[0]] = {0: history(snapshot.length)}
 
     def commit(self, item):
         for choice, sequence in enumerate(self.scheduler.commit(item)):
