@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from pydantic import BaseModel, Field
 
 from moe_client.apis.base import ApiError, Body, Json, Writer, new_id
-from moe_client.results import Completion, TokenLogprob, ToolCall, join
+from moe_client.results import Completion, TokenLogprob, ToolCall, by_text, join
 from moe_client.wire import Prompt
 
 
@@ -133,15 +133,10 @@ class CompletionBody(_Choices):
         fields["logprobs"] = {
             "tokens": tokens,
             "token_logprobs": [step[0].logprob if has else None for step, has in pairs],
-            "top_logprobs": [_by_text(step) if has else None for step, has in pairs],
+            "top_logprobs": [by_text(step) if has else None for step, has in pairs],
             "text_offset": list(starts)[:-1],
         }
         return fields
-
-
-def _by_text(step: list[TokenLogprob]) -> dict[str, float]:
-    """Of tokens that are spelled alike, such as parts of characters, the likeliest."""
-    return {entry.text: entry.logprob for entry in sorted(step, key=lambda entry: entry.logprob)}
 
 
 def _scores(body: Body, part: Completion) -> Json:
