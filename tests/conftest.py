@@ -8,7 +8,7 @@ from huggingface_hub import constants
 from hypothesis import HealthCheck, settings
 
 from moe_perf import llama_build
-from serving import serve
+from serving import KEY, serve
 from tiny import load_stock, save_byte_tokenizer, save_tiny
 
 settings.register_profile(
@@ -19,6 +19,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+os.environ["MOE_API_KEY"] = KEY
 transformers.logging.disable_progress_bar()
 transformers.logging.set_verbosity_error()
 
@@ -63,6 +64,7 @@ def packable(tmp_path_factory):
 @pytest.fixture(scope="session")
 def server(checkpoint):
     flags = "--max-batch-size", 16, "--max-input-len", 400, "--max-output-len", 20000
-    flags += "--api-key", "sesame", "--allowed-origin", "http://chat.test"
+    flags += "--api-key", KEY, "--allowed-origin", "http://chat.test"
+    flags += "--allowed-host", "proxy.test"
     with serve("tiny", "--model", checkpoint, *flags, openai=True) as served:
         yield served

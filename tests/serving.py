@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import queue
 import re
 import subprocess
@@ -18,7 +19,11 @@ import tritonclient.grpc as triton
 from tritonclient.utils import np_to_triton_dtype
 
 from harness import BIN, wait_for
+from moe_client.names import GRPC_KEY_HEADER, HTTP_KEY_HEADER
 from moe_server.launcher import Endpoints
+
+KEY = "sesame"
+GRPC_KEY, HTTP_KEY = {GRPC_KEY_HEADER: KEY}, {HTTP_KEY_HEADER: KEY}
 
 
 @dataclass
@@ -44,9 +49,7 @@ class Served:
     def post(self, path, body, **headers):
         """The gateway's status and JSON."""
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
-        request = urllib.request.Request(
-            self.gateway + path, data, {"x-api-key": "sesame"} | headers
-        )
+        request = urllib.request.Request(self.gateway + path, data, HTTP_KEY | headers)
         try:
             response = urllib.request.urlopen(request, timeout=240)
         except urllib.error.HTTPError as refusal:
@@ -84,14 +87,18 @@ class Served:
         wanted = [triton.InferRequestedOutput(name) for name in outputs]
         with triton.InferenceServerClient(self.url) as client:
             return client.infer(
-                self.name, inputs(arrays | extra), outputs=wanted, client_timeout=timeout
+                self.name,
+                inputs(arrays | extra),
+                outputs=wanted,
+                client_timeout=timeout,
+                headers=GRPC_KEY,
             )
 
     def stream(self, request=None, suffix="--stream", **arrays):
         """Every response of the streaming model, or its error raised."""
         responses, results = queue.Queue(), []
         with triton.InferenceServerClient(self.url) as client:
-            client.start_stream(lambda result, error: responses.put(error or result), 240)
+            client.start_stream(lambda result, error: responses.put(error or result), 240, GRPC_KEY)
             client.async_stream_infer(
                 self.name + suffix,
                 inputs(arrays),
@@ -123,6 +130,8 @@ def inputs(values):
 def serve(name, *flags, openai=False, command=BIN / "moe-serve", **options):
     endpoints, openai_port = Endpoints.unused(), Endpoints.unused().http
     ports = [f"--{kind}-port={getattr(endpoints, kind)}" for kind in ("http", "grpc", "metrics")]
+    # The tests' clients have the key in their environment; a server has it only from a flag.
+    options["env"] = options.get("env", os.environ) | {"MOE_API_KEY": ""}
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
         process = psutil.Popen(
             [command, *map(str, flags), *ports, *[f"--openai-port={openai_port}"] * openai],

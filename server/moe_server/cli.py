@@ -13,7 +13,8 @@ from moe_converter.repository import convert
 from moe_infinity.config import Config
 from moe_infinity.errors import ConfigError
 from moe_infinity.loading.preflight import obtain
-from moe_server.gateway.flags import ApiKey, CheckpointDefaults, Origins
+from moe_server.access import Access
+from moe_server.gateway.flags import ApiKey, CheckpointDefaults, Hosts, Origins
 from moe_server.launcher import Endpoints, listen, stop_signal, triton_server
 from moe_server.scratch import scratch_folder
 
@@ -37,6 +38,7 @@ def main(
     ] = None,
     api_key: ApiKey = None,
     allowed_origin: Origins = None,
+    allowed_host: Hosts = None,
     checkpoint_defaults: CheckpointDefaults = True,
     triton_arg: Annotated[
         list[str] | None, typer.Option(help="An argument for tritonserver. May be repeated.")
@@ -49,6 +51,7 @@ def main(
     if model_repository is not None and config.given():
         raise ConfigError("a repository has its own config; give those flags to moe-convert")
     endpoints = Endpoints(host, http_port, grpc_port, metrics_port)
+    access = Access(api_key, allowed_origin or (), allowed_host or ())
     with contextlib.ExitStack() as stack:
         front = None if openai_port is None else stack.enter_context(listen(host, openai_port))
         repository = model_repository or stack.enter_context(scratch_folder()) / "models"
@@ -57,7 +60,7 @@ def main(
             convert(model, config, repository)
         stop = stop_signal()
         server = stack.enter_context(
-            triton_server(repository.expanduser(), endpoints, triton_arg or ())
+            triton_server(repository.expanduser(), endpoints, triton_arg or (), access)
         )
         if not server.wait_until_ready(stop):
             server.kill()  # Triton would finish loading first, and nothing is in flight
@@ -70,13 +73,13 @@ def main(
         if front is not None:
             from moe_server.gateway.app import create_app, serving  # FastAPI is slow to import
 
-            gateway = create_app(server.url, api_key, allowed_origin or (), checkpoint_defaults)
+            gateway = create_app(server.url, access, checkpoint_defaults)
             stack.enter_context(serving(front, gateway))
             stack.callback(server.stop)  # first, so that the gateway's requests are answered
             urls["Anthropic"] = f"http://{endpoints.address(front.getsockname()[1])}"
             urls["OpenAI"] = f"{urls['Anthropic']}/v1"
         where = ", ".join(f"{kind} on {url}" for kind, url in urls.items())
-        with Client(server.url) as client:
+        with Client(server.url, api_key=api_key) as client:
             names = ", ".join(each.public_name for each in client.models()) or "no model yet"
         print(f"The server is ready: {where}; it serves {names}", flush=True)
         server.watch(stop)

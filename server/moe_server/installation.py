@@ -20,6 +20,7 @@ class Installation:
     command: list[str]
     environment: dict[str, str]
     embedded: bool  # the old release from the nvidia-pytriton wheel
+    has_preload: bool  # preload.c; an install with no compiler lacks it
 
 
 def find_triton(scratch: Path) -> Installation:
@@ -30,7 +31,7 @@ def find_triton(scratch: Path) -> Installation:
         (scratch / "preload.so").symlink_to(preload.origin)  # LD_PRELOAD cannot hold a space
         environment["LD_PRELOAD"] = _first(scratch / "preload.so", "LD_PRELOAD")
     if found := shutil.which("tritonserver"):
-        return Installation([found], environment, embedded=False)
+        return Installation([found], environment, embedded=False, has_preload=bool(preload))
     root = embedded_root()
     version = f"{sys.version_info.major}.{sys.version_info.minor}"
     stub = root / "python_backend_stubs" / version / "triton_python_backend_stub"
@@ -46,7 +47,7 @@ def find_triton(scratch: Path) -> Installation:
         f"{libdir}{os.pathsep}{bundled_libraries()}", "LD_LIBRARY_PATH"
     )
     command = [str(root / "bin" / "tritonserver"), f"--backend-directory={backend.parent}"]
-    return Installation(command, environment, embedded=True)
+    return Installation(command, environment, embedded=True, has_preload=bool(preload))
 
 
 def embedded_root() -> Path:

@@ -2,7 +2,6 @@
 
 import contextlib
 import http.client
-import ipaddress
 import json
 import logging
 import os
@@ -18,9 +17,11 @@ from pathlib import Path
 
 import psutil
 
+from moe_client.names import HTTP_KEY_HEADER
 from moe_infinity.errors import ConfigError, MoEError
 from moe_server import lifetime
-from moe_server.installation import find_triton
+from moe_server.access import Access, is_loopback
+from moe_server.installation import Installation, find_triton
 from moe_server.scratch import regions_of, scratch_folder
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,10 @@ _DEAD_POLLS = 10  # a backend that was told to exit is reaped well within so man
 # Runs its arguments, and kills their process group when its input closes, which our death does.
 # Triton's backends can hang if it dies while they start, before any code of ours runs in them.
 _WITH_WATCHDOG = 'exec 3<&0 </dev/null; ( (read -r _ <&3; kill -KILL 0) & ); exec "$@" 3<&-'
+_KEY_VARIABLE = "MOE_TRITON_API_KEY"  # preload.c puts its value in place of its name
+_ALL_BUT_HEALTH = (
+    "metadata,inference,shared-memory,model-config,model-repository,statistics,trace,logging"
+)
 
 
 class ServerError(MoEError):
@@ -56,20 +61,20 @@ class Endpoints:
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
         return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
-    def get(self, port: int, path: str, method: str = "GET") -> str | None:
+    def get(self, port: int, path: str, method: str = "GET", key: str | None = None) -> str | None:
         """The body of a page, or None unless it is served."""
         connection = http.client.HTTPConnection(self.address(port), timeout=5)
         with (
             contextlib.suppress(OSError, http.client.HTTPException),
             contextlib.closing(connection),
         ):
-            connection.request(method, path)
+            connection.request(method, path, headers={HTTP_KEY_HEADER: key} if key else {})
             response = connection.getresponse()
             return response.read().decode() if response.status == 200 else None
         return None
 
-    def ready_models(self) -> list[str]:
-        index = json.loads(self.get(self.http, "/v2/repository/index", "POST") or "[]")
+    def ready_models(self, key: str | None) -> list[str]:
+        index = json.loads(self.get(self.http, "/v2/repository/index", "POST", key) or "[]")
         return [model["name"] for model in index if model.get("state") == "READY"]
 
     def metric(self, name: str) -> float:
@@ -92,8 +97,11 @@ def _model_of(process: psutil.Process) -> list[str]:
 
 
 class Server:
-    def __init__(self, process: psutil.Popen, endpoints: Endpoints, scratch: Path) -> None:
+    def __init__(
+        self, process: psutil.Popen, endpoints: Endpoints, scratch: Path, api_key: str | None = None
+    ) -> None:
         self.process, self.endpoints, self._scratch = process, endpoints, scratch
+        self._api_key = api_key
         self._had_backend: set[str] = set()  # models
         self.url = endpoints.address(endpoints.grpc)
         self._dead_for = 0
@@ -125,7 +133,7 @@ class Server:
             living = {model for child in alive for model in _model_of(child)}
             self._had_backend |= living
             gone = self._had_backend - living
-            if gone and not (gone := gone.intersection(self.endpoints.ready_models())):
+            if gone and not (gone := gone.intersection(self.endpoints.ready_models(self._api_key))):
                 self._had_backend = living  # unloaded
             self._dead_for = self._dead_for + 1 if has_zombie or gone else 0
         if self._dead_for > _DEAD_POLLS:
@@ -151,19 +159,48 @@ class Server:
         self.process.wait()
 
 
+def _key_arguments(key: str, triton: Installation) -> list[str]:
+    value = f"${_KEY_VARIABLE}" if triton.has_preload else key
+    flags = "--http-restricted-api", "--grpc-restricted-protocol"
+    return [f"{flag}={_ALL_BUT_HEALTH}:{HTTP_KEY_HEADER}={value}" for flag in flags]
+
+
+def _claim_ports(
+    endpoints: Endpoints, access: Access, stack: contextlib.ExitStack
+) -> tuple[str, str]:
+    """Check that the ports are free. The addresses that Triton is to listen on: gRPC's, and
+    HTTP's, which on loopback is behind a relay that lasts as long as `stack`."""
+    with contextlib.ExitStack() as held:
+        grpc, *http = (
+            held.enter_context(listen(endpoints.host, port))
+            for port in (endpoints.grpc, endpoints.http, endpoints.metrics)
+        )
+        if not is_loopback(address := grpc.getsockname()[0]):
+            return address, address
+        from moe_server.relay import hidden_address, relaying  # a container needs no aiohttp
+
+        grpc.close()
+        stack.push(held.pop_all())
+        stack.enter_context(relaying(http, hidden := hidden_address(), access))
+        return address, hidden
+
+
 @contextlib.contextmanager
 def triton_server(
-    repository: Path, endpoints: Endpoints, arguments: Sequence[str] = ()
+    repository: Path,
+    endpoints: Endpoints,
+    arguments: Sequence[str] = (),
+    access: Access | None = None,
 ) -> Iterator[Server]:
     """A server that is starting. `arguments` are passed on to it."""
     if not any(repository.glob("*/config.pbtxt")):
         raise ConfigError(f"{repository} is not a model repository; write one with moe-convert")
-    with contextlib.ExitStack() as probes:
-        for port in (endpoints.http, endpoints.grpc, endpoints.metrics):
-            bound = probes.enter_context(listen(endpoints.host, port)).getsockname()[0]
-    with scratch_folder() as scratch:
+    access = access or Access()
+    with contextlib.ExitStack() as stack:
+        bound, http_address = _claim_ports(endpoints, access, stack)
+        scratch = stack.enter_context(scratch_folder())
         triton = find_triton(scratch)
-        if triton.embedded and not ipaddress.ip_address(bound).is_loopback:
+        if triton.embedded and not is_loopback(bound):
             log.warning(
                 "warning: listening on %s with Triton 24.10, which has published remote code "
                 "execution flaws (CVE-2025-23319 and others). Deploy a current container.",
@@ -175,8 +212,8 @@ def triton_server(
             *triton.command,
             f"--model-repository={scratch}/models",
             *(f"--{kind}-port={getattr(endpoints, kind)}" for kind in ("http", "grpc", "metrics")),
-            f"--http-address={bound}",
-            f"--metrics-address={bound}",
+            f"--http-address={http_address}",
+            f"--metrics-address={http_address}",
             f"--grpc-address={f'[{bound}]' if ':' in bound else bound}",
             f"--backend-config=python,shm-region-prefix-name={regions_of(scratch)}",
             f"--exit-timeout-secs={_EXIT_SECONDS}",
@@ -185,15 +222,17 @@ def triton_server(
             "--allow-gpu-metrics=false",
             "--log-info=false",
             "--log-warning=false",
+            *(_key_arguments(access.api_key, triton) if access.api_key else ()),
             *arguments,
         ]
+        variables = {lifetime.SCRATCH_VARIABLE: str(scratch), _KEY_VARIABLE: access.api_key or ""}
         process = psutil.Popen(
             ["/bin/sh", "-c", _WITH_WATCHDOG, "sh", *command],
-            env=triton.environment | {lifetime.SCRATCH_VARIABLE: str(scratch)},
+            env=triton.environment | variables,
             stdin=subprocess.PIPE,
             start_new_session=True,
         )
-        server = Server(process, endpoints, scratch)
+        server = Server(process, endpoints, scratch, access.api_key)
         try:
             yield server
         finally:

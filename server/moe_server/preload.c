@@ -6,9 +6,24 @@
 #include <pthread.h>
 #include <semaphore.h>
 #include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <time.h>
+
+/* libc's own, looked up on first use: other libraries' constructors may run before ours. */
+static void *original(void *_Atomic *found, const char *name) {
+    if (!*found) *found = dlsym(RTLD_NEXT, name);
+    return *found;
+}
+
+static bool is_python_backend(const void *caller) {
+    Dl_info from;
+    return dladdr(caller, &from) && strstr(from.dli_fname, "libtriton_python.so");
+}
 
 /* The Python backend starts an interpreter that ignores the environment, and so takes file names to
  * be ASCII unless the process has chosen a locale already. */
@@ -24,17 +39,10 @@ static bool a_backend_has_died(void) {
 }
 
 static bool extend(const void *caller, struct timespec *deadline) {
-    Dl_info from;
-    if (!dladdr(caller, &from) || !strstr(from.dli_fname, "libtriton_python.so")) return false;
+    if (!is_python_backend(caller)) return false;
     clock_gettime(CLOCK_REALTIME, deadline);
     deadline->tv_sec += 1;
     return !a_backend_has_died();
-}
-
-/* libc's own, looked up on first use: other libraries' constructors may run before ours. */
-static void *original(void *_Atomic *found, const char *name) {
-    if (!*found) *found = dlsym(RTLD_NEXT, name);
-    return *found;
 }
 
 int sem_timedwait(sem_t *semaphore, const struct timespec *until) {
@@ -59,4 +67,37 @@ int pthread_mutex_timedlock(pthread_mutex_t *mutex, const struct timespec *until
     do error = lock(mutex, &deadline);
     while (error == ETIMEDOUT && extend(__builtin_return_address(0), &deadline));
     return error;
+}
+
+/* Triton takes an API key only as an argument, and every user of the machine can read those. So
+ * the launcher passes the name of a variable, and `main` gets the key in its place. The kernel goes
+ * on showing the original strings. glibc gives constructors the arguments of `main`. */
+#define KEY_VARIABLE "MOE_TRITON_API_KEY"
+
+__attribute__((constructor)) static void fill_in_api_key(int count, char **arguments) {
+    const char *key = getenv(KEY_VARIABLE);
+    if (!key || strcmp(program_invocation_short_name, "tritonserver") != 0) return;
+    for (int i = 1; i < count; i++) {
+        const char *given = arguments[i], *name = strstr(given, "=$" KEY_VARIABLE);
+        if (name && asprintf(&arguments[i], "%.*s=%s", (int)(name - given), given, key) < 0) abort();
+    }
+}
+
+/* Every prompt and answer passes through the Python backend's regions in /dev/shm. It makes them
+ * readable by all, and then sets that mode again, so a umask is no help. */
+
+static mode_t private_for(const void *caller, mode_t mode) {
+    return is_python_backend(caller) ? mode & S_IRWXU : mode;
+}
+
+int shm_open(const char *name, int flags, mode_t mode) {
+    static void *_Atomic found;
+    int (*open_region)(const char *, int, mode_t) = original(&found, __func__);
+    return open_region(name, flags, private_for(__builtin_return_address(0), mode));
+}
+
+int fchmod(int descriptor, mode_t mode) {
+    static void *_Atomic found;
+    int (*set_mode)(int, mode_t) = original(&found, __func__);
+    return set_mode(descriptor, private_for(__builtin_return_address(0), mode));
 }

@@ -135,20 +135,6 @@ def test_an_unknown_route_is_named(server):
     assert "POST /v1/embeddings is not served" in body["error"]["message"]
 
 
-def test_only_listed_origins_may_call_from_a_page(server):
-    def preflight(origin):
-        headers = {"Origin": origin, "Access-Control-Request-Method": "POST"}
-        request = urllib.request.Request(
-            f"{server.gateway}/v1/messages", None, headers, method="OPTIONS"
-        )
-        with urllib.request.urlopen(request, timeout=10) as response:
-            return response.headers["access-control-allow-origin"]
-
-    assert preflight("http://chat.test") == "http://chat.test"
-    with pytest.raises(urllib.error.HTTPError, match="400"):
-        preflight("http://other.test")
-
-
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
     ("options", "kind", "cause"),

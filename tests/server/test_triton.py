@@ -14,6 +14,7 @@ from tritonclient.utils import InferenceServerException
 from harness import PROMPTS, assert_close, greedy, random_prompts, wait_for
 from moe_client import Client
 from moe_infinity.hf.padding import pad
+from serving import HTTP_KEY
 from tiny import VOCABULARY
 
 ENDLESS = {"ignore_eos": True}
@@ -65,9 +66,9 @@ def test_unary_over_http(server, stock):
     with tritonclient.http.InferenceServerClient(
         server.endpoints.address(server.endpoints.http)
     ) as http:
-        assert http.infer("tiny", inputs).as_numpy("output_ids")[0, -3:].tolist() == greedy(
-            stock, PROMPTS[1], 3
-        )
+        assert http.infer("tiny", inputs, headers=HTTP_KEY).as_numpy("output_ids")[
+            0, -3:
+        ].tolist() == greedy(stock, PROMPTS[1], 3)
 
 
 def test_bad_requests_fail_alone_and_name_the_cause(server, stock):
@@ -211,7 +212,8 @@ def test_the_streaming_model_refuses(server, arrays, cause):
 def test_http_generate_and_generate_stream(server):
     def post(route, **body):
         url = f"http://127.0.0.1:{server.endpoints.http}/v2/models/tiny--stream/{route}"
-        with urllib.request.urlopen(url, json.dumps(body).encode(), timeout=60) as response:
+        request = urllib.request.Request(url, json.dumps(body).encode(), HTTP_KEY)
+        with urllib.request.urlopen(request, timeout=60) as response:
             return response.read().decode()
 
     options = GREEDY | {"temperature": 0.7, "seed": 3}

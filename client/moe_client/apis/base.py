@@ -17,6 +17,7 @@ Json = dict[str, Any]
 _KINDS = {
     errors.TOO_LONG: (400, "context_length_exceeded"),
     errors.INVALID: (400, None),
+    errors.UNAUTHORIZED: (502, None),  # the gateway lacks Triton's key
     errors.UNKNOWN_MODEL: (404, "model_not_found"),
     errors.OVERLOADED: (429, "overloaded"),
     errors.UNAVAILABLE: (503, None),
@@ -124,6 +125,5 @@ class Body(BaseModel):
 _NEVER: dict[str, Any] = {
     "chat_template": None,
     "moderation": None,
-    "cache_salt": None,
     "tokenize_only": False,
 }

@@ -5,8 +5,9 @@ from typing import Annotated
 import typer
 import uvicorn
 
+from moe_server.access import Access
 from moe_server.gateway.app import create_app
-from moe_server.gateway.flags import ApiKey, CheckpointDefaults, Origins
+from moe_server.gateway.flags import ApiKey, CheckpointDefaults, Hosts, Origins
 
 
 def main(
@@ -15,10 +16,12 @@ def main(
     port: int = 9000,
     api_key: ApiKey = None,
     allowed_origin: Origins = None,
+    allowed_host: Hosts = None,
     checkpoint_defaults: CheckpointDefaults = True,
 ) -> None:
     """Serve OpenAI's and Anthropic's APIs in front of a Triton server."""
-    app = create_app(url, api_key, allowed_origin or (), checkpoint_defaults)
+    access = Access(api_key, allowed_origin or (), allowed_host or ())
+    app = create_app(url, access, checkpoint_defaults)
     uvicorn.run(app, host=host, port=port)
 
 

@@ -1,11 +1,10 @@
 """The gateway as a web application: its key, its errors, and who may call it from a page."""
 
 import contextlib
-import secrets
 import socket
 import threading
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator
 
 import uvicorn
 from fastapi import Depends, FastAPI, Request, Response
@@ -17,35 +16,33 @@ from starlette.exceptions import HTTPException
 from moe_client import AsyncClient, ClientError
 from moe_client.apis.anthropic import MessagesBody
 from moe_client.apis.base import ApiError, Body
+from moe_server.access import Access
 from moe_server.gateway.routes import routes
 
 
-def create_app(
-    url: str, api_key: str | None, origins: Sequence[str] = (), checkpoint_defaults: bool = True
-) -> FastAPI:
-    """`url` is Triton's gRPC address."""
+def create_app(url: str, access: Access, checkpoint_defaults: bool = True) -> FastAPI:
+    """`url` is Triton's gRPC address. The gateway's key is also the one that it gives Triton."""
 
     @contextlib.asynccontextmanager
     async def connected(app: FastAPI) -> AsyncIterator[None]:
-        async with AsyncClient(url) as app.state.client:
+        async with AsyncClient(url, api_key=access.api_key) as app.state.client:
             yield
 
+    async def check_caller(request: Request) -> None:
+        if reason := access.refusal(request.scope["server"][0], request.headers):
+            raise ApiError(403, reason, "forbidden")
+
     async def check_key(request: Request) -> None:
-        expected = {"authorization": f"Bearer {api_key}", "x-api-key": api_key or ""}
-        if api_key and not any(
-            secrets.compare_digest(request.headers.get(name, "").encode("latin-1"), value.encode())
-            for name, value in expected.items()
-        ):
+        if not access.has_key(request.headers):
             raise ApiError(401, "Incorrect API key provided.", "invalid_api_key")
 
-    app = FastAPI(lifespan=connected, openapi_url=None)
+    app = FastAPI(lifespan=connected, openapi_url=None, dependencies=[Depends(check_caller)])
     app.state.checkpoint_defaults, app.state.uploading = checkpoint_defaults, 0
     app.include_router(routes, dependencies=[Depends(check_key)])
     app.add_api_route("/health", _health)
     for kind in (ApiError, HTTPException, ClientError, ValidationError):
         app.add_exception_handler(kind, _error_response)
-    if origins:
-        allowed = [origin.rstrip("/") for origin in origins]
+    if allowed := access.allowed_origins:
         app.add_middleware(CORSMiddleware, allowed, allow_methods=["*"], allow_headers=["*"])
     return app
 
