@@ -108,6 +108,17 @@ class Client:
         finally:
             call.cancel()
 
+    def _probe(self, model: ServedModel) -> None:
+        """Raise unless both of the model's processes answer. Nothing is computed."""
+        request = wire.build_request(model, [[0]], {"tokenize_only": True}, stream=False)
+        with _explained(self._url):
+            wire.read_tokenized(list(self._stub.ModelStreamInfer(iter([request]), **self._call)))
+            try:
+                self._stub.ModelInfer(wire.empty_unary_request(model), **self._call)
+            except grpc.RpcError as error:  # a refusal is an answer
+                if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
+                    raise
+
     def close(self) -> None:
         self._channel.close()
 

@@ -7,6 +7,7 @@ UNAVAILABLE = "unavailable: "
 CANCELLED = "cancelled: "
 UNAUTHORIZED = "unauthorized: "
 UNKNOWN_MODEL = "unknown model: "
+NO_MODEL = f"{UNAVAILABLE}the server has no model ready"
 NO_CHAT_TEMPLATE = "this checkpoint has no chat template"
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from tritonclient.grpc import InferResult, service_pb2
 from tritonclient.utils import np_to_triton_dtype, serialize_byte_tensor
 
-from moe_client.errors import INVALID, UNAVAILABLE, UNKNOWN_MODEL, ClientError
+from moe_client.errors import INVALID, NO_MODEL, UNAVAILABLE, UNKNOWN_MODEL, ClientError
 from moe_client.names import STREAM_SUFFIX
 from moe_client.results import Completion, Tokenized, TokenLogprob, ToolCall
 
@@ -71,7 +71,7 @@ def served_model(config: Any) -> ServedModel:
 def pick_model(served: Sequence[ServedModel], wanted: str | None) -> ServedModel:
     """By the checkpoint's name or Triton's; with no name, the only one."""
     if not served:
-        raise ClientError(f"{UNAVAILABLE}the server has no model ready")
+        raise ClientError(NO_MODEL)
     found = [m for m in served if wanted is None or wanted in m.names]
     if len(found) != 1:
         names = ", ".join(model.public_name for model in served)
@@ -96,7 +96,18 @@ def build_request(
     options = json.dumps(sampling | {"output_format": "json"})
     inputs["sampling_parameters"] = _strings([options] * len(prompts))
     inputs |= {name: np.full((len(prompts), 1), value) for name, value in flags.items()}
-    request = service_pb2.ModelInferRequest(model_name=model.name + STREAM_SUFFIX)
+    return _request(model.name + STREAM_SUFFIX, inputs)
+
+
+def empty_unary_request(model: ServedModel) -> Any:
+    """It asks for no tokens, which Triton passes on and the unary model refuses."""
+    ids, temperature = np.zeros((1, 1), np.int32), np.zeros((1, 1), np.float32)
+    inputs = {"input_ids": ids, "tensor_of_seq_len": ids[:, :0], "temperature": temperature}
+    return _request(model.name, inputs)
+
+
+def _request(model_name: str, inputs: Mapping[str, Any]) -> Any:
+    request = service_pb2.ModelInferRequest(model_name=model_name)
     for name, array in inputs.items():
         request.inputs.add(name=name, datatype=np_to_triton_dtype(array.dtype), shape=array.shape)
         data = serialize_byte_tensor(array).item() if array.dtype == object else array.tobytes()

@@ -14,7 +14,13 @@ from moe_infinity.engine.limits import Limits
 from moe_infinity.engine.output import Failure, Output
 from moe_infinity.engine.request import Completion, Request, Token
 from moe_infinity.engine.sequence import Sequence
-from moe_infinity.errors import CancelledError, OverloadedError, RequestError, StoppedError
+from moe_infinity.errors import (
+    CancelledError,
+    CheckpointChangedError,
+    OverloadedError,
+    RequestError,
+    StoppedError,
+)
 from moe_infinity.kernels import native
 from moe_infinity.loading.model import LoadedModel
 
@@ -96,11 +102,14 @@ class Engine:
             with self._changed:
                 self._growth.append(-size)
 
+    def check_running(self) -> None:
+        if self._stopped is not None:
+            raise StoppedError(str(self._stopped))
+
     def check_room(self) -> None:
         """Raise if a request would be turned away, whatever it asks."""
         with self._changed:  # else arrivals that are being queued count twice
-            if self._stopped is not None:
-                raise self._stopped
+            self.check_running()
             if (queued := self._queued()) >= self.limits.most_waiting:
                 raise OverloadedError(f"{queued} sequences are waiting; try again later")
 
@@ -138,10 +147,11 @@ class Engine:
 
     def _wait_for_work(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._has_work() or self._stopped)
-            return self._has_work()
+            self._changed.wait_for(lambda: self.has_work or self._stopped)
+            return self.has_work
 
-    def _has_work(self) -> bool:
+    @property
+    def has_work(self) -> bool:
         return bool(self._arrivals or self._open or self._growth)
 
     def _report(self, tokens: list[Token]) -> None:
@@ -160,6 +170,8 @@ class Engine:
                 self.model.generator.budget.expect(self._growth.pop(0))
                 self._changed.notify_all()
         for request, sequences in self._open.items():
+            if isinstance(request.failure, CheckpointChangedError):
+                self.stop(str(request.failure))
             if not all(sequence.over for sequence in sequences):
                 request.failure = request.failure or self._reason_to_drop(request)
         for sequence in [s for s in (*self._batching.running, *self._batching.waiting) if s.over]:
@@ -187,10 +199,14 @@ class Engine:
     def is_stopped(self) -> bool:
         return self._stopped is not None
 
-    def stop(self) -> None:
+    @property
+    def thread_id(self) -> int:
+        return self._thread.ident or 0
+
+    def stop(self, reason: str = "the model is shutting down") -> None:
         """Take no more requests, and fail the open ones after the running step."""
         with self._changed:
-            self._stopped = self._stopped or StoppedError("the model is shutting down")
+            self._stopped = self._stopped or StoppedError(reason)
             self._changed.notify_all()
 
     def release(self) -> None:

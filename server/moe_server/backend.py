@@ -20,7 +20,7 @@ _KINDS: list[tuple[tuple[type[Exception], ...], str, str]] = [
     ((errors.TooLongError,), TOO_LONG, "INVALID_ARG"),
     ((errors.RequestError, errors.MemoryLimitError), INVALID, "INVALID_ARG"),
     ((errors.OverloadedError,), OVERLOADED, "UNAVAILABLE"),
-    ((errors.StoppedError,), UNAVAILABLE, "UNAVAILABLE"),
+    ((errors.StoppedError, errors.CheckpointChangedError), UNAVAILABLE, "UNAVAILABLE"),
     ((errors.CancelledError,), CANCELLED, "CANCELLED"),
 ]
 

@@ -16,6 +16,7 @@ from moe_server import backend
 from moe_server.call import PROMPT_INPUTS, Call
 from moe_server.metrics import Metrics
 from moe_server.responses import Responses, tokenized
+from moe_server.vitals import Vitals
 
 _MOST_UNPREPARED_BYTES = 4 << 20  # past these, another slow request is refused as overloaded
 
@@ -23,7 +24,10 @@ _MOST_UNPREPARED_BYTES = 4 << 20  # past these, another slow request is refused 
 class Intake:
     """Long texts and grammars are prepared on a thread of their own, so the rest pass them."""
 
-    def __init__(self, engine: Engine, frontend: Frontend, metrics: Metrics) -> None:
+    def __init__(
+        self, engine: Engine, frontend: Frontend, metrics: Metrics, vitals: Vitals
+    ) -> None:
+        self._vitals = vitals
         self._engine, self._frontend, self._metrics = engine, frontend, metrics
         self._defaults = engine.model.generator.sampling_defaults
         self._unary_calls: dict[str, threading.Event] = {}  # set to cancel
@@ -54,6 +58,7 @@ class Intake:
             filler = np.array([self._engine.eos_tokens[:1] or [0]], dtype=np.int32)
             backend.respond(sender, {"output_ids": filler}, final=False)
             self._unary_calls[name] = cancelled
+        self._vitals.check()
         call = Call.read(request, self._engine.limits)
         if not call.options.tokenize_only:
             self._engine.check_room()

@@ -27,10 +27,9 @@ from moe_server.intake import Intake
 from moe_server.metrics import Metrics
 from moe_server.neighbours import with_its_share
 from moe_server.progress import ProgressLog
+from moe_server.vitals import LOOK_SECONDS, Vitals
 
 log = logging.getLogger(__name__)
-
-_WATCH_SECONDS = 0.25
 
 
 class StreamModel:
@@ -54,14 +53,15 @@ class StreamModel:
         except MoEError as error:
             log.error("error: %s", error)
             raise triton.TritonModelException(str(error)) from None
-        # A process that is gone is noticed by the launcher; one that answers nothing is not.
+        # The launcher notices at once a process that is gone.
         self._engine = Engine(model, lambda: os._exit(1), end_tokens(tokenizer))
         gc.freeze()  # a full collection of what was loaded would stall every stream
         self._metrics = Metrics(self._name, self._version)
         frontend = Frontend(
             tokenizer, self._engine.limits, self._engine.eos_tokens, self._engine.growing
         )
-        self._intake = Intake(self._engine, frontend, self._metrics)
+        self._vitals = Vitals(self._engine)
+        self._intake = Intake(self._engine, frontend, self._metrics, self._vitals)
         self._closing = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="moe-watcher", daemon=True)
         self._watcher.start()
@@ -78,7 +78,8 @@ class StreamModel:
         """Triton calls `finalize` only once every request is answered, so an unload or a shutdown
         has to be noticed from here."""
         progress = ProgressLog(self._name.removesuffix(STREAM_SUFFIX), self._engine.stats())
-        while not self._closing.wait(_WATCH_SECONDS):
+        while not self._closing.wait(LOOK_SECONDS):
+            self._vitals.look()
             stats = self._engine.stats()
             self._metrics.publish(stats)
             progress.note(stats, time.monotonic())

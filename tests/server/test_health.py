@@ -4,12 +4,19 @@ import asyncio
 import contextlib
 import threading
 import time
+import urllib.error
+import urllib.request
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-from harness import PROMPTS, greedy
+import pytest
+
+from harness import PROMPTS, Job, engine_for, greedy, wait_for
 from moe_client import AsyncClient, Client
-from serving import serve
+from moe_infinity.errors import StoppedError
+from moe_server import health, vitals
+from moe_server.launcher import Server, ServerError
+from serving import KEY, serve
 
 
 @contextlib.contextmanager
@@ -59,3 +66,69 @@ def test_pauses_under_load_fail_no_request(checkpoint, stock):
         with Client(served.url) as client:
             assert client.generate(PROMPTS[0], max_tokens=1).finish_reason
         served.process.kill()  # Triton may wait 20 s for a request whose client hung up
+
+
+def is_healthy(served):
+    try:
+        with urllib.request.urlopen(f"{served.gateway}/health", timeout=60):
+            return True
+    except urllib.error.HTTPError as refusal:
+        return refusal.code != 503
+
+
+def part_of(server, name):
+    (triton,), engine = server.process.children(), server.engine_process()
+    (unary,) = set(triton.children()) - {engine}
+    return {"Triton": triton, "the engine": engine, "the unary model": unary}[name]
+
+
+@pytest.mark.parametrize("part", ["Triton", "the engine", "the unary model"])
+def test_health_fails_while_a_part_hangs_and_the_launcher_gives_up(
+    server, part, monkeypatch, tmp_path
+):
+    """A second launcher watches the shared server, with less patience and no power to kill."""
+    monkeypatch.setattr(health, "PROBE_SECONDS", 0.3)
+    launcher, kills = Server(part_of(server, "Triton"), server.endpoints, tmp_path, KEY), []
+    launcher.process.poll, launcher.kill = lambda: None, lambda: kills.append(part)
+    with paused(part_of(server, part)), ThreadPoolExecutor(1) as pool:
+        healthy = pool.submit(is_healthy, server)
+        with pytest.raises(ServerError, match=r"stopped answering.*in time"):
+            launcher.watch(threading.Event())
+        assert (kills, healthy.result()) == ([part], False)
+    wait_for(lambda: is_healthy(server))
+
+
+def test_a_stuck_engine_is_told_from_a_slow_one(checkpoint):
+    entered, release = threading.Event(), threading.Event()
+
+    def slow():
+        entered.set()
+        while not release.is_set():
+            sum(range(1000))
+
+    def stuck():
+        entered.set()
+        release.wait()
+
+    def passes_for_two_minutes(signs):
+        for _ in range(int(120 / vitals.LOOK_SECONDS)):
+            time.sleep(0.001)
+            signs.look()
+        with contextlib.suppress(StoppedError):
+            signs.check()
+            return True
+        return False
+
+    with engine_for(checkpoint) as engine:
+        signs = vitals.Vitals(engine)
+        assert passes_for_two_minutes(signs)  # idle
+        for step, passes in ((slow, True), (stuck, False)):
+            entered.clear(), release.clear()
+            job = Job(engine, PROMPTS[0], request={"is_cancelled": step})
+            try:
+                assert entered.wait(60)
+                assert passes_for_two_minutes(signs) == passes
+            finally:
+                release.set()
+            job.wait()
+        assert passes_for_two_minutes(signs)

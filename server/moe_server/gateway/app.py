@@ -18,6 +18,7 @@ from moe_client.apis.anthropic import MessagesBody
 from moe_client.apis.base import ApiError, Body
 from moe_server.access import Access
 from moe_server.gateway.routes import routes
+from moe_server.health import Health
 
 
 def create_app(url: str, access: Access, checkpoint_defaults: bool = True) -> FastAPI:
@@ -25,8 +26,9 @@ def create_app(url: str, access: Access, checkpoint_defaults: bool = True) -> Fa
 
     @contextlib.asynccontextmanager
     async def connected(app: FastAPI) -> AsyncIterator[None]:
-        async with AsyncClient(url, api_key=access.api_key) as app.state.client:
-            yield
+        with contextlib.closing(Health(url, access.api_key)) as app.state.health:
+            async with AsyncClient(url, api_key=access.api_key) as app.state.client:
+                yield
 
     async def check_caller(request: Request) -> None:
         if reason := access.refusal(request.scope["server"][0], request.headers):
@@ -58,8 +60,9 @@ async def _error_response(request: Request, error: Exception) -> Response:
     return JSONResponse(api.error_body(problem), problem.status)
 
 
-async def _health(request: Request) -> Response:
-    return Response(status_code=200 if await request.app.state.client.models() else 503)
+def _health(request: Request) -> Response:
+    """It needs no key, so it gives no reason: one may name the server's files."""
+    return Response(status_code=503 if request.app.state.health.problem() else 200)
 
 
 @contextlib.contextmanager
