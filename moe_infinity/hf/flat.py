@@ -16,13 +16,13 @@ from moe_infinity.state.kinds import LayerState, Recurrent
 from moe_infinity.state.layout import StateLayout
 
 
+def narrowed(state: Any, dtype: torch.dtype) -> LayerState:
+    """In `dtype`, unless it is recurrent."""
+    return state if isinstance(state, Recurrent) else dataclasses.replace(state, dtype=dtype)
+
+
 def layout_in(dtype: torch.dtype, states: Sequence[LayerState]) -> StateLayout:
-    """With all but the recurrent states in `dtype`."""
-
-    def narrowed(state: Any) -> LayerState:
-        return state if isinstance(state, Recurrent) else dataclasses.replace(state, dtype=dtype)
-
-    return StateLayout([narrowed(state) for state in states])
+    return StateLayout([narrowed(state, dtype) for state in states])
 
 
 class FlatModel:

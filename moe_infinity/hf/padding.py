@@ -1,12 +1,13 @@
 """Padded batches, for transformers' `generate`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from moe_infinity.hf.trial import PROMPTS, alike, failure_is_an_answer
+from moe_infinity.hf.rounding import Jittered, alike
+from moe_infinity.hf.trial import PROMPTS, failure_is_an_answer
 
 
 def pad(prompts: Sequence[Sequence[int]], module: Any) -> dict[str, Tensor]:
@@ -21,17 +22,25 @@ def pad(prompts: Sequence[Sequence[int]], module: Any) -> dict[str, Tensor]:
     return {"input_ids": ids.to(module.device), "attention_mask": mask.to(module.device)}
 
 
+def trial_logits(module: Any, *prompts: Sequence[int]) -> Tensor:
+    """[2, V]: of two steps of the first prompt, in a padded batch."""
+    output = module.generate(
+        **pad(prompts, module),
+        max_new_tokens=2,
+        do_sample=False,
+        num_beams=1,
+        eos_token_id=None,
+        prefix_allowed_tokens_fn=lambda *_: PROMPTS[0][:1],  # or rounding might choose another
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    return torch.stack(output.logits)[:, 0]
+
+
 def padding_is_harmless(module: Any) -> bool:
     """Whether a padded row gives the logits that it gives alone."""
-    generate: Callable[..., Any] = module.generate
-    options = {"output_logits": True, "return_dict_in_generate": True, "eos_token_id": None}
     long, short = PROMPTS
     with failure_is_an_answer():
-        alone, beside = (
-            generate(
-                **pad(prompts, module), **options, max_new_tokens=2, do_sample=False, num_beams=1
-            )
-            for prompts in ([short], [short, long])
-        )
-        return alike(torch.stack(beside.logits)[:, 0], torch.stack(alone.logits)[:, 0])
+        alone, beside = trial_logits(module, short), trial_logits(module, short, long)
+        return alike(beside, alone, jittered=Jittered(module, lambda: trial_logits(module, short)))
     return False

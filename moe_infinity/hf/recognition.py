@@ -15,14 +15,12 @@ from torch import Tensor, nn
 from moe_infinity.hf.flat import FlatModel
 from moe_infinity.hf.layer_parts import describe_layer
 from moe_infinity.hf.native_blocks import NativeLayer, NativeNorm
+from moe_infinity.hf.rounding import TOLERANCE, Jittered, alike
 from moe_infinity.hf.shapes import Shapes
-from moe_infinity.hf.trial import PROMPTS, alike, failure_is_an_answer, forward_as, noise
+from moe_infinity.hf.trial import PROMPTS, failure_is_an_answer, forward_as, lone_batch, noise
 from moe_infinity.kernels.block import Rotation
 from moe_infinity.layers.linear import HollowWeight
-from moe_infinity.state.batch import Batch, Segment
-from moe_infinity.state.layout import StateLayout
-from moe_infinity.state.memory import StateMemory
-from moe_infinity.state.table import PageTable
+from moe_infinity.state.batch import Batch
 
 _LOUD = 16  # times the usual input, to reach any clamp; a power of two, so that it can be undone
 
@@ -74,11 +72,7 @@ def recognise_layers(model: nn.Module, flat: FlatModel, shapes: Shapes) -> None:
 
 def far_batch(flat: FlatModel, shapes: Shapes, tokens: int = len(PROMPTS[1])) -> Batch:
     """Some families scale their queries, from some thousands of positions on."""
-    layout = StateLayout(flat.survey.states)
-    table = PageTable(layout.pools)
-    state = table.new()
-    table.extend(state, tokens)
-    batch = Batch([Segment(PROMPTS[1][:tokens], 0, state.spans)], StateMemory(layout, table.tops))
+    batch = lone_batch(flat, PROMPTS[1][:tokens])
     batch.position_ids += max(0, min(shapes.context or 0, shapes.steady_length) - tokens)
     return batch
 
@@ -90,17 +84,25 @@ def _reproduces(native: NativeLayer, layer: Any, stock: Any, like: Tensor, kwarg
     states = [each for (at, _), each in batch.memory.tensors.items() if at == native.index]
     native.check(batch, rotation := Rotation(kwargs["position_embeddings"]))
 
+    def results(output: Tensor) -> list[Tensor]:
+        """Ranks have their own heads' states, but must all come to one verdict."""
+        copies = [each.clone() for each in states]
+        return [output - x, *(map(native.ranks.add_up, copies) if native.ranks else copies)]
+
     def agrees(tolerance: float) -> bool:
-        ours = [native.compute(x, batch, rotation) - x, *(each.clone() for each in states)]
-        theirs = [stock(x, **kwargs) - x, *states]
-        return all(alike(*pair, tolerance) for pair in zip(ours, theirs, strict=True))
+        ours, theirs = results(native.compute(x, batch, rotation)), results(stock(x, **kwargs))
+        jittered = Jittered(layer, lambda: results(stock(x, **kwargs)))
+        return all(
+            alike(ours[at], theirs[at], tolerance, (each[at] for each in jittered))
+            for at in range(len(ours))
+        )
 
     def feed_forward(x: Tensor) -> Any:
         return (x.tanh(), None) if in_tuple else x.tanh()
 
     in_tuple = isinstance(native.feed_forward(x[:, :1]), tuple)
     with forward_as(native.feed_forward, feed_forward):
-        if not agrees(1e-4):
+        if not agrees(TOLERANCE):
             return False
         scale *= _LOUD
         try:

@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moe_infinity.hf.native_blocks import NativeMoE
+from moe_infinity.hf.rounding import alike
 from moe_infinity.hf.survey import first_output
-from moe_infinity.hf.trial import alike, failure_is_an_answer, forward_as, noise
+from moe_infinity.hf.trial import failure_is_an_answer, forward_as, noise
 from moe_infinity.kernels.experts import Activation, ExpertSpec, Function, SharedExpert
 from moe_infinity.kernels.native import NativeKernels
 from moe_infinity.kernels.router import Router

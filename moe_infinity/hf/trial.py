@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from moe_infinity.errors import MoEError
 from moe_infinity.gpu.device import Gpu
 from moe_infinity.hf.flat import FlatModel
 from moe_infinity.hf.mixers import ways_for
+from moe_infinity.hf.rounding import Jittered, alike
 from moe_infinity.hf.shapes import Shapes
 from moe_infinity.hf.survey import Survey, first_output, take_survey
 from moe_infinity.kernels import native
@@ -27,15 +28,11 @@ PROMPTS = [5, 3, 7, 4, 6, 9, 3, 8, 5, 4, 7, 6], [6, 4, 3, 8, 7, 5]  # any vocabu
 # Each step's prompts and their spans: two first chunks; a token beside a later chunk; two tokens.
 _STEPS = [(0, 0, 5), (1, 0, 4)], [(1, 4, 5), (0, 5, 11)], [(0, 11, 12), (1, 5, 6)]
 
+Spans = Sequence[tuple[int, int, int]]
+
 
 class NotFlatError(Exception):
     """Says why a model cannot run as a flat batch."""
-
-
-def alike(ours: Tensor, stock: Tensor, tolerance: float = 1e-4) -> bool:
-    if ours.shape != stock.shape:
-        return False
-    return bool((ours - stock).abs().max() <= tolerance * stock.abs().max())
 
 
 def noise(*shape: int) -> Tensor:
@@ -67,21 +64,35 @@ def failure_is_an_answer() -> Iterator[None]:
         log.debug("A trial failed", exc_info=True)
 
 
+def lone_batch(flat: FlatModel, tokens: list[int], gpu: Gpu | None = None) -> Batch:
+    """One new sequence, in float32 memory of its own."""
+    layout = StateLayout(flat.survey.states)
+    table = PageTable(layout.pools)
+    state = table.new()
+    table.extend(state, len(tokens))
+    return Batch([Segment(tokens, 0, state.spans)], StateMemory(layout, table.tops, gpu))
+
+
 def flatten(model: Any, shapes: Shapes, gpu: Gpu | None) -> FlatModel:
     """With the fastest way for each mixer that passes. Experts treat each token alone, so the model
     need not have any."""
     if shapes.encoder_decoder:
         raise NotFlatError("it is an encoder-decoder")
     surveys, device = None, gpu.device if gpu else torch.device("cpu")
+
+    def survey_each() -> list[Survey]:
+        return [take_survey(model, prompt, device) for prompt in PROMPTS]
+
     with failure_is_an_answer():
-        surveys = [take_survey(model, prompt, device) for prompt in PROMPTS]
+        surveys = survey_each()
     if surveys is None or not surveys[0].states:
         raise NotFlatError("it does not keep its state in a cache of transformers'")
+    jittered = Jittered(model, survey_each)
     in_c, mixers = gpu is None and native.available(), surveys[0].mixers.items()
     options = {path: ways_for(model.get_submodule(path), mixer, in_c) for path, mixer in mixers}
     while all(options.values()):
         flat = FlatModel(model, surveys[0], {p: x[0] for p, x in options.items()}, shapes.piece)
-        trial = _Trial(model, surveys, gpu)
+        trial = _Trial(model, surveys, jittered, gpu)
         if trial.passes(flat):
             return flat
         flat.undo()
@@ -104,20 +115,35 @@ class _Trial:
     """Each mixer's output is compared with the stock one, and then replaced by it. So rounding
     errors do not add up, and the first mixer that differs is the one at fault."""
 
-    def __init__(self, model: Any, surveys: Sequence[Survey], gpu: Gpu | None) -> None:
-        self._model, self._surveys, self._gpu = model, surveys, gpu
-        self._spans: Sequence[tuple[int, int, int]] = ()
-        self.suspect: str | None = None  # the mixer that is running
+    def __init__(
+        self,
+        model: Any,
+        surveys: Sequence[Survey],
+        jittered: Iterable[Sequence[Survey]],
+        gpu: Gpu | None,
+    ) -> None:
+        self._model, self._surveys, self._jittered, self._gpu = model, surveys, jittered, gpu
+        self._spans: Spans = ()
+        self._doubts: list[tuple[str, Spans, Tensor]] = []  # outputs that were not plainly alike
+        self.suspect: str | None = None  # the mixer that is running, or that differed
 
     def passes(self, flat: FlatModel) -> bool:
+        logits = None
         with contextlib.ExitStack() as hooks, failure_is_an_answer():
             for path in flat.ways:
                 module = self._model.get_submodule(path)
                 enter, leave = (functools.partial(f, path) for f in (self._enter, self._leave))
                 hooks.enter_context(module.register_forward_pre_hook(enter))
                 hooks.enter_context(module.register_forward_hook(leave))
-            return alike(self._run(flat), torch.stack([each.logits for each in self._surveys]))
-        return False
+            logits = self._run(flat)
+        for path, spans, ours in self._doubts:
+            jittered = (_output(each, path, spans) for each in self._jittered)
+            if not alike(ours, _output(self._surveys, path, spans), jittered=jittered):
+                self.suspect = path
+                return False
+        if logits is None:
+            return False
+        return alike(logits, _logits(self._surveys), jittered=map(_logits, self._jittered))
 
     def _run(self, flat: FlatModel) -> Tensor:
         layout = StateLayout(self._surveys[0].states)
@@ -135,9 +161,16 @@ class _Trial:
         self.suspect = path
 
     def _leave(self, path: str, _: object, __: object, output: Any) -> Any:
-        outputs = [survey.mixers[path].output for survey in self._surveys]
-        stock = torch.cat([outputs[i][:, begin:end] for i, begin, end in self._spans], dim=1)
-        if not alike(first_output(output), stock):
-            raise NotFlatError(f"{path} differs")
+        stock = _output(self._surveys, path, self._spans)
+        if not alike(ours := first_output(output), stock):
+            self._doubts.append((path, self._spans, ours.clone()))
         self.suspect = None
         return (stock, *output[1:]) if isinstance(output, tuple) else stock
+
+
+def _output(surveys: Sequence[Survey], path: str, spans: Spans) -> Tensor:
+    return torch.cat([surveys[i].mixers[path].output[:, a:b] for i, a, b in spans], dim=1)
+
+
+def _logits(surveys: Sequence[Survey]) -> Tensor:
+    return torch.stack([survey.logits for survey in surveys])
