@@ -21,6 +21,7 @@ from moe_client.names import HTTP_KEY_HEADER
 from moe_infinity.errors import ConfigError, MoEError
 from moe_server import lifetime
 from moe_server.access import Access, is_loopback
+from moe_server.health import Watchdog
 from moe_server.installation import Installation, find_triton
 from moe_server.scratch import regions_of, scratch_folder
 
@@ -118,10 +119,14 @@ class Server:
 
     def watch(self, stop: threading.Event) -> None:
         """Until `stop` is set."""
-        while not stop.wait(_POLL_SECONDS):
-            if self.process.poll() is not None:
-                raise ServerError(f"tritonserver ended with status {self.process.returncode}")
-            self._check_backends()
+        with contextlib.closing(Watchdog(self.url, self._api_key)) as watchdog:
+            while not stop.wait(_POLL_SECONDS):
+                if self.process.poll() is not None:
+                    raise ServerError(f"tritonserver ended with status {self.process.returncode}")
+                self._check_backends()
+                if watchdog.verdict:
+                    self.kill()
+                    raise ServerError(f"the server has stopped answering ({watchdog.verdict})")
 
     def _check_backends(self) -> None:
         """When a backend process dies, Triton goes on waiting for it, or calling itself ready. An
