@@ -18,21 +18,39 @@ from moe_server.metrics import Metrics
 from moe_server.responses import Responses, tokenized
 from moe_server.vitals import Vitals
 
-_MOST_UNPREPARED_BYTES = 4 << 20  # past these, another slow request is refused as overloaded
+_MOST_UNPREPARED_BYTES = 4 << 20  # in a lane
+
+
+class _Lane:
+    """Requests that wait to be prepared. It has two threads, so one slow request holds up none."""
+
+    def __init__(self, name: str, most_waiting: int) -> None:
+        self._threads, self._most_waiting = ThreadPoolExecutor(2, name), most_waiting
+        self._sizes: dict[object, int] = {}
+
+    def submit(self, work: Callable[[], None], size: int) -> None:
+        sizes = list(self._sizes.values())
+        if sum(sizes) > _MOST_UNPREPARED_BYTES or len(sizes) >= self._most_waiting:
+            raise OverloadedError(f"{len(sizes)} prompts are being read; try again later")
+        self._sizes[work] = size
+        self._threads.submit(work).add_done_callback(lambda _: self._sizes.pop(work))
+
+    def close(self) -> None:
+        self._threads.shutdown()
 
 
 class Intake:
-    """Long texts and grammars are prepared on a thread of their own, so the rest pass them."""
+    """Chats and grammars are prepared on other threads, and long requests on yet others."""
 
     def __init__(
         self, engine: Engine, frontend: Frontend, metrics: Metrics, vitals: Vitals
     ) -> None:
-        self._vitals = vitals
         self._engine, self._frontend, self._metrics = engine, frontend, metrics
+        self._vitals = vitals
         self._defaults = engine.model.generator.sampling_defaults
         self._unary_calls: dict[str, threading.Event] = {}  # set to cancel
-        self._preparer = ThreadPoolExecutor(1, "moe-prepare")
-        self._unprepared: dict[object, int] = {}  # bytes
+        self._short = _Lane("moe-prepare", 2 * engine.limits.most_waiting)
+        self._long = _Lane("moe-prepare-long", 2 * engine.limits.most_waiting)
 
     def accept(self, request: Any) -> None:
         """The request is answered or failed, sooner or later."""
@@ -69,16 +87,9 @@ class Intake:
 
         if call.is_quick:
             submit()
-            return
-        sizes = list(self._unprepared.values())
-        if (
-            sum(sizes) > _MOST_UNPREPARED_BYTES
-            or len(sizes) >= 2 * self._engine.limits.most_waiting
-        ):
-            raise OverloadedError(f"{len(sizes)} long prompts are being read; try again later")
-        self._unprepared[cancelled] = call.size
-        future = self._preparer.submit(self._or_fail, name, sender, submit)
-        future.add_done_callback(lambda _: self._unprepared.pop(cancelled))
+        else:
+            lane = self._long if call.is_long else self._short
+            lane.submit(lambda: self._or_fail(name, sender, submit), call.size)
 
     def _submit(
         self, call: Call, name: str, sender: Any, cancelled: threading.Event, deadline: float | None
@@ -110,7 +121,8 @@ class Intake:
         )
 
     def close(self) -> None:
-        self._preparer.shutdown()
+        self._short.close()
+        self._long.close()
 
 
 def _fail(name: str, sender: Any, error: Exception) -> None:
