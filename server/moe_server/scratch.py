@@ -18,12 +18,14 @@ def regions_of(folder: Path) -> str:
 
 @contextlib.contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """It is locked while its server lives, so the next start can tell what a killed one left."""
+    """It is locked while its server lives, so the next start can tell what a killed one left.
+    The lock holds the folder's name, which no folder of a user's would."""
     _clear_abandoned()
     folder = Path(tempfile.mkdtemp(prefix=_PREFIX))
     try:
         with (folder / "unlocked").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
+            print(folder.name, end="", file=lock, flush=True)
             os.rename(lock.name, folder / _LOCK)
             yield folder
     finally:
@@ -34,9 +36,10 @@ def _clear_abandoned() -> None:
     for path in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/{_LOCK}"):
         with contextlib.suppress(OSError):
             if path.parent.lstat().st_uid == os.getuid():
-                with path.open() as lock:
+                with path.open("rb") as lock:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    _remove(path.parent)
+                    if lock.read(256) == os.fsencode(path.parent.name):
+                        _remove(path.parent)
 
 
 def _remove(folder: Path) -> None:
