@@ -129,6 +129,21 @@ def test_tokenize_and_detokenize(server):
     assert server.post("/detokenize", {"tokens": [999]})[0] == 400
 
 
+def test_a_field_is_honoured_or_refused(api, server):
+    usage = {"include_usage": True, "continuous_usage_stats": True}
+    chunks = list(api.completions.create(prompt="a", stream=True, stream_options=usage, **GREEDY))
+    assert [chunk.usage.completion_tokens for chunk in chunks] == [*range(1, 13), 12]
+    for route, field, value in (
+        ("/tokenize", "messages", CHAT),
+        ("/tokenize", "chat_template", "{{ 1 }}"),
+        ("/tokenize", "return_token_strs", True),
+        ("/v1/completions", "output_format", "text"),
+    ):
+        status, body = server.post(route, {"model": "tiny", "prompt": "a", field: value})
+        assert status == 400
+        assert field in body["error"]["message"]
+
+
 def test_an_unknown_route_is_named(server):
     status, body = server.post("/v1/embeddings", {})
     assert (status, body["error"]["code"]) == (404, "unknown_url")

@@ -125,5 +125,6 @@ class Body(BaseModel):
 _NEVER: dict[str, Any] = {
     "chat_template": None,
     "moderation": None,
+    "output_format": None,
     "tokenize_only": False,
 }

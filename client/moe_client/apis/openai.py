@@ -17,6 +17,7 @@ from moe_client.wire import Prompt
 
 class StreamOptions(BaseModel):
     include_usage: bool | None = False
+    continuous_usage_stats: bool | None = False  # vLLM's: in every chunk
 
 
 class _Choices(Body):
@@ -45,14 +46,7 @@ class _Choices(Body):
         }
 
     def usage(self, parts: Sequence[Completion], new: int) -> Json:
-        once = parts[:: len(parts) // len(self.prompts())]  # whatever `n` is
-        prompt = sum(part.prompt_tokens for part in once)
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": new,
-            "total_tokens": prompt + new,
-            "prompt_tokens_details": {"cached_tokens": sum(part.cached_tokens for part in once)},
-        }
+        return _usage(parts[:: len(parts) // len(self.prompts())], new)  # whatever `n` is
 
     def whole(self, chunks: Sequence[Completion]) -> Json:
         parts = join(chunks)
@@ -61,6 +55,16 @@ class _Choices(Body):
 
     def writer(self) -> Writer:
         return _ChoiceWriter(self)
+
+
+def _usage(prompts: Sequence[Completion], new: int) -> Json:
+    length = sum(each.prompt_tokens for each in prompts)
+    return {
+        "prompt_tokens": length,
+        "completion_tokens": new,
+        "total_tokens": length + new,
+        "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in prompts)},
+    }
 
 
 class _Sent:
@@ -74,6 +78,7 @@ class _Sent:
 class _ChoiceWriter(Writer):
     def __init__(self, body: _Choices) -> None:
         self._body, self._head, self._sent = body, body.head(), dict[int, _Sent]()
+        self._options = body.stream_options or StreamOptions()
 
     def feed(self, chunk: Completion) -> Iterator[Json]:
         if chunk.index not in self._sent:
@@ -82,13 +87,16 @@ class _ChoiceWriter(Writer):
                 choice = {"index": chunk.index, **opening, "finish_reason": None}
                 yield self._head | {"choices": [choice]}
         sent = self._sent[chunk.index]
-        yield self._head | {"choices": [self._body.numbered(chunk, sent)]}
+        event = self._head | {"choices": [self._body.numbered(chunk, sent)]}
         sent.characters += len(chunk.prompt_text + chunk.text)
         sent.calls += len(chunk.tool_calls)
         sent.tokens += len(chunk.token_ids)
+        if self._options.include_usage and self._options.continuous_usage_stats:
+            event["usage"] = _usage([sent.first], sent.tokens)
+        yield event
 
     def finish(self) -> Iterator[Json]:
-        if self._body.stream_options and self._body.stream_options.include_usage:
+        if self._options.include_usage:
             sent = [self._sent[index] for index in sorted(self._sent)]
             usage = self._body.usage([x.first for x in sent], sum(x.tokens for x in sent))
             yield self._head | {"choices": [], "usage": usage}

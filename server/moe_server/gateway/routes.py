@@ -10,10 +10,10 @@ from pydantic import BaseModel, ConfigDict
 
 from moe_client import AsyncClient
 from moe_client.apis.anthropic import MessagesBody
-from moe_client.apis.base import ApiError, Body, Json
+from moe_client.apis.base import ApiError, Body, Json, unsupported
 from moe_client.apis.openai import ChatBody, CompletionBody
 from moe_client.apis.responses import ResponsesBody
-from moe_client.wire import ServedModel, pick_model
+from moe_client.wire import CHAT_OPTIONS, ServedModel, pick_model
 from moe_server.gateway.events import EventStream
 
 MOST_BODY_BYTES = 16 << 20
@@ -102,7 +102,12 @@ class _DetokenizeBody(BaseModel):
 @routes.post("/tokenize")
 async def _tokenize(request: Request) -> Json:
     body = _TokenizeBody.model_validate_json(await _read(request))
+    if body.messages and body.prompt:
+        raise ApiError(400, "give prompt or messages, not both", param="prompt")
     prompt, options = body.messages or body.prompt, body.model_extra or {}
+    for name, value in options.items():
+        if value and name not in (*CHAT_OPTIONS, "add_special_tokens"):
+            raise unsupported(name, name)
     found = await _client(request)._tokenize(prompt, options, body.model)
     tokens = found.token_ids
     return {"count": len(tokens), "max_model_len": found.max_model_len, "tokens": tokens}
