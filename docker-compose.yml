@@ -7,6 +7,7 @@ x-triton: &triton
     - --offload-path=/data/store
   environment:
     - HF_TOKEN
+    - MOE_API_KEY
   shm_size: 1gb # the Python backend passes tensors through it, and Docker's 64 MB is too little
   init: true
   restart: unless-stopped # moe-serve exits if the engine dies
@@ -49,7 +50,7 @@ services:
     build: .
     image: moe-infinity-triton-gateway
     entrypoint: [python3, -m, moe_server.gateway]
-    command: [--url=triton:8001, --host=0.0.0.0, --port=9000]
+    command: [--url=triton:8001, --host=0.0.0.0, --port=9000, --allowed-host=openai]
     environment:
       - MOE_API_KEY
     restart: unless-stopped

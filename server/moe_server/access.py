@@ -42,7 +42,7 @@ class Access:
         name at loopback and read the answers (DNS rebinding), and then the Host is.
         """
         host, origin = headers.get("host", "").lower(), headers.get("origin", "").lower()
-        if (is_loopback(address) or self.hosts) and not self._answers_to(_name_in(host)):
+        if host and (is_loopback(address) or self.hosts) and not self._answers_to(_name_in(host)):
             return f"the host {host!r:.100} is not allowed; name it with --allowed-host"
         allowed = {"", f"http://{host}", f"https://{host}", *self.allowed_origins}
         if origin not in allowed and "*" not in allowed:
