@@ -36,6 +36,8 @@ class Chat:
     def ask(self, text: str) -> None:
         question = {"role": "user", "content": text}
         while True:
+            if self._raw and self._system:
+                raise ClientError("--system needs a chat template, and this prompt goes without")
             try:
                 is_chat = text and not self._raw
                 answer = self._print([*self._system, *self._turns, question] if is_chat else text)

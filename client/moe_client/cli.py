@@ -1,5 +1,6 @@
 """`moe-client`"""
 
+import asyncio
 import contextlib
 import json
 import os
@@ -7,18 +8,21 @@ import shutil
 import stat
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from moe_client.batch import run
+from moe_client.batch.job import Job
 from moe_client.batch.output import Output
+from moe_client.batch.recipe import DEFAULTS, Recipe
 from moe_client.batch.rows import Format, RowFile
-from moe_client.batch.tasks import Recipe
 from moe_client.chat import Chat
 from moe_client.clients import Client
 from moe_client.errors import ClientError
+from moe_client.names import KEY_VARIABLE
 from moe_client.terminal import Version, new_app, note, tolerate_encoding
 from moe_client.wire import pick_model
 
@@ -35,6 +39,9 @@ def main(
     ] = None,
     url: Annotated[str, typer.Option(help="The server's gRPC address.")] = "localhost:8001",
     model: Annotated[str | None, typer.Option(help="Needed if it has several.")] = None,
+    api_key: Annotated[
+        str | None, typer.Option(envvar=KEY_VARIABLE, help="The server's, if it has one.")
+    ] = None,
     file: Annotated[
         Path | None, typer.Option(help="Rows: text, JSON, CSV, an OpenAI batch, or `-`.")
     ] = None,
@@ -43,33 +50,53 @@ def main(
     ] = None,
     column: Annotated[str | None, typer.Option(help="The column that holds the prompt.")] = None,
     template: Annotated[str | None, typer.Option(help="A prompt that names {columns}.")] = None,
+    settings: Annotated[
+        str | None, typer.Option(help="Columns that are not data, such as `system,temperature`.")
+    ] = None,
+    quotes: Annotated[
+        bool | None, typer.Option(help="Whether they enclose a table's cells, or are text.")
+    ] = None,
+    retry_for: Annotated[
+        float, typer.Option(min=0, help="Seconds that a batch waits for a server in trouble.")
+    ] = 60,
     format: Annotated[Format | None, typer.Option(help="Default: by the file's name.")] = None,
     encoding: Annotated[str | None, typer.Option(help="Default: UTF-8, or UTF-16.")] = None,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Use no chat template.")] = False,
     max_tokens: Annotated[int | None, typer.Option(help="Default: until the answer ends.")] = None,
-    temperature: float = 0.0,
+    temperature: Annotated[float | None, typer.Option(help="Default: 0.")] = None,
     seed: int | None = None,
     version: Version = False,
 ) -> None:
     """Ask a moe-serve server one question, chat with it, or give it a file of rows."""
     tolerate_encoding()
     options = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
+    options = {name: value for name, value in options.items() if value is not None}
     try:
-        if file is None and (output or column or template):
-            raise ClientError("--output, --column and --template go with --file")
+        if file is None and {output, column, template, settings, quotes, format} != {None}:
+            raise ClientError(
+                "--output, --column, --template, --settings, --quotes and --format go with --file"
+            )
         if column and template:
             raise ClientError("give --column or --template, not both")
         prompt = _prompt(words or [], encoding, reads_rows=str(file) == "-")
         if file is None or (prompt is not None and output is None):
-            with Client(url, model) as client:
+            with Client(url, model, api_key=api_key) as client:
                 pick_model(client.models(), model)
-                chat = Chat(client, system, raw, options)
+                chat = Chat(client, system, raw, DEFAULTS | options)
                 chat.interact() if prompt is None else chat.ask(prompt)
         if file is not None:
-            recipe = Recipe(options, system, raw, prompt if output else None, column, template)
-            if failed := _run_file(file, output, format, encoding, recipe, url, model):
-                raise ClientError(f"{failed} of the rows failed")
+            names = (
+                None
+                if settings is None
+                else tuple(filter(None, map(str.strip, settings.split(","))))
+            )
+            instruction = prompt if output else None
+            recipe = Recipe(options, system, raw, instruction, column, template, names)
+            with _rereadable(file) as (path, name):
+                rows = RowFile(path, name, format, encoding, recipe.headings, quotes)
+                server = run.Server(url, model, api_key, retry_for)
+                _run(Job(rows, name, recipe), server, path, output and output.expanduser())
     except ClientError as error:
         note(f"error: {error}")
         raise typer.Exit(1) from None
@@ -103,28 +130,25 @@ def _piped_text(encoding: str | None) -> str:
     return text
 
 
-def _run_file(
-    file: Path,
-    output: Path | None,
-    format: Format | None,
-    encoding: str | None,
-    recipe: Recipe,
-    url: str,
-    model: str | None,
-) -> int:
-    with contextlib.ExitStack() as stack:
-        path, name = file.expanduser(), "standard input" if str(file) == "-" else str(file)
-        if str(file) == "-" or path.is_fifo():  # it has to be read twice
-            copy = stack.enter_context(tempfile.NamedTemporaryFile())
-            source = sys.stdin.buffer if str(file) == "-" else stack.enter_context(path.open("rb"))
+@contextlib.contextmanager
+def _rereadable(file: Path) -> Iterator[tuple[Path, str]]:
+    """A path that holds the rows, and their name for messages. A pipe is copied."""
+    path, is_stdin = file.expanduser(), str(file) == "-"
+    if not (is_stdin or path.is_fifo()):
+        yield path, str(file)
+        return
+    with tempfile.NamedTemporaryFile(suffix=path.suffix) as copy:
+        with contextlib.nullcontext(sys.stdin.buffer) if is_stdin else path.open("rb") as source:
             shutil.copyfileobj(source, copy)
-            copy.flush()
-            path = Path(copy.name)
-        headings = {name.lower() for name in recipe.columns} or {"id", "prompt", "messages"}
-        job = run.Job(RowFile(path, name, format, encoding, headings), name, recipe, url, model)
-        if output is None:
-            return run.to_terminal(job)
-        if output.expanduser().resolve() == path.resolve():
-            raise ClientError("--output is the input; choose another")
-        records = stack.enter_context(contextlib.closing(Output(output.expanduser())))
-        return run.to_file(job, records)
+        copy.flush()
+        yield Path(copy.name), "standard input" if is_stdin else str(file)
+
+
+def _run(job: Job, server: run.Server, source: Path, output: Path | None) -> None:
+    if output is None:
+        asyncio.run(run.to_terminal(job, server))
+    elif output.resolve() == source.resolve():
+        raise ClientError("--output is the input; choose another")
+    else:
+        with contextlib.closing(Output(output)) as records:
+            asyncio.run(run.to_file(job, server, records))

@@ -67,3 +67,11 @@ def join(chunks: Iterable[Completion]) -> list[Completion]:
         )
         for _, parts in sorted(pieces.items())
     ]
+
+
+def by_text(step: Iterable[TokenLogprob]) -> dict[str, float]:
+    """Of tokens that are spelled alike, such as parts of characters, the likeliest."""
+    best: dict[str, float] = {}
+    for entry in step:
+        best[entry.text] = max(entry.logprob, best.get(entry.text, entry.logprob))
+    return best

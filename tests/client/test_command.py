@@ -9,6 +9,7 @@ import pytest
 
 from harness import BIN, run, wait_for
 from moe_client import Client
+from serving import KEY
 
 
 @pytest.fixture
@@ -51,6 +52,14 @@ def test_a_question_a_pipe_and_a_narrow_terminal(client, answer):
         1,
         "error: unknown model: 'other'; the server has tiny\n",
     )
+
+
+def test_the_key_is_a_flag_or_a_variable(client, answer):
+    assert "unauthorized" in client("--api-key", "wrong", "one", check=False).stderr
+    keyless = {"env": os.environ | {"MOE_API_KEY": ""}, "input": "two"}
+    assert "--api-key" in client("--file", "-", check=False, **keyless).stderr
+    done = client("one", "--file", "-", "--api-key", KEY, **keyless)
+    assert done.stdout == printed(answer("one"), answer("two"))
 
 
 def test_a_chat(client, answer):

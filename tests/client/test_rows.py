@@ -5,9 +5,9 @@ import tracemalloc
 
 import pytest
 
+from moe_client.batch.job import Job
+from moe_client.batch.recipe import DEFAULTS, SAMPLING, Recipe
 from moe_client.batch.rows import RowFile
-from moe_client.batch.run import Job
-from moe_client.batch.tasks import SAMPLING, Recipe
 from moe_client.errors import ClientError
 from moe_infinity import SamplingParams
 
@@ -18,14 +18,13 @@ OBJECTS = [{"id": at, "prompt": text} for at, text in zip("78", REVIEWS, strict=
 
 def job_for(path, **recipe):
     recipe = Recipe({}, raw=True, **recipe)
-    headings = set(recipe.columns) or {"id", "prompt"}
-    return Job(RowFile(path, "it", headings=headings), "it", recipe, "", None)
+    return Job(RowFile(path, "it", headings=recipe.headings), "it", recipe)
 
 
 def requests(path, **recipe):
     job = job_for(path, **recipe)
     job.survey(None)
-    return [task.request()[:2] for _, _, task in job.tasks(job.recipe)]
+    return [item.task.request()[:2] for item in job.items()]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -50,7 +49,7 @@ def requests(path, **recipe):
 )
 def test_every_form_gives_the_same_prompts(tmp_path, name, text, encoding, newline):
     (tmp_path / name).write_text(text, encoding, newline=newline)
-    assert requests(tmp_path / name) == [([review], {}) for review in REVIEWS]
+    assert requests(tmp_path / name) == [([review], DEFAULTS) for review in REVIEWS]
 
 
 def test_text_and_single_columns_keep_their_commas(tmp_path):
@@ -62,9 +61,13 @@ def test_text_and_single_columns_keep_their_commas(tmp_path):
 
 def test_columns_fill_a_template_or_are_parameters(tmp_path):
     (tmp_path / "a.csv").write_text('City;n;Top P;stop\n{n};3;0,5;"[""a""]"\n')
-    assert requests(tmp_path / "a.csv", template='{city}: {n} as {"a": 1}', instruction="Say") == [
-        (['Say\n\n{n}: 3 as {"a": 1}'], {"top_p": "0.5", "stop": ["a"]})
+    recipe = {"template": '{city}: {n} as {"a": 1}', "settings": ("top_p", "stop")}
+    assert requests(tmp_path / "a.csv", instruction="Say", **recipe) == [
+        (['Say\n\n{n}: 3 as {"a": 1}'], DEFAULTS | {"top_p": "0.5", "stop": ["a"]})
     ]
+    (tmp_path / "a.csv").write_text("prompt;max_tokens\na;1.000\n")
+    with pytest.raises(ClientError, match=r"line 2: max_tokens 1\.000 would be read as a fraction"):
+        requests(tmp_path / "a.csv", settings=("max_tokens",))
     assert set(SamplingParams.model_fields) <= set(SAMPLING)
 
 
@@ -78,6 +81,9 @@ def test_columns_fill_a_template_or_are_parameters(tmp_path):
         ("a.csv", b"id,q,a\n1,2,3", "line 2: no `prompt` among id, q, a.*--column"),
         ("a.csv", b"prompt,prompt\n1,2", "two columns"),
         ("a.csv", b'id,prompt\n1,a\n2,"b\n3,c', "line 3: its quotes"),
+        ("a.csv", b"id,prompt\n1,a\nid,prompt\n2,b", "line 3: it repeats the header"),
+        ("a.csv", b"term\nsun\nprompt\nmoon", "line 2: this looks like a row"),
+        ("a.jsonl", b'{"prompt": "a", "prompt": "b"}', "line 1: the key 'prompt' has two values"),
         ("a.json", b'["a",\n"b"', "line 2: the array is cut off"),
         ("a.json", b'["a",\n\n{"prompt"}]', "line 3: not JSON"),
     ],
@@ -94,7 +100,7 @@ def test_memory_does_not_grow_with_the_rows(tmp_path, name, row):
         body = "".join(row.format(f"{at} " + "word " * 40) for at in range(count))
         (tmp_path / name).write_text(f"[{body}]" if "json" in name else f"prompt\n{body}")
         tracemalloc.start()
-        assert job_for(tmp_path / name).survey(None) == count
+        assert job_for(tmp_path / name).survey(None).rows == count
         size = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return size

@@ -4,18 +4,26 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import sys
+import tempfile
 import time
 from array import array
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 import xxhash
 
 from moe_client.apis.base import Json
-from moe_client.errors import ClientError
+from moe_client.errors import INVALID, ClientError
 
+VERSION = 2
 _SYNC_SECONDS = 5
-_MARK = re.compile(r"(?:batch_req_)?([1-9][0-9]{0,7})-([0-9a-f]{8})")
+_MARK = r"([1-9][0-9]{0,7})-([0-9a-f]{8})(?:-([0-9a-f]{8})-v([0-9]{1,4}))?"
+_START = b'{"id": '  # of every record
+_MARKED_START = re.compile(rf'{{"id": (?:"batch_req_|.+?, "row": "){_MARK}"')
 
 
 def digest_of(asked: object) -> int:
@@ -23,80 +31,176 @@ def digest_of(asked: object) -> int:
     return xxhash.xxh32_intdigest(json.dumps(asked, sort_keys=True).encode()) or 1
 
 
-def mark_of(number: int, digest: int) -> str:
-    return f"{number}-{digest:08x}"
+@dataclass(frozen=True)
+class Mark:
+    """What a record answers. As text, it is the record's `row`, or ends its `id`."""
+
+    number: int
+    digest: int  # of the row and the options
+    model: int  # a digest too; 0 in version 1
+    version: int = VERSION
+
+    def __str__(self) -> str:
+        return f"{self.number}-{self.digest:08x}-{self.model:08x}-v{self.version}"
+
+
+def _mark(match: re.Match[str] | None) -> Mark | None:
+    if match is None:
+        return None
+    return Mark(int(match[1]), int(match[2], 16), int(match[3] or "0", 16), int(match[4] or 1))
+
+
+def _mark_in(record: object) -> Mark | None:
+    match record:
+        case {"id": str(text), "response": _, "error": None | dict()}:
+            return _mark(re.fullmatch(f"batch_req_{_MARK}", text))
+        case {"id": _, "row": str(text)}:
+            return _mark(re.fullmatch(_MARK, text))
+    return None
+
+
+def error_of(record: Json) -> str | None:
+    error = record.get("error")
+    return error.get("message") if isinstance(error, dict) else error
 
 
 class Output:
     """Opening changes nothing, so that the records can be checked against the input first."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._synced = path, time.monotonic()
-        self._digests = array("I")  # by row; 0 for one that has no record
+        self.path, self._synced = path, time.monotonic()
         self.count = self.failed = 0
-        self._whole = 0  # bytes
-        try:
-            self._file = path.open("a+b")
-            if sys.platform != "win32":
-                import fcntl
-
-                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        self.models = set[int]()
+        self.maybe_faults = set[int]()  # version 1 recorded some of a server's faults as errors
+        self._digests, self._versions = array("I"), array("B")  # by row; 0 without a record
+        self._cut: Mark | None = None  # of a last line that a kill cut short
+        self._whole, self._is_ended = 0, True  # the bytes before that line; a newline ends them
+        with self._explained():
+            if path.exists() and not path.is_file():
+                raise ClientError(f"{path} is not a regular file; choose another --output")
+            self._file: IO[bytes] = path.open("a+b")
+            _lock(self._file)
             self._read()
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
         except BlockingIOError:
-            raise ClientError(f"another moe-client is writing {path}") from None
+            raise ClientError(f"another moe-client is writing {self.path}") from None
         except OSError as error:
-            raise ClientError(f"cannot write {path}: {error.strerror}") from None
+            raise ClientError(f"cannot write {self.path}: {error.strerror}") from None
 
     def _read(self) -> None:
         self._file.seek(0)
         for at, line in enumerate(self._file, 1):
-            is_cut = not line.endswith(b"\n") and b'{"id": '.startswith(line[:7])
-            if not is_cut and line.strip():
-                self._note(line, at)
-            self._whole += 0 if is_cut else len(line)
+            try:
+                record = json.loads(line)
+            except (ValueError, RecursionError):
+                if self._is_cut(line):
+                    return
+                record = None
+            if line.strip():
+                self._note(record, at)
+            self._whole, self._is_ended = self._whole + len(line), line.endswith(b"\n")
 
-    def _note(self, line: bytes, at: int) -> None:
-        try:
-            record = json.loads(line)
-            marks = (_MARK.fullmatch(str(record.get(key))) for key in ("row", "id"))
-            mark = next(filter(None, marks), None)
-        except (ValueError, AttributeError):
-            mark = None
-        if mark is None:
-            raise ClientError(
-                f"{self._path}, line {at}, is not a record of moe-client's; choose another --output"
-            )
-        number = int(mark[1])
-        self._digests.frombytes(bytes(4 * max(0, number + 1 - len(self._digests))))
-        self._digests[number] = int(mark[2], 16)
+    def _is_cut(self, line: bytes) -> bool:
+        """Its own mark shows that it is ours, or else the records before it do."""
+        if line.endswith(b"\n") or not _START.startswith(line[: len(_START)]):
+            return False
+        mark = _mark(_MARKED_START.match(line.decode(errors="replace")))
+        self._cut = mark if mark and mark.version == VERSION else None
+        return bool(self._cut or self.count)
+
+    def _note(self, record: Json, at: int) -> None:
+        where = f"{self.path}, line {at},"
+        if (mark := _mark_in(record)) is None:
+            raise ClientError(f"{where} is not a record of moe-client's; choose another --output")
+        if mark.version > VERSION:
+            raise ClientError(f"{where} has version {mark.version}; upgrade moe-client to resume")
+        if self.version(mark.number):
+            raise ClientError(f"{where} is a second record of row {mark.number}; remove one")
+        for column in (self._digests, self._versions):
+            column.frombytes(bytes(column.itemsize * max(0, mark.number + 1 - len(column))))
+        self._digests[mark.number], self._versions[mark.number] = mark.digest, mark.version
+        self.models |= {mark.model} - {0}
         self.count += 1
-        self.failed += bool(record.get("error"))
+        if error := error_of(record):
+            self.failed += 1
+            if mark.version == 1 and not re.match(rf"line \d+: {INVALID}", str(error)):
+                self.maybe_faults.add(mark.number)
 
-    def has(self, number: int) -> bool:
-        return number < len(self._digests) and bool(self._digests[number])
+    def version(self, number: int) -> int:
+        """Of a row's record, or 0 if it has none."""
+        return self._versions[number] if number < len(self._versions) else 0
 
-    def check(self, number: int, digest: int | None) -> None:
-        """`None` says that the input has ended before this row."""
-        differs = self.has(number) and self._digests[number] != digest
-        if differs or (digest is None and number < len(self._digests)):
-            raise ClientError(
-                f"{self._path} belongs to another input or other options: row {number} is not "
-                "what it was. Choose another --output, or remove that row's record"
-            )
+    def check(self, number: int, digest: int) -> None:
+        """That a row's record, if it has one, was made of the same row with the same options."""
+        if self.version(number) and self._digests[number] != digest:
+            raise self._foreign(number)
+        cut = self._cut
+        if cut and cut.number == number and cut.digest != digest:
+            raise self._foreign(number)
+
+    def check_end(self, rows: int) -> None:
+        if (last := max(len(self._versions) - 1, self._cut.number if self._cut else 0)) > rows:
+            raise self._foreign(last)
+
+    def _foreign(self, number: int) -> ClientError:
+        return ClientError(
+            f"{self.path} belongs to another input or other options: row {number} is not "
+            "what it was. Choose another --output, or remove that row's record"
+        )
+
+    def begin(self, again: Collection[int]) -> None:
+        """The first change, once all has been checked: a cut line goes, and so do the errors of
+        the rows that are to be tried `again`."""
+        with self._explained():
+            if os.fstat(self._file.fileno()).st_size > self._whole:
+                self._file.truncate(self._whole)
+            if not self._is_ended:
+                self._file.write(b"\n")
+            if again:
+                self._rewrite_without(again)
+        for number in again:
+            self._versions[number] = 0
+        self.count, self.failed = self.count - len(again), self.failed - len(again)
+
+    def _rewrite_without(self, numbers: Collection[int]) -> None:
+        target = self.path.resolve()
+        with tempfile.TemporaryDirectory(prefix=f".{target.name:.99}", dir=target.parent) as aside:
+            new = Path(aside, "records").open("a+b")  # noqa: SIM115 (it becomes the output)
+            _lock(new)
+            self._file.seek(0)
+            for line in filter(bytes.strip, self._file):
+                if not (mark := _mark_in(json.loads(line))) or mark.number not in numbers:
+                    new.write(line)
+            new.flush()
+            os.fsync(new.fileno())
+            shutil.copymode(target, new.name)
+            os.replace(new.name, target)
+        self._file.close()
+        self._file = new
 
     def write(self, record: Json) -> None:
         line = json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
-        try:
-            self._file.truncate(self._whole)  # what a killed run left of a line
+        with self._explained():
+            if not os.fstat(self._file.fileno()).st_nlink:
+                raise ClientError(f"{self.path} was removed or replaced during the run")
             self._file.write(line)
             self._file.flush()
             if time.monotonic() > self._synced + _SYNC_SECONDS:
                 os.fsync(self._file.fileno())
                 self._synced = time.monotonic()
-        except OSError as error:
-            raise ClientError(f"cannot write {self._path}: {error.strerror}") from None
-        self._whole += len(line)
+        self.failed += bool(error_of(record))
 
     def close(self) -> None:
         with contextlib.suppress(OSError):  # `write` has said so
             self._file.close()
+
+
+def _lock(file: IO[bytes]) -> None:
+    if sys.platform != "win32":
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,7 +1,6 @@
 """Read a file's rows one at a time, so that its size does not matter."""
 
 import csv
-import itertools
 import json
 import re
 from collections.abc import Collection, Iterator
@@ -10,11 +9,11 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any, TextIO
 
+from moe_client.batch.tables import Table, TableError
 from moe_client.errors import ClientError
 
 MOST_ROW_CHARACTERS = 16 << 20
 _CHUNK = 1 << 16
-_LINES_BEFORE_HEADER = 10  # a title, or Excel's `sep=;`
 
 
 class Format(StrEnum):
@@ -23,8 +22,9 @@ class Format(StrEnum):
     CSV = "csv"  # with commas, semicolons or tabs
 
 
+_TSV = ".tsv", ".tab"
 _SUFFIXES = dict.fromkeys((".jsonl", ".ndjson", ".json"), Format.JSON)
-_SUFFIXES |= dict.fromkeys((".csv", ".tsv", ".tab"), Format.CSV)
+_SUFFIXES |= dict.fromkeys((".csv", *_TSV), Format.CSV)
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,8 @@ class RowFile:
     name: str
     format: Format | None = None
     encoding: str | None = None
-    headings: Collection[str] = ()  # a table's header has one of these, in lower case
+    headings: Collection[str] = ()  # a table's header has one of these
+    quotes: bool | None = None  # whether they enclose a table's cells, if the user has said
 
     def __iter__(self) -> Iterator[Row]:
         try:
@@ -88,7 +89,7 @@ class RowFile:
 
     def _document(self, file: TextIO) -> Iterator[Row]:
         """An array's items, or objects that each take several lines."""
-        decoder, text, line = json.JSONDecoder(strict=False), file.read(_CHUNK), 1
+        text, line = file.read(_CHUNK), 1
         is_open, text = text.lstrip().startswith("["), re.sub(r"^(\s*)\[", r"\1", text)
         while True:
             more = file.read(max(_CHUNK, len(text))) if len(text) < MOST_ROW_CHARACTERS else ""
@@ -99,7 +100,7 @@ class RowFile:
                     is_open, text = False, text[1:]
                     continue
                 try:
-                    value, end = decoder.raw_decode(text)
+                    value, end = _DECODER.raw_decode(text)
                 except (ValueError, RecursionError) as error:
                     if more:
                         break
@@ -114,58 +115,42 @@ class RowFile:
                 return
 
     def _table(self, file: TextIO) -> Iterator[Row]:
-        lines = self._lines(file)
-        line, delimiter, names = self._header(lines)
         csv.field_size_limit(MOST_ROW_CHARACTERS)
-        skips = delimiter != "\t"
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=skips, strict=True)
-        while True:
-            at = line + reader.line_num + 1
-            try:
-                cells = next(reader, None)
-            except csv.Error as error:
-                raise self._refusal(at, f"its quotes do not pair up ({error})") from None
-            if cells is None:
-                return
-            cells = [cell.strip() for cell in cells]
-            if any(cells[len(names) :]):
-                yield Row(at, error=f"{len(cells)} cells under {len(names)} headings")
-            elif any(cells) and cells != names:
-                pairs = enumerate(itertools.zip_longest(names, cells[: len(names)], fillvalue=""))
-                named = {name or f"column {n + 1}": x for n, (name, x) in pairs if name or x}
-                yield Row(at, named, is_cells=True)
+        is_tsv = self.path.suffix.lower() in _TSV
+        try:
+            table = Table(self._lines(file), self.headings, self.quotes, is_tsv)
+            for line, cells in table:
+                if any(cells[len(table.names) :]):
+                    yield Row(line, error=f"{len(cells)} cells under {len(table.names)} headings")
+                else:
+                    yield Row(line, table.named(cells), is_cells=True)
+        except TableError as error:
+            raise self._refusal(error.line, error.reason) from None
 
-    def _header(self, lines: Iterator[str]) -> tuple[int, str, list[str]]:
-        """Its line, the delimiter, and the headings. With one column, no delimiter cuts a cell."""
-        seen = []
-        for at, line in enumerate(itertools.islice(lines, _LINES_BEFORE_HEADER), 1):
-            seen += [line.strip()] * bool(line.strip())
-            cuts = {
-                x: next(csv.reader([line], delimiter=x, skipinitialspace=True)) for x in "\0,;\t"
-            }
-            fitting = [
-                (delimiter, [cell.strip() for cell in cells])
-                for delimiter, cells in cuts.items()
-                if any(cell.strip().lower() in self.headings for cell in cells)
-            ]
-            if fitting:
-                delimiter, names = max(fitting, key=lambda each: len(each[1]))
-                if twice := [x for x in names if x and names.count(x) > 1]:
-                    raise self._refusal(at, f"two columns are named {twice[0]!r}")
-                return at, delimiter, names
-        raise ClientError(
-            f"{self.name} has no heading {' or '.join(sorted(self.headings))}; it begins "
-            f"{next(iter(seen), '')!r:.100}. Name a heading with --column or --template, or give "
-            "--format text if each line is a prompt"
-        )
+
+class _RepeatedKeyError(ValueError):
+    """JSON's readers keep one value of the two, and drop the other."""
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    made: dict[str, Any] = {}
+    for key, value in pairs:
+        if made.setdefault(key, value) != value and made[key] is not value:  # NaN != NaN
+            raise _RepeatedKeyError(f"the key {key!r:.80} has two values")
+    return made
+
+
+_DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_object)
 
 
 def _json_row(line: int, text: str) -> Row:
     try:
-        return Row(line, json.loads(text, strict=False))
+        return Row(line, _DECODER.decode(text))
     except (ValueError, RecursionError) as error:
         return Row(line, error=_not_json(error))
 
 
 def _not_json(error: Exception) -> str:
+    if isinstance(error, _RepeatedKeyError):
+        return str(error)
     return f"not JSON ({getattr(error, 'msg', 'nested too deeply')})"

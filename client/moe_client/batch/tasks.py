@@ -1,10 +1,10 @@
 """What each row asks for, and the record that answers it."""
 
+import contextlib
 import dataclasses
 import json
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
 from typing import Any, Protocol
 
 from pydantic import ValidationError
@@ -12,53 +12,22 @@ from pydantic import ValidationError
 from moe_client.apis.base import ApiError, Body, Json
 from moe_client.apis.openai import ChatBody, CompletionBody
 from moe_client.apis.responses import ResponsesBody
+from moe_client.batch.recipe import ALIASES, DEFAULTS, PLACE, SAMPLING, Fields, Recipe
 from moe_client.batch.rows import Row
+from moe_client.batch.tables import folded
 from moe_client.errors import ClientError
-from moe_client.results import Completion, join
-from moe_client.wire import CHAT_OPTIONS, Prompt
+from moe_client.results import Completion, by_text, join
+from moe_client.wire import Prompt
 
-SAMPLING = (
-    *("max_tokens", "fit_max_tokens", "min_tokens", "ignore_eos", "stop", "stop_token_ids"),
-    *("temperature", "top_p", "top_k", "min_p", "seed", "n", "logit_bias"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
-    *("logprobs", "prompt_logprobs", "skip_special_tokens", "include_stop_str_in_output"),
-    *("structured_outputs", "response_format", "guided_json", "guided_regex", "guided_choice"),
-)
-_ALIASES = {"schema": "guided_json", "max_completion_tokens": "max_tokens"}
-_PARAMETERS = {*SAMPLING, *CHAT_OPTIONS, *_ALIASES}
-_KNOWN = {"id", "prompt", "messages", "system", *_PARAMETERS}
-_RESULTS = {"text", "finish_reason", "prompt_tokens", "completion_tokens", "error", "row"}
-_RESULTS |= {"reasoning", "tool_calls", "logprobs", "prompt_logprobs", "choices"}
-_PLACE = re.compile(r"\{(\w[^{}\"':\n]*)\}")  # other braces, such as JSON's, are text
+RESULTS = {"id", "row", "error", "text", "finish_reason", "prompt_tokens", "completion_tokens"}
+RESULTS |= {"reasoning", "tool_calls", "choices", "logprobs", "prompt_logprobs"}
+RESULTS |= {"token_logprobs", "prompt_token_logprobs"}
+_FRACTIONS = {"temperature", "top_p", "min_p", *(x for x in SAMPLING if x.endswith("_penalty"))}
 _ROUTES: dict[str, type[Body]] = {
     "/v1/chat/completions": ChatBody,
     "/v1/completions": CompletionBody,
     "/v1/responses": ResponsesBody,
 }
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """How the command line says to make a request of a row."""
-
-    options: Json
-    system: str | None = None
-    raw: bool = False
-    instruction: str | None = None
-    column: str | None = None
-    template: str | None = None
-
-    @property
-    def columns(self) -> list[str]:
-        """Those that it names."""
-        return [self.column] if self.column else _PLACE.findall(self.template or "")
-
-    def prompt(self, text: str, system: str | None = None) -> Prompt:
-        if self.instruction:
-            text = f"{self.instruction}\n\n{text}"
-        system = self.system if system is None else system
-        chat = [] if system is None else [{"role": "system", "content": system}]
-        return text if self.raw else [*chat, {"role": "user", "content": text}]
 
 
 class Task(Protocol):
@@ -72,76 +41,80 @@ class Task(Protocol):
     def failure(self, mark: str, error: ApiError) -> Json: ...
 
 
-def _plain(key: str) -> str:
-    """`Max Tokens` is `max_tokens`."""
-    return re.sub(r"[\s-]+", "_", key.lower())
+def _carried(values: Json, used: Collection[str | None], taken: Collection[str]) -> Json:
+    """A row's data, for its record. A name that is `taken` gets one that no other key has."""
+    carried = {}
+    for key, value in values.items():
+        name = key
+        while name in taken or (name != key and name in values):
+            name = f"input_{name}"
+        if key not in used:
+            carried[name] = value
+    return carried
 
 
 class PlainTask:
     def __init__(self, row: Row, number: int, recipe: Recipe) -> None:
-        self._row, self._recipe = row, recipe
-        given = row.value if isinstance(row.value, dict) else {"prompt": row.value}
-        named = {_plain(name): name for name in (*_KNOWN, *recipe.columns)}
-        self._fields = {named.get(_plain(key), key): value for key, value in given.items()}
-        own = self._fields.get("id")
-        self._id = number if own in (None, "") else own
-        others = [key for key in self._fields if key not in _KNOWN]
-        has_prompt = self._fields.keys() & {"prompt", "messages"}
-        only = others[0] if row.is_cells and len(others) == 1 and not has_prompt else "prompt"
-        self._column = None if recipe.template else recipe.column or only
+        self._row, self._number, self._recipe = row, number, recipe
+        self._fields = Fields(row, recipe)
 
     def request(self) -> tuple[list[Prompt], Json, bool]:
         if self._row.error:
             raise ClientError(self._row.error)
         fields, recipe = self._fields, self._recipe
         own = {
-            _ALIASES.get(key, key): self._value(value)
-            for key, value in fields.items()
-            if key in _PARAMETERS and key not in recipe.columns and value not in ("", None)
+            ALIASES.get(name, name): self._value(name, fields.values[key])
+            for name, key in fields.settings().items()
+            if fields.values[key] not in ("", None)
         }
-        system = fields.get("system") or None
-        if self._column == "prompt" and (messages := self._value(fields.get("messages"))):
-            prompt = self._chat(messages, system or recipe.system)
-        elif text := self._text():
-            prompt = recipe.prompt(text, system)
+        system, key = own.pop("system", recipe.system), fields.prompt_key()
+        if key and not recipe.column and folded(key) == "messages":
+            prompt = self._chat(self._value("messages", fields.values[key]), system)
         else:
-            raise ClientError("the prompt is empty")
-        return [prompt], recipe.options | own, False
+            prompt = self._prompt(self._text(key), system)
+        return [prompt], DEFAULTS | recipe.options | own, False
 
     def _chat(self, messages: Any, system: str | None) -> Prompt:
-        if not isinstance(messages, list) or not all(isinstance(x, dict) for x in messages):
+        is_list = isinstance(messages, list) and messages
+        if not is_list or not all(isinstance(x, dict) for x in messages):
             raise ClientError("`messages` must be a list of objects")
         if system and messages[0].get("role") not in ("system", "developer"):
             messages = [{"role": "system", "content": system}, *messages]
         instruction = self._recipe.instruction
         return [*messages, *[{"role": "user", "content": instruction}] * bool(instruction)]
 
-    def _text(self) -> str:
-        if self._column == "prompt" and not isinstance(self._fields.get("prompt", ""), str):
+    def _prompt(self, text: str, system: str | None) -> Prompt:
+        if not text:
+            raise ClientError("the prompt is empty")
+        if self._recipe.instruction:
+            text = f"{self._recipe.instruction}\n\n{text}"
+        if self._recipe.raw and system:
+            raise ClientError("a raw prompt has no place for a system message")
+        chat = [] if system is None else [{"role": "system", "content": system}]
+        return text if self._recipe.raw else [*chat, {"role": "user", "content": text}]
+
+    def _text(self, key: str | None) -> str:
+        fields, template = self._fields, self._recipe.template or ""
+        if key is None:
+            return PLACE.sub(lambda x: _as_text(fields.values[fields.key(x[1])]), template)
+        if folded(key) == "prompt" and not isinstance(fields.values[key], str):
             raise ClientError("expected a string, or an object with `prompt` or `messages`")
-        if self._column:
-            return self._cell(self._column)
-        return _PLACE.sub(lambda match: self._cell(match[1]), self._recipe.template or "")
+        return _as_text(fields.values[key])
 
-    def _cell(self, name: str) -> str:
-        if name not in self._fields:
-            keys = ", ".join(self._fields)
-            raise ClientError(f"no `{name}` among {keys:.200}; see --column and --template")
-        value = self._fields[name]
-        if value is None or isinstance(value, str):
-            return value or ""
-        return json.dumps(value, ensure_ascii=False)
-
-    def _value(self, value: Any) -> Any:
+    def _value(self, name: str, value: Any) -> Any:
         """A table's cells are all text, which the server reads as numbers too."""
-        if not self._row.is_cells or not value:
+        if not self._row.is_cells or name in ("system", "guided_regex", "cache_salt"):
             return value
         if value.startswith(("[", "{")):
             try:
                 return json.loads(value)
             except ValueError as error:
-                raise ClientError(f"a cell is not JSON ({error})") from None
-        return value.replace(",", ".") if re.fullmatch(r"-?\d+,\d\d?", value) else value
+                raise ClientError(f"the cell for {name} is not JSON ({error})") from None
+        if name in _FRACTIONS:
+            return value.replace(",", ".")
+        if name != "stop" and re.fullmatch(r"\d+\.\d{3}", value):
+            raise ClientError(f"{name} {value} would be read as a fraction; leave out the point")
+        return value
 
     def record(self, mark: str, chunks: Sequence[Completion]) -> Json:
         parts = join(chunks)
@@ -156,24 +129,31 @@ class PlainTask:
         return self._with_own(mark, {"error": f"line {self._row.line}: {error.message}"})
 
     def _with_own(self, mark: str, results: Json) -> Json:
-        record = {"id": self._id, **results, "row": mark}
-        for key, value in self._fields.items():
-            is_used = key in _KNOWN and key not in self._recipe.columns
-            if not is_used and key not in (self._column, "id"):
-                while key in _RESULTS or key in record:
-                    key = f"input_{key}"
-                record[key] = value
-        return record
+        fields = self._fields
+        own = fields.values[fields.id_key] if fields.id_key else None
+        used = {fields.id_key}
+        with contextlib.suppress(ClientError):  # the record says so
+            used.add(fields.prompt_key())
+        data = _carried(fields.values, used, RESULTS)
+        return {"id": self._number if own in (None, "") else own, "row": mark} | results | data
+
+
+def _as_text(value: Any) -> str:
+    if value is None or isinstance(value, str):
+        return value or ""
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _choice(part: Completion) -> Json:
+    """Each step of logprobs starts with the token that stands there."""
+    answer, prompt = part.logprobs or [], (part.prompt_logprobs or [])[1:]
     extras = {
         "reasoning": part.reasoning,
         "tool_calls": list(map(dataclasses.asdict, part.tool_calls)),
-        "logprobs": [{x.text: x.logprob for x in step} for step in part.logprobs or ()],
-        "prompt_logprobs": [
-            {x.text: x.logprob for x in s} for s in (part.prompt_logprobs or [])[1:]
-        ],
+        "logprobs": list(map(by_text, answer)),
+        "token_logprobs": [step[0].logprob for step in answer],
+        "prompt_logprobs": list(map(by_text, prompt)),
+        "prompt_token_logprobs": [step[0].logprob for step in prompt],
     }
     said = {"text": part.text, "finish_reason": part.finish_reason}
     return said | {key: value for key, value in extras.items() if value}
@@ -182,8 +162,9 @@ def _choice(part: Completion) -> Json:
 class OpenAiTask:
     """A row in OpenAI's batch format. Its body is taken as the gateway would take it."""
 
-    def __init__(self, row: Row) -> None:
-        self._row, self._fields = row, row.value if isinstance(row.value, dict) else {}
+    def __init__(self, row: Row, options: Json) -> None:
+        self._row, self._options = row, options
+        self._fields = row.value if isinstance(row.value, dict) else {}
 
     @staticmethod
     def fits(row: Row) -> bool:
@@ -200,9 +181,15 @@ class OpenAiTask:
         except ValidationError as error:
             raise ApiError.of(error) from None
 
+    def options_used(self) -> Json:
+        """Those of the command line that the body leaves open."""
+        own = self._body().parameters()
+        return {name: value for name, value in self._options.items() if own.get(name) is None}
+
     def request(self) -> tuple[list[Prompt], Json, bool]:
         body = self._body()
-        return body.prompts(), {"checkpoint_defaults": True} | body.parameters(), body.needs_pieces
+        parameters = {"checkpoint_defaults": True} | body.parameters() | self.options_used()
+        return body.prompts(), parameters, body.needs_pieces
 
     def record(self, mark: str, chunks: Sequence[Completion]) -> Json:
         response = {"status_code": 200, "request_id": mark, "body": self._body().whole(chunks)}
@@ -217,7 +204,4 @@ class OpenAiTask:
     def _with_own(self, mark: str, response: Json | None, error: Json | None) -> Json:
         own = {"id": f"batch_req_{mark}", "custom_id": self._fields.get("custom_id")}
         own |= {"response": response, "error": error}
-        rest = {
-            k: v for k, v in self._fields.items() if k not in ("custom_id", "method", "url", "body")
-        }
-        return own | {f"input_{key}" if key in own else key: x for key, x in rest.items()}
+        return own | _carried(self._fields, ("custom_id", "method", "url", "body"), {*own})
