@@ -27,7 +27,7 @@ def _explained(url: str) -> Iterator[None]:
     except grpc.RpcError as error:
         if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
             raise ClientError(f"{CANCELLED}the server at {url} did not answer in time") from None
-        if GRPC_KEY_HEADER in (error.details() or ""):  # Triton's status for it is UNAVAILABLE
+        if "protocol is restricted" in (error.details() or ""):  # its status is UNAVAILABLE too
             raise ClientError(
                 f"{UNAUTHORIZED}the server at {url} needs its API key; give it with --api-key, "
                 f"api_key= or {KEY_VARIABLE}"

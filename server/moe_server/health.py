@@ -4,7 +4,7 @@ import threading
 import time
 
 from moe_client import Client, ClientError
-from moe_client.errors import NO_MODEL
+from moe_client.errors import CANCELLED, NO_MODEL, UNAVAILABLE
 
 PROBE_SECONDS = 5.0
 _MOST_FAILURES = 6  # in a row. They are counted and not timed, so a laptop's sleep is just one
@@ -40,6 +40,11 @@ class Health:
         self._client.close()
 
 
+def _needs_restart(problem: str | None) -> bool:
+    """Not if the probe was refused, as under a user's own `--triton-arg`, or no model is loaded."""
+    return problem != NO_MODEL and (problem or "").startswith((CANCELLED, UNAVAILABLE))
+
+
 class Watchdog:
     """Probes on a thread, and has a `verdict` once the server has failed for half a minute."""
 
@@ -55,7 +60,7 @@ class Watchdog:
                 break
             start, problem = time.monotonic(), self._health.problem()
             took = time.monotonic() - start
-            failures = 0 if problem in (None, NO_MODEL) else failures + 1
+            failures = failures + 1 if _needs_restart(problem) else 0
         else:
             self.verdict = problem
         self._health.close()
