@@ -1,11 +1,14 @@
 """Render the Triton models of a checkpoint, and put them in a repository atomically."""
 
+import codecs
+import contextlib
 import fcntl
 import json
 import os
 import re
 import shutil
-from collections.abc import Mapping
+import uuid
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import jinja2
@@ -26,7 +29,9 @@ OPTIONAL_OUTPUTS = {
     "num_output_tokens": "UINT32",
     "logits": "FP32",
 }
-_STAGING = ".moe-convert"
+_STAGING = ".moe-convert-"  # and a UUID, which no one else's file has
+
+Models = Mapping[str, Mapping[str, str]]  # for each Triton model, the text of each of its files
 
 
 def quoted(text: str) -> str:
@@ -92,7 +97,8 @@ def render(model: str, config: Config) -> dict[str, dict[str, str]]:
 def convert(model: str, config: Config, output: Path) -> str:
     """Add a checkpoint to the repository at `output`, and return the name that it is served under.
 
-    The checkpoint must exist, but no weight is read or downloaded.
+    The checkpoint must exist, but no weight is read or downloaded. Models that are there already
+    are replaced only if they are exactly what was written for this checkpoint.
     """
     model, revision = from_hub_url(model, config.revision)
     if revision != config.revision:
@@ -106,38 +112,84 @@ def convert(model: str, config: Config, output: Path) -> str:
         raise ConfigError(f"the output would be written into the checkpoint {folder}")
     try:
         output.mkdir(parents=True, exist_ok=True)
-        _install(render(model, config), output)
+        with _locked(output):
+            models = render(model, config)
+            _refuse_foreign(model, models, output)
+            _install(models, served_name(model) + STREAM_SUFFIX, output)
     except OSError as error:
         raise StorageError(f"cannot write the repository {output}: {error.strerror}") from error
     return served_name(model)
 
 
-def _install(models: Mapping[str, Mapping[str, str]], output: Path) -> None:
-    """Everything is written aside first, as loose files: Triton takes any folder for a model. Then
-    a new model appears whole, by one rename, and an old one has each file replaced by one."""
-    staging, lock = output / _STAGING, os.open(output, os.O_RDONLY)
-    texts = {(name, file): text for name in models for file, text in models[name].items()}
-    aside = {key: output / f"{_STAGING}.{at}" for at, key in enumerate(texts)}
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    lock = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        shutil.rmtree(staging, ignore_errors=True)  # left by a conversion that was killed
+        yield
+    finally:
+        os.close(lock)
+
+
+def _refuse_foreign(model: str, models: Models, output: Path) -> None:
+    """A conversion that was killed can leave some files new and some old, so either will do."""
+    ours = [models, _written_before(model, output)]
+    there = [output / name for name in models if os.path.lexists(output / name)]
+    for folder in there:
+        if folder.is_dir() and not any(folder.iterdir()):
+            continue
+        for file in models[folder.name]:
+            path, texts = folder / file, [each[folder.name][file].encode() for each in ours if each]
+            if file != "config.pbtxt" and not os.path.lexists(path):
+                continue  # without a config, though, it is a model that Triton configures itself
+            if path.is_symlink() or not path.is_file() or path.read_bytes() not in texts:
+                raise ConfigError(
+                    f"{folder} was written by hand, edited, or made for another checkpoint (see "
+                    f"its {file}). To replace it, remove {' and '.join(x.name for x in there)} "
+                    f"from {output}; or choose another --output"
+                )
+
+
+def _written_before(model: str, output: Path) -> Models | None:
+    """What converting this checkpoint gives with the settings that the repository has."""
+    path = output / (served_name(model) + STREAM_SUFFIX) / "config.pbtxt"
+    try:
+        (literal,) = re.findall(r'"config" value { string_value: "(.*)" }', path.read_text("ascii"))
+        settings = dict(json.loads(codecs.decode(literal, "unicode_escape")))
+        return render(model, Config.parse(settings))
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+def _install(models: Models, engine: str, output: Path) -> None:
+    """Everything is written aside first, as loose files: Triton takes any folder for a model. Then
+    a new model appears whole, by one rename, and an old one has each file replaced by one."""
+    staging = output / f"{_STAGING}{uuid.uuid4().hex}"
+    texts = {(name, file): text for name in models for file, text in models[name].items()}
+    aside = {key: output / f"{staging.name}.{at}" for at, key in enumerate(texts)}
+    # A new engine comes first, as the others call it. An old one goes last, as it holds the
+    # settings that prove the others ours.
+    callers = [name for name in models if name != engine]
+    try:
         for key, text in texts.items():
-            with aside[key].open("w", encoding="ascii") as stream:
+            with aside[key].open("x", encoding="ascii") as stream:
                 stream.write(text)
                 stream.flush()
                 os.fsync(stream.fileno())
-        engine_first = sorted(models, key=lambda name: not name.endswith(STREAM_SUFFIX))
-        for name in engine_first:  # the others call it
+        for name in [*callers, engine] if (output / engine).exists() else [engine, *callers]:
             folder = output / name if (output / name).exists() else staging
             (folder / "1").mkdir(parents=True, exist_ok=True)
             for file in models[name]:
                 aside[name, file].replace(folder / file)
             folder.rename(output / name)
     finally:
-        shutil.rmtree(staging, ignore_errors=True)
-        for path in aside.values():
-            path.unlink(missing_ok=True)
-        os.close(lock)
+        _clear_staging(output)
+
+
+def _clear_staging(output: Path) -> None:
+    """Also that of a conversion that was killed."""
+    for path in output.glob(_STAGING + "[0-9a-f]" * 32 + "*"):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 def read_parameters(model_config: Mapping[str, object]) -> dict[str, str]:

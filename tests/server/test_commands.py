@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -91,6 +92,48 @@ def test_a_conversion_that_fails_or_is_killed_leaves_the_old_one(checkpoint, tmp
         assert served.unary([PROMPTS[1]], 1).as_numpy("output_ids").shape == (1, 6)
     convert(str(checkpoint), Config(), tmp_path)
     assert tree(tmp_path) == before
+
+
+def test_only_an_unedited_model_of_the_same_checkpoint_is_replaced(checkpoint, tmp_path):
+    twin, output = shutil.copytree(checkpoint, tmp_path / "twin" / "tiny"), tmp_path / "models"
+    convert(str(checkpoint), Config(offload_path='é"\\', device=1, memory_limit="1GiB"), output)
+    (output / "tiny" / "notes").write_text("mine")
+    convert(str(checkpoint), Config(max_batch_size=3), output)
+    assert parse(output / "tiny" / "config.pbtxt").max_batch_size == 3
+    before = tree(output)
+    assert before["tiny/notes"] == "mine"
+    with pytest.raises(MoEError, match=r"another checkpoint.*remove tiny and tiny--stream and"):
+        convert(str(twin), Config(max_batch_size=3), output)
+    edits = [(name, text + "# mine\n") for name, text in before.items() if "notes" not in name]
+    edits += [
+        (x, before[x].replace("size: 3", "size: 2")) for x in before if "size: 3" in before[x]
+    ]
+    for name, text in edits:
+        (output / name).write_text(text)
+        with pytest.raises(MoEError, match="To replace it"):
+            convert(str(checkpoint), Config(), output)
+        assert tree(output) == before | {name: text}
+        (output / name).write_text(before[name])
+
+
+def test_a_repository_of_version_1_is_known_as_ours(tmp_path):
+    with zipfile.ZipFile(ROOT / "tests" / "formats" / "repository1.zip") as archive:
+        archive.extractall(tmp_path)
+    name = convert(GRANITE, Config(max_batch_size=3), tmp_path)
+    assert parse(tmp_path / name / "config.pbtxt").max_batch_size == 3
+
+
+@pytest.mark.parametrize("renames", range(6))
+def test_a_replacement_that_was_cut_short_can_be_repeated(checkpoint, tmp_path, renames):
+    convert(str(checkpoint), Config(max_batch_size=2), tmp_path / "whole")
+    convert(str(checkpoint), Config(), tmp_path / "cut")
+    calls = iter([Path.replace] * renames)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Path, "replace", lambda *paths: next(calls)(*paths))
+        with pytest.raises(StopIteration):
+            convert(str(checkpoint), Config(max_batch_size=2), tmp_path / "cut")
+    convert(str(checkpoint), Config(max_batch_size=2), tmp_path / "cut")
+    assert tree(tmp_path / "cut") == tree(tmp_path / "whole")
 
 
 def test_mistakes_get_one_line(checkpoint, tmp_path):
