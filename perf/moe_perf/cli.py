@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import json
 import logging
+import os
 import platform
 from pathlib import Path
 from typing import Annotated, Any
@@ -33,7 +34,8 @@ from moe_perf.load import LoadTest, Point, input_data
 from moe_perf.offload import ReplayBench, Resident, first_answer, rows_of
 from moe_perf.replay import Recording, sweep
 from moe_perf.replayed import read_routes, replayed_folder
-from moe_perf.report import print_table, write_chart, write_heat_map, write_json
+from moe_perf.report import chart, heat_map, print_table
+from moe_perf.results import Results
 from moe_perf.shapes import SHAPES, shape_folder
 from moe_perf.workloads import DEFAULT_MODEL, WORKLOADS, short_prompts
 
@@ -100,6 +102,7 @@ def compare(
         None if text == "resident" else Config.parse(memory_limit=text).memory_limit
         for text in _split(limits or usual["limits"])
     ]
+    folder = Results(output, ["compare.json", "compare.png"])
     bench = Bench(
         locate(shape_folder(shape) if shape else model),
         threads or available_cores(),
@@ -144,8 +147,8 @@ def compare(
         "float32 {float32_flops:.2e} FLOP/s".format(**machine),
     )
     rows = [dataclasses.asdict(result) for result in results.values()]
-    write_json(
-        output / "compare.json", {"model": shape or model, "machine": machine, "results": rows}
+    folder.write_json(
+        "compare.json", {"model": shape or model, "machine": machine, "results": rows}
     )
     places = {size: float(at) for at, size in enumerate(sorted(sizes, key=lambda s: s or 1 << 62))}
     series = {
@@ -156,7 +159,7 @@ def compare(
     }
     ticks = {x: _limit_name(size) for size, x in places.items()}
     title = f"{WORKLOADS[kinds[0]].title}, tokens/s"
-    write_chart(output / "compare.png", series, "memory limit", title, ticks)
+    folder.write("compare.png", chart(series, "memory limit", title, ticks))
 
 
 @app.command()
@@ -191,6 +194,7 @@ def offload(
     if not (names and known[names[0]].is_ours) or names[0] == "ours-triton":
         raise ConfigError("--systems must start with one of ours that runs in process")
     cached, most = _numbers(shares), Config.parse(memory_limit=throttle).memory_limit
+    folder = Results(output, ["offload.json"])
     checkpoint = locate(replayed_folder(recording))
     checkpoint = locate(llama_build.gguf(checkpoint, gguf)) if gguf else checkpoint
     bench = ReplayBench(checkpoint, available_cores(), None, known, offload_path or ())
@@ -216,7 +220,7 @@ def offload(
         limit = resident.limit_for(cached[-1])
         building, plain = (first_answer(bench, limit, stored) for stored in (True, False))
         print(f"First answer: {building:.1f} s while building a store, {plain:.1f} s with none")
-    write_json(output / "offload.json", {"disk": disk, "resident": alone.rate, "results": results})
+    folder.write_json("offload.json", {"disk": disk, "resident": alone.rate, "results": results})
 
 
 def _limit_name(size: int | None) -> str:
@@ -240,23 +244,24 @@ def replay(
 ) -> None:
     """Hit rate against cache size, for our eviction policy beside LRU, LFU and Belady's."""
     sizes = _numbers(shares)
-    if routes is not None and routes.exists():
+    folder = Results(output, ["replay.json", "replay.png", *["routes.npz"] * (routes is None)])
+    if routes is not None and os.path.lexists(routes):
         recording = Recording.load(routes)
     else:
         checkpoint = locate(model)
         loaded = load_checkpoint(checkpoint, Config())
         prompts = short_prompts(AutoTokenizer.from_pretrained(checkpoint.folder))
         recording = Recording.make(loaded, prompts[:requests], new_tokens)
-        recording.save(routes or output / "routes.npz")
         loaded.close()
+        recording.save(routes) if routes else folder.write("routes.npz", recording.to_bytes())
     rates = sweep(recording, sizes, streams)
     print_table(
         ["cached", *rates],
         ([f"{s:.1%}", *(f"{r[at]:.3f}" for r in rates.values())] for at, s in enumerate(sizes)),
     )
-    write_json(output / "replay.json", {"streams": streams, "shares": sizes, "hit_rates": rates})
+    folder.write_json("replay.json", {"streams": streams, "shares": sizes, "hit_rates": rates})
     series = {name: list(zip(sizes, found, strict=True)) for name, found in rates.items()}
-    write_chart(output / "replay.png", series, "share of experts cached", "hit rate")
+    folder.write("replay.png", chart(series, "share of experts cached", "hit rate"))
 
 
 @app.command()
@@ -280,6 +285,7 @@ def load(
     check_names(_split(modes), ["unary", "streaming"], "mode")
     levels = [("concurrency", level) for level in _numbers(concurrency)]
     levels += [("request-rate", level) for level in _numbers(request_rate)]
+    folder = Results(output, [f"{x}.json" for x in (*_split(modes), "load")] + ["load.png"])
     try:
         with Client(url) as client:
             served = pick_model(client.models(), model)
@@ -290,10 +296,10 @@ def load(
     except (OSError, ValueError) as error:
         raise ConfigError(f"cannot load a tokenizer; give --tokenizer: {error}") from None
     analyzer, points = find_analyzer(), list[Point]()
-    output.mkdir(parents=True, exist_ok=True)
     for mode in _split(modes):
-        data, streaming = output / f"{mode}.json", mode == "streaming"
-        data.write_text(json.dumps(input_data(vocabulary, prompt_tokens, new_tokens, streaming)))
+        streaming = mode == "streaming"
+        inputs = input_data(vocabulary, prompt_tokens, new_tokens, streaming)
+        data = folder.write(f"{mode}.json", json.dumps(inputs).encode())
         test = LoadTest(analyzer, url, served.name, data, streaming, new_tokens, batch_size)
         for kind, level in levels:
             log.info("%s, %s %g", mode, kind, level)
@@ -313,13 +319,13 @@ def load(
         ],
         ([v if isinstance(v, str) else f"{v:.3g}" for v in row.values()] for row in rows),
     )
-    write_json(output / "load.json", rows)
+    folder.write_json("load.json", rows)
     series: dict[str, list[tuple[float, float]]] = {}
     for p in points:
         series.setdefault(f"{p.mode}, by {p.kind}", []).append(
             (p.tokens_per_second, p.median_seconds)
         )
-    write_chart(output / "load.png", series, "tokens/s", "median latency, s")
+    folder.write("load.png", chart(series, "tokens/s", "median latency, s"))
 
 
 @app.command()
@@ -336,4 +342,4 @@ def heatmap(
     if index is not None and not -len(counts) <= index < len(counts):
         raise ConfigError(f"{traces} has {len(counts)} traces, and none at index {index}")
     chosen = counts if index is None else counts[[index]]
-    write_heat_map(output / "heatmap.png", shares_of(chosen.sum(axis=(0, 1))))
+    Results(output, []).write("heatmap.png", heat_map(shares_of(chosen.sum(axis=(0, 1)))))

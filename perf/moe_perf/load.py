@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import statistics
 import subprocess
 import tempfile
@@ -10,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from moe_client.names import STREAM_SUFFIX
+from moe_client.names import GRPC_KEY_HEADER, KEY_VARIABLE, STREAM_SUFFIX
 from moe_infinity.errors import MoEError
 from moe_perf.analyzer import Analyzer
 from moe_perf.workloads import long_prompt
@@ -68,7 +69,7 @@ class LoadTest:
     def measure(self, kind: str, level: float, requests: int) -> Point:
         """Send so many requests, and time them from the first one's start to the last one's end."""
         with tempfile.TemporaryDirectory() as scratch:
-            export = Path(scratch) / "profile.json"
+            export, key = Path(scratch) / "profile.json", os.environ.get(KEY_VARIABLE)
             command: list[str | Path] = [
                 self.analyzer.path,
                 "-i",
@@ -79,6 +80,7 @@ class LoadTest:
                 "-m",
                 self.model + STREAM_SUFFIX * self.streaming,
                 *["--streaming"] * self.streaming,
+                *(["-H", f"{GRPC_KEY_HEADER}:{key}"] if key else []),
                 "--input-data",
                 self.data,
                 "-b",

@@ -1,5 +1,6 @@
 """Record a model's routing once, then run eviction policies over it at any cache size."""
 
+import io
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -50,17 +51,25 @@ class Recording:
             requests.append((steps[0], np.concatenate(steps[1:])))
         return cls(experts, requests)
 
-    def save(self, path: Path) -> None:
+    def to_bytes(self) -> bytes:
         parts = [part for request in self.requests for part in request]
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("wb") as file:
-            np.savez_compressed(
-                file,
-                version=VERSION,
-                experts=self.experts,
-                routes=np.concatenate(parts),
-                lengths=[len(part) for part in parts],
-            )
+        np.savez_compressed(
+            file := io.BytesIO(),
+            version=VERSION,
+            experts=self.experts,
+            routes=np.concatenate(parts),
+            lengths=[len(part) for part in parts],
+        )
+        return file.getvalue()
+
+    def save(self, path: Path) -> None:
+        """To a file that does not exist."""
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("xb") as file:
+                file.write(self.to_bytes())
+        except OSError as error:
+            raise StorageError(f"cannot write {path}: {error.strerror}") from None
 
     @classmethod
     def load(cls, path: Path) -> Self:

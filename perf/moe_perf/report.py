@@ -1,8 +1,7 @@
 """Tables and charts of results."""
 
-import json
+import io
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 
 from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
@@ -22,15 +21,9 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], title:
     Console(width=300, markup=False).print(table)
 
 
-def write_json(path: Path, content: object) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(content, indent=1) + "\n")
-    print(f"Wrote {path}")
-
-
-def write_chart(
-    path: Path, series: Series, x_label: str, y_label: str, ticks: Mapping[float, str] | None = None
-) -> None:
+def chart(
+    series: Series, x_label: str, y_label: str, ticks: Mapping[float, str] | None = None
+) -> bytes:
     figure = Figure(figsize=(6.4, 3.6), dpi=130, layout="constrained")
     axes = figure.subplots()
     for name, points in series.items():
@@ -43,20 +36,19 @@ def write_chart(
     axes.spines[["top", "right"]].set_visible(False)
     if axes.lines:
         axes.legend(frameon=False)
-    _save(figure, path)
+    return _png(figure)
 
 
-def write_heat_map(path: Path, shares: ArrayLike) -> None:
+def heat_map(shares: ArrayLike) -> bytes:
     """`shares` is [layers, experts]."""
     figure = Figure(figsize=(6.4, 4.4), dpi=130, layout="constrained")
     axes = figure.subplots()
     image = axes.imshow(shares, aspect="auto", interpolation="nearest")
     figure.colorbar(image, label="share of the layer's activations")
     axes.set(xlabel="expert", ylabel="layer")
-    _save(figure, path)
+    return _png(figure)
 
 
-def _save(figure: Figure, path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path)
-    print(f"Wrote {path}")
+def _png(figure: Figure) -> bytes:
+    figure.savefig(file := io.BytesIO(), format="png")
+    return file.getvalue()

@@ -18,6 +18,8 @@ from moe_perf.workloads import DEFAULT_MODEL
 
 
 def main(folder: Path, routes: Path | None = None) -> None:
+    if folder.exists():
+        sys.exit(f"error: {folder} exists; name a new folder")
     if routes is not None:
         write_replayed(folder, read_routes(routes))
         return

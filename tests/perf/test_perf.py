@@ -7,17 +7,21 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 import torch
 
 from harness import run
+from moe_infinity import MoEError
 from moe_infinity.cache.trace import TraceBook
 from moe_infinity.checkpoint.locate import locate
+from moe_perf import synthetic
 from moe_perf.analyzer import find_analyzer
 from moe_perf.cgroup import Cgroup, delegate_memory, memory_cgroup
 from moe_perf.compare import Bench, Result
 from moe_perf.offload import belady_reads
 from moe_perf.replay import Recording, sweep
 from moe_perf.replayed import replaying_model, token_for
+from moe_perf.results import Results
 from tiny import save_byte_tokenizer
 
 
@@ -126,6 +130,23 @@ def test_a_level_is_run_again_when_perf_analyzer_leaves_an_empty_export(server, 
     run("moe-perf", "load", "--url", server.url, *flags, env=environment)
     assert (tmp_path / "perf_analyzer.failed").exists()
     assert len(json.loads((tmp_path / "load.json").read_text())) == 2
+
+
+def test_results_replace_only_their_own_unedited_files(tmp_path):
+    for data in (b"first", b"second"):
+        Results(tmp_path, ["a.json"]).write("a.json", data)
+    results = Results(tmp_path, ["a.json"])
+    assert (tmp_path / "a.json").read_bytes() == b"second"
+    (tmp_path / "a.json").write_bytes(b"second, with my notes")
+    with pytest.raises(MoEError, match="in the way"):
+        results.write("a.json", b"third")
+    assert (tmp_path / "a.json").read_bytes() == b"second, with my notes"
+
+
+def test_a_synthetic_checkpoint_needs_a_new_folder(tmp_path):
+    np.save(tmp_path / "routes.npy", np.zeros((4, 8, 2), int))
+    with pytest.raises(SystemExit, match="exists"):
+        synthetic.main(tmp_path, tmp_path / "routes.npy")
 
 
 def test_replay_and_heat_map(checkpoint, tmp_path):
