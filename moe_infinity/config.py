@@ -104,6 +104,9 @@ class Config(BaseModel):
     max_batch_size: int = Field(64, gt=0, le=4096, description="Most sequences in one step.")
     max_input_len: PositiveInt | None = Field(None, description="Most tokens in a prompt.")
     max_output_len: PositiveInt | None = Field(None, description="Most new tokens in an answer.")
+    max_model_len: Annotated[int, Field(gt=1)] | None = Field(
+        None, description="Most tokens in a prompt and its answer together."
+    )
     tensor_parallel_size: PositiveInt = Field(1, description="Ranks that share the model.")
     chat_template: UserPath | None = Field(
         None, description="A Jinja file to use in place of the checkpoint's chat template."

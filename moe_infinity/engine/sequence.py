@@ -10,6 +10,7 @@ from torch import Tensor
 from moe_infinity.cache.trace import Trace
 from moe_infinity.engine.request import Completion, Prompt, PromptReport, Request, Token
 from moe_infinity.engine.sampling import Logprob, Sampler, log_probabilities
+from moe_infinity.errors import MoEError
 
 
 class Sequence:
@@ -50,9 +51,12 @@ class Sequence:
 
     def score(self, logits: Tensor) -> None:
         """Note the logprobs of the prompt's next tokens, from [any, V] logits."""
-        for row in logits:
-            token = self.tokens[len(self._scores) + 1]
-            self._scores.append(log_probabilities(row, token, self._params.prompt_logprobs or 0))
+        top = self._params.prompt_logprobs or 0
+        try:
+            for row in logits:
+                self._scores.append(log_probabilities(row, self.tokens[len(self._scores) + 1], top))
+        except MoEError as error:
+            self.request.failure = error
 
     @property
     def over(self) -> bool:
@@ -61,6 +65,8 @@ class Sequence:
 
     def advance(self, logits: Tensor) -> list[Token]:
         """Add the next token, chosen from [V] logits. A failure ends this request and no other."""
+        if self.request.failure is not None:
+            return []
         try:
             return [self._advance(logits)]
         except Exception as error:
