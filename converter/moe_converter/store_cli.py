@@ -43,7 +43,7 @@ def show(offload_path: Folder = None) -> None:
     """Each store's size, last use, and checkpoints."""
     for entry in _entries(offload_path):
         found, day = entry.checkpoints(), datetime.date.fromtimestamp(entry.last_used)
-        origin = "unknown checkpoint" if found is None else ", ".join(map(str, found))
+        origin = "unknown checkpoint" if found is None else ", ".join(str(x.folder) for x in found)
         size = mib(entry.file.stat().st_size) + ", unfinished" * (entry.file != entry.path)
         print(f"{entry.path.name}  {size}  {day}  {origin or 'its checkpoint is gone'}")
 
@@ -57,8 +57,8 @@ def remove(
     """Remove a store, or all of a model's. The checkpoint stays."""
     found = _entries(offload_path)
     if not (chosen := [entry for entry in found if entry.path.name == Path(name).name]):
-        folder = find(name).folder
-        chosen = [entry for entry in found if folder in (entry.checkpoints() or ())]
+        files = find(name).files
+        chosen = [x for x in found if any(user.files == files for user in x.checkpoints() or ())]
     if not chosen:
         raise ConfigError(f"{name} has no store here; see `moe-store list`")
     _remove(chosen)
@@ -68,7 +68,7 @@ def remove(
 @explaining_errors
 def prune(offload_path: Folder = None) -> None:
     """Remove the stores whose checkpoints have all gone or changed."""
-    _remove([entry for entry in _entries(offload_path) if entry.checkpoints() == []])
+    _remove([entry for entry in _entries(offload_path) if entry.checkpoints(read=True) == []])
 
 
 def _remove(chosen: list[Entry]) -> None:

@@ -1,7 +1,6 @@
 """Traces: how often each request used each expert, kept across runs to predict later requests."""
 
 import logging
-import os
 import time
 from collections import deque
 from collections.abc import Iterable
@@ -12,6 +11,8 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from moe_infinity.errors import StorageError
+from moe_infinity.storage.access import PRIVATE, Readers
+from moe_infinity.storage.writing import LOCK, claim, replacing
 
 log = logging.getLogger(__name__)
 
@@ -27,11 +28,14 @@ def read_traces(path: Path) -> NDArray[np.float32]:
     """[traces, 2, layers, experts]"""
     try:
         with path.open("rb") as file, np.load(file) as archive:
+            others = sorted(set(archive.files) - {"version", "traces"})
             version, traces = int(archive["version"]), archive["traces"].astype(np.float32)
     except Exception as error:  # zipfile, zlib and NumPy each have their own
         raise StorageError(f"{path} is not a trace file, or is damaged: {error}") from None
     if version != VERSION:
         raise StorageError(f"{path} holds version {version} traces; this release reads {VERSION}")
+    if others:
+        raise StorageError(f"{path} is not a trace file: it also holds {others[0]!r}")
     if traces.ndim != 4 or traces.shape[1] != 2 or not (np.isfinite(traces) & (traces >= 0)).all():
         raise StorageError(f"{path} is damaged: it does not hold counts of activations")
     return np.asarray(traces)
@@ -56,19 +60,33 @@ class TraceBook:
     """The newest `capacity` traces of one model."""
 
     def __init__(
-        self, layers: int, experts: int, capacity: int, path: Path | None, *, saves: bool = True
+        self,
+        layers: int,
+        experts: int,
+        capacity: int,
+        path: Path | None,
+        *,
+        saves: bool = True,
+        readers: Readers = PRIVATE,
     ) -> None:
         self._saves = saves  # ranks all see the same traces, so only one writes them
         self._shape, self._capacity = (2, layers, experts), capacity
-        self._path = path / "traces.npz" if path and path.is_dir() else path
+        file = path / "traces.npz" if path and path.is_dir() else path
+        self._path, self._readers = file and file.resolve(), readers
         self._traces: deque[Trace] = deque(self._stored(), maxlen=capacity)
         self._unsaved, self._next_save = 0, 0.0
+        if self._path:
+            readers.restrict(self._path)
 
     def __len__(self) -> int:
         return len(self._traces)
 
     def _stored(self) -> list[Trace]:
-        if self._path is None or not self._path.exists() or not self._path.stat().st_size:
+        if self._path is None or not self._path.exists():
+            return []
+        if not self._path.is_file():
+            raise StorageError(f"{self._path} is not a regular file, so it cannot keep traces")
+        if not self._path.stat().st_size:
             return []
         traces = read_traces(self._path)
         if traces.shape[1:] != self._shape:
@@ -115,16 +133,15 @@ class TraceBook:
         """Add the new traces to the file, beside any that another process has put there."""
         if self._path is None or not (self._saves and self._unsaved):
             return
-        partial = self._path.with_name(self._path.name + ".partial")
+        lock = self._path.with_name(self._path.name + ".lock")
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(self._path.with_name(self._path.name + ".lock")):
+            claim(lock, LOCK)
+            with FileLock(lock):
+                self._readers.restrict(lock)
                 traces = [*self._stored(), *list(self._traces)[-self._unsaved :]]
-                with partial.open("wb") as file:
+                with replacing(self._path, self._readers) as file:
                     np.savez_compressed(file, version=VERSION, traces=traces[-self._capacity :])
-                    file.flush()
-                    os.fsync(file.fileno())
-                partial.replace(self._path)
             self._unsaved = 0
         except OSError as error:
             log.warning("Cannot save traces to %s: %s", self._path, error)

@@ -8,7 +8,13 @@ import huggingface_hub as hub
 
 from moe_infinity.checkpoint.gguf import Gguf, read_gguf
 from moe_infinity.checkpoint.locate import Checkpoint, hub_errors_explained
-from moe_infinity.checkpoint.tensors import Span, StoredTensor, parse_safetensors, read_headers
+from moe_infinity.checkpoint.tensors import (
+    Span,
+    StoredTensor,
+    open_weights,
+    parse_safetensors,
+    read_headers,
+)
 from moe_infinity.errors import CheckpointError
 
 Headers = dict[str, StoredTensor] | Gguf
@@ -21,7 +27,8 @@ def has_remote_headers(checkpoint: Checkpoint) -> bool:
 def headers_of(checkpoint: Checkpoint) -> Headers:
     repository, revision = checkpoint.repository, checkpoint.folder.name
     if repository is None or not checkpoint.missing:
-        return read_gguf(checkpoint.files) if checkpoint.is_gguf else read_headers(checkpoint.files)
+        files = checkpoint.files
+        return read_gguf(files, open_weights) if checkpoint.is_gguf else read_headers(files)
     if not has_remote_headers(checkpoint):
         raise CheckpointError(f"{repository} has no headers to ask for; download it first")
 

@@ -7,13 +7,14 @@ import os
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils.tqdm import tqdm
 
 from moe_infinity.checkpoint.gguf_names import choose_gguf, parts_of
@@ -47,6 +48,7 @@ class Checkpoint:
     folder: Path  # holds config.json, unless the files are GGUF
     files: tuple[Path, ...]  # the weights
     repository: str | None = None  # on the hub
+    ref: Path | None = None  # in the hub's cache, to point here once the weights have come
 
     @property
     def is_gguf(self) -> bool:
@@ -59,9 +61,12 @@ class Checkpoint:
     def on_hub(self, file: Path) -> str:
         return str(file.relative_to(self.folder))
 
-    def identity(self) -> str:
-        """Changes when the weights do: it covers each file's size, time and sampled bytes."""
-        digest = hashlib.sha256(b"" if self.is_gguf else (self.folder / "config.json").read_bytes())
+    def config_bytes(self) -> bytes:
+        return b"" if self.is_gguf else (self.folder / "config.json").read_bytes()
+
+    def fingerprint(self) -> str:
+        """Of each file's name, size, time and sampled bytes: a hint, as fine-tunes can share it."""
+        digest = hashlib.sha256(self.config_bytes())
         for path in self.files:
             stat = path.stat()
             digest.update(repr((path.name, stat.st_size, stat.st_mtime_ns)).encode())
@@ -69,6 +74,8 @@ class Checkpoint:
                 for offset in range(0, stat.st_size, max(4096, stat.st_size // 16)):
                     digest.update(os.pread(file.fileno(), 4096, offset))
         return digest.hexdigest()
+
+    identity = fingerprint
 
 
 def from_hub_url(model: str, revision: str | None = None) -> tuple[str, str | None]:
@@ -124,10 +131,35 @@ def find(
 def _find_on_hub(name: str, revision: str | None, with_code: bool) -> Checkpoint:
     repository, _, quantisation = name.partition(":")
     with hub_errors_explained(repository):
+        home = repo_folder_name(repo_id=repository, repo_type="model")
+        ref = Path(hub.constants.HF_HUB_CACHE, home, "refs", revision or "main").expanduser()
+        before = ref.read_text() if ref.is_file() else None
         folder = _snapshot(repository, revision, [*_SMALL_FILES, *["*.py"] * with_code])
         entry = hub_entry_file(repository, revision, folder, quantisation)
         files = tuple(folder / file for file in weight_files(folder, entry))
-    return Checkpoint(name, folder, files, repository)
+    checkpoint = Checkpoint(name, folder, files, repository)
+    _link_cached(repository, checkpoint)
+    if not checkpoint.missing or before is None or before == folder.name:
+        return checkpoint
+    _point(ref, before)  # the new weights may never come, and offline the old ones still serve
+    return replace(checkpoint, ref=ref)
+
+
+def _link_cached(repository: str, checkpoint: Checkpoint) -> None:
+    """A new commit's snapshot starts empty, even if it has changed only the README."""
+    commit = checkpoint.folder.name
+    with suppress(Exception):  # offline, in any of the HTTP client's ways
+        for name in map(checkpoint.on_hub, checkpoint.missing):
+            if hub.hf_hub_download(repository, name, revision=commit, dry_run=True).is_cached:
+                hub.hf_hub_download(repository, name, revision=commit)
+
+
+def _point(ref: Path, commit: str) -> None:
+    """In one step, as other processes read it."""
+    with suppress(OSError):  # a read-only cache
+        new = ref.with_name(f".{ref.name}.{os.getpid()}")
+        new.write_text(commit)
+        new.replace(ref)
 
 
 def download(checkpoint: Checkpoint) -> Checkpoint:
@@ -136,6 +168,8 @@ def download(checkpoint: Checkpoint) -> Checkpoint:
         names = [glob.escape(checkpoint.on_hub(file)) for file in checkpoint.missing]
         with hub_errors_explained(checkpoint.repository):
             _snapshot(checkpoint.repository, checkpoint.folder.name, names, shown=True)
+    if checkpoint.ref:
+        _point(checkpoint.ref, checkpoint.folder.name)
     return checkpoint
 
 

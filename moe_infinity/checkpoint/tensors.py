@@ -1,16 +1,19 @@
 """Read the headers of safetensors and PyTorch files: each tensor's type, shape and byte range."""
 
+import contextlib
 import json
 import math
 import pickle
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
+from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from moe_infinity.errors import CheckpointError
+from moe_infinity.errors import CheckpointError, StorageError
 
 _MOST_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
 DTYPES = {
@@ -28,6 +31,23 @@ DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
+
+_opener: ContextVar[Callable[[Path], BufferedReader]] = ContextVar("opener")
+
+
+def open_weights(path: Path) -> BufferedReader:
+    opener = _opener.get(None)
+    return opener(path) if opener else path.open("rb")
+
+
+@contextlib.contextmanager
+def opening_with(opener: Callable[[Path], BufferedReader]) -> Iterator[None]:
+    """A path may come to name another file, so a model reads from those that it has open."""
+    token = _opener.set(opener)
+    try:
+        yield
+    finally:
+        _opener.reset(token)
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +71,7 @@ class StoredTensor:
 
     def read(self) -> torch.Tensor:
         data = torch.empty(self.span.size, dtype=torch.uint8)
-        with self.span.path.open("rb") as file:
+        with open_weights(self.span.path) as file:
             file.seek(self.span.offset)
             if file.readinto(data.numpy().data) != self.span.size:
                 raise CheckpointError(f"{self.span.path} is truncated")
@@ -65,7 +85,8 @@ def read_headers(files: Iterable[Path]) -> dict[str, StoredTensor]:
     """Every tensor of the files, each checked to lie inside its own."""
     tensors: dict[str, StoredTensor] = {}
     for path in files:
-        found, size = _read_header(path), path.stat().st_size
+        with open_weights(path) as file:
+            found, size = _read_header(path, file), file.seek(0, 2)
         for name, tensor in found.items():
             if tensor.span.offset + tensor.span.size > size:
                 raise CheckpointError(
@@ -76,24 +97,23 @@ def read_headers(files: Iterable[Path]) -> dict[str, StoredTensor]:
     return tensors
 
 
-def _read_header(path: Path) -> dict[str, StoredTensor]:
-    with path.open("rb") as file:
-        start = file.read(64)
-        if start.startswith(b"version https://git-lfs"):
-            raise CheckpointError(f"{path} is a Git LFS pointer, not weights; run `git lfs pull`")
-        if start.startswith(b"GGUF"):
-            raise CheckpointError(f"{path} is GGUF, which is read only under a name in .gguf")
-        if path.suffix != ".safetensors":
-            return _read_pytorch(path, is_zip=start.startswith(b"PK"))
-        length = int.from_bytes(start[:8], "little")
-        file.seek(8)
-        try:
-            header = json.loads(file.read(min(length, _MOST_HEADER_BYTES)))
-            return parse_safetensors(path, header, 8 + length)
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-            raise CheckpointError(
-                f"{path} is truncated or not a safetensors file: {error!s:.200}"
-            ) from None
+def _read_header(path: Path, file: BufferedReader) -> dict[str, StoredTensor]:
+    start = file.read(64)
+    if start.startswith(b"version https://git-lfs"):
+        raise CheckpointError(f"{path} is a Git LFS pointer, not weights; run `git lfs pull`")
+    if start.startswith(b"GGUF"):
+        raise CheckpointError(f"{path} is GGUF, which is read only under a name in .gguf")
+    if path.suffix != ".safetensors":
+        return _read_pytorch(path, file, is_zip=start.startswith(b"PK"))
+    length = int.from_bytes(start[:8], "little")
+    file.seek(8)
+    try:
+        header = json.loads(file.read(min(length, _MOST_HEADER_BYTES)))
+        return parse_safetensors(path, header, 8 + length)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise CheckpointError(
+            f"{path} is truncated or not a safetensors file: {error!s:.200}"
+        ) from None
 
 
 def parse_safetensors(path: Path, header: Mapping[str, Any], start: int) -> dict[str, StoredTensor]:
@@ -113,19 +133,22 @@ def parse_safetensors(path: Path, header: Mapping[str, Any], start: int) -> dict
     return tensors
 
 
-def _read_pytorch(path: Path, is_zip: bool) -> dict[str, StoredTensor]:
+def _read_pytorch(path: Path, file: BufferedReader, is_zip: bool) -> dict[str, StoredTensor]:
     if not is_zip:
         raise CheckpointError(
             f"{path} is not a state dict saved by PyTorch 1.6 or later; if it is older, "
             "load it with transformers and call save_pretrained"
         )
+    file.seek(0)
     try:
-        state = torch.load(path, map_location="meta", weights_only=True)
+        state = torch.load(file, map_location="meta", weights_only=True)
     except pickle.UnpicklingError:
         raise CheckpointError(
             f"{path} holds Python objects besides weights, and loading them could run code; "
             "save only the model's state_dict()"
         ) from None
+    except StorageError:
+        raise
     except Exception as error:
         raise CheckpointError(f"{path} is truncated or damaged: {error!s:.200}") from None
     if not isinstance(state, Mapping) or not all(map(torch.is_tensor, state.values())):

@@ -156,7 +156,8 @@ class DiskTable:
         return self.lookup(input).to(device, dtype)
 
     def matrix(self) -> Tensor:
-        return self.stored.read()
+        with self.source.reading():
+            return self.stored.read()
 
 
 @dataclass(frozen=True)
@@ -164,9 +165,11 @@ class OnDisk:
     """A weight that text never passes through. If something does, it is read each time."""
 
     weight: CheckpointWeight
+    source: CheckpointSource
 
     def matrix(self) -> Tensor:
-        return self.weight.read()
+        with self.source.reading():
+            return self.weight.read()
 
 
 Backing = Projection | DiskTable | OnDisk

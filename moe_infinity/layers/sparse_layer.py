@@ -3,7 +3,6 @@
 import contextlib
 import os
 import threading
-import weakref
 from collections.abc import Mapping
 from contextlib import ExitStack
 
@@ -23,6 +22,7 @@ from moe_infinity.kernels.experts import ExpertSpec
 from moe_infinity.kernels.native import best_kernels
 from moe_infinity.layers.experts import Experts
 from moe_infinity.memory.host import available_bytes
+from moe_infinity.memory.process import Process
 from moe_infinity.storage.source import CheckpointSource, LoadUnit, layout_in_place
 
 
@@ -56,21 +56,21 @@ class SparseMoELayer(nn.Module):
         self.n_expert_group, self.topk_group = n_expert_group, topk_group
         found = locate(checkpoint)
         names = gate_proj_name, up_proj_name, down_proj_name
-        units = _find_experts(found, prefix, n_experts, names)
-        self.hidden_size = units[0].matrices[0].matrix.inputs
         size = Config.parse({"memory_limit": cache_size}).memory_limit or available_bytes() // 2
-        one = max(layout_in_place(unit).size for unit in units)
-        if size < one:
-            raise ConfigError(f"cache_size is too small for one expert; {one} bytes would do")
         with ExitStack() as resources:
-            source = resources.enter_context(contextlib.closing(CheckpointSource(found.files)))
+            source = resources.enter_context(contextlib.closing(CheckpointSource(found)))
+            with source.reading():
+                units = _find_experts(found, prefix, n_experts, names)
+            self.hidden_size = units[0].matrices[0].matrix.inputs
+            if size < (one := max(layout_in_place(unit).size for unit in units)):
+                raise ConfigError(f"cache_size is too small for one expert; {one} bytes would do")
             directory = Directory([PagedLayer(units, routed=True)], source)
             cache = resources.enter_context(contextlib.closing(host_cache(directory, source, size)))
             cache.resize(n_experts)
             self._pager = Pager(directory, cache, prefetch=False)
             self._experts = Experts(self._pager, 0, best_kernels(), ExpertSpec())
-            self._lock = threading.Lock()
-            self._finalizer = weakref.finalize(self, resources.pop_all().close)
+            self._lock, self._process = threading.Lock(), Process()
+            self._finalizer = self._process.finalize(self, resources.pop_all().close)
 
     @staticmethod
     def is_supported(
@@ -93,6 +93,7 @@ class SparseMoELayer(nn.Module):
     @torch.no_grad()
     def forward(self, x: Tensor, *, gating_output: Tensor) -> Tensor:
         """[..., H], with the router's logits [..., E] -> [..., H]"""
+        self._process.check()
         if x.shape[-1] != self.hidden_size or gating_output.shape[-1] != self.n_experts:
             raise RequestError(
                 f"expected x of [..., {self.hidden_size}] and gating_output of "
@@ -117,8 +118,9 @@ class SparseMoELayer(nn.Module):
 
     def close(self) -> None:
         """Free the cache, its threads and the files."""
-        with self._lock:
-            self._finalizer()
+        if self._process.is_current:
+            with self._lock:
+                self._finalizer()
 
 
 def _check_routing(experts: int, topk: int, groups: int | None, kept: int | None) -> None:

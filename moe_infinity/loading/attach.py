@@ -82,7 +82,7 @@ class Attachment:
             if type(module).forward is nn.Embedding.forward:
                 module.forward = functools.partial(on_disk.embed, device, module.weight.dtype)
         for name, weight in inventory.towers.items():
-            _hollow(model, name, device, OnDisk(weight))
+            _hollow(model, name, device, OnDisk(weight, origin))
         for moe in inventory.expert_layers:
             module = model.get_submodule(moe.path)
             for name in moe.family.parameters(module):

@@ -14,13 +14,17 @@ from moe_infinity.distributed.ranks import Ranks
 from moe_infinity.errors import MoEError, StoppedError
 from moe_infinity.loading.plan import Plan
 from moe_infinity.state.layout import StateLayout
-from moe_infinity.state.prefix_files import PrefixFiles
+from moe_infinity.state.prefix_files import FOLDER, PrefixFiles
+from moe_infinity.storage.access import PRIVATE
 from moe_infinity.storage.build import Build, worker_bytes
+from moe_infinity.storage.notes import add_notes, read_proofs
 from moe_infinity.storage.source import CheckpointSource
 from moe_infinity.storage.store import Store
-from moe_infinity.storage.store_folder import note_use, store_path
+from moe_infinity.storage.store_folder import store_path
 
 log = logging.getLogger(__name__)
+
+_MOST_WAIT = 0.5  # seconds that a server's start gives to hashing
 
 
 def store_paths(checkpoint: Checkpoint, config: Config, ranks: Ranks) -> list[Path]:
@@ -29,26 +33,47 @@ def store_paths(checkpoint: Checkpoint, config: Config, ranks: Ranks) -> list[Pa
     return [store_path(x, checkpoint, variant) for x in config.offload_paths or [default_stores()]]
 
 
-def store_build(
-    checkpoint: Checkpoint, paths: list[Path], plan: Plan, origin: CheckpointSource
-) -> Build:
+def store_build(paths: list[Path], plan: Plan, origin: CheckpointSource) -> Build:
     units = plan.inventory.units
     room = max(0, plan.limit - plan.runtime) // worker_bytes(units)
-    workers = max(1, min(torch.get_num_threads(), room))
-    for path in paths:
-        note_use(path, checkpoint)
-    return Build(paths, checkpoint.identity(), units, origin, workers)
+    return Build(paths, units, origin, workers=max(1, min(torch.get_num_threads(), room)))
 
 
 def prefix_files(
-    checkpoint: Checkpoint, config: Config, plan: Plan, layout: StateLayout, kernels: str
+    origin: CheckpointSource,
+    config: Config,
+    plan: Plan,
+    layout: StateLayout,
+    kernels: str,
+    is_busy: Callable[[], bool] | None,
 ) -> PrefixFiles | None:
+    """With `is_busy`, a checkpoint that has to be hashed first is hashed beside the model."""
     if config.prefix_cache_path is None:
         return None
     releases = [importlib.metadata.version(x) for x in ("moe-infinity-triton", "transformers")]
     arithmetic = config.quantize, config.dtype, plan.shapes.dtype, kernels, releases
-    identity = repr((checkpoint.identity(), arithmetic))
-    return PrefixFiles(config.prefix_cache_path, config.prefix_cache_size, identity, layout)
+    files = PrefixFiles(config.prefix_cache_path, config.prefix_cache_size, layout)
+    notes = config.prefix_cache_path / FOLDER / "digests.json"
+    origin.identity.recall(read_proofs([notes]))
+
+    def identify() -> None:
+        try:
+            identity = origin.identity.learn(is_busy or (lambda: False))
+        except StoppedError:
+            pass
+        except MoEError as error:
+            log.warning("warning: no prefixes are kept on disk, as %s", error)
+        else:
+            add_notes(notes, origin.identity.notes(), PRIVATE)
+            files.belong_to(repr((identity, arithmetic)))
+
+    if is_busy is None or origin.identity.known:
+        identify()
+    else:
+        thread = threading.Thread(target=identify, name="moe-hash", daemon=True)
+        thread.start()
+        thread.join(_MOST_WAIT)
+    return files
 
 
 class LateStore:

@@ -4,8 +4,8 @@ import contextlib
 import hashlib
 import logging
 import os
+import re
 import struct
-import tempfile
 import time
 from array import array
 from collections.abc import Iterator
@@ -22,7 +22,9 @@ from moe_infinity.state.layout import StateLayout
 from moe_infinity.state.memory import StateMemory
 from moe_infinity.state.paging import Paging
 from moe_infinity.state.table import SequenceState
+from moe_infinity.storage.access import PRIVATE
 from moe_infinity.storage.reader import advise
+from moe_infinity.storage.writing import is_ours, replacing
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +33,8 @@ BLOCK = 256  # tokens
 FOLDER = "moe-prefixes"
 _HEADER = struct.Struct("<8sQQ")  # magic, version, checksum
 _MAGIC = b"MOEPREFX"
+_SIGNATURE = _MAGIC + rb"\x01\0{7}"  # of this version
+_NAME = re.compile(r"[0-9a-f]{64}\.(block|end)(\.[0-9a-f]{8}\.partial)?")
 _PIECE = 2 * MIB
 
 
@@ -50,10 +54,9 @@ class PrefixFiles:
     """Pages that are kept for good go in a file for each block, which prompts share. Windows and
     recurrent states go in one more file, at the prefix's end. Failures cost only time."""
 
-    def __init__(self, parent: Path, most_bytes: int, identity: str, layout: StateLayout) -> None:
-        """`identity` covers the weights and the arithmetic."""
+    def __init__(self, parent: Path, most_bytes: int, layout: StateLayout) -> None:
         self._folder, self._most_bytes, self._layout = parent / FOLDER, most_bytes, layout
-        self._root = hashlib.sha256(repr((VERSION, identity, layout.states)).encode()).digest()
+        self._root: bytes | None = None
         self._in_blocks = [
             type(pool.paging) is Paging and BLOCK % pool.paging.page_tokens == 0
             for pool in layout.pools
@@ -63,13 +66,20 @@ class PrefixFiles:
         except OSError as error:
             raise StorageError(f"cannot keep prefixes in {parent}: {error.strerror}") from None
 
+    def belong_to(self, identity: str) -> None:
+        """It covers the weights and the arithmetic. Until then nothing is found or kept."""
+        self._root = hashlib.sha256(
+            repr((VERSION, identity, self._layout.states)).encode()
+        ).digest()
+
     def _make_folder(self) -> None:
         self._folder.mkdir(0o700, parents=True, exist_ok=True)
         self._folder.chmod(0o700)
 
     def _blocks(self, tokens: "array[int]", salt: str | None, length: int) -> Iterator[Path]:
         """A block's name covers the salt, and all the tokens up to its end."""
-        key = self._root
+        if (key := self._root) is None:
+            return
         if salt is not None:  # hashed first, so that no salt can pass for a block of tokens
             key = hashlib.sha256(key + hashlib.sha256(salt.encode()).digest()).digest()
         for begin in range(0, length - BLOCK + 1, BLOCK):
@@ -116,6 +126,8 @@ class PrefixFiles:
         self, tokens: "array[int]", salt: str | None, state: SequenceState, memory: StateMemory
     ) -> None:
         """Of a whole number of blocks. What has been unused longest makes room."""
+        if self._root is None:
+            return
         files, size, new = self._files(tokens, salt, state), 0, []
         for file in files:
             size += _HEADER.size + sum(self._layout.pools[x].page_bytes for x, _ in file.pages)
@@ -133,10 +145,11 @@ class PrefixFiles:
         _touch(files)
 
     def _prune(self, room: int, spared: set[Path]) -> None:
-        others = [(path.stat(), path) for path in self._folder.iterdir() if path not in spared]
+        named = (path for path in self._folder.iterdir() if _NAME.fullmatch(path.name))
+        others = [(path.stat(), path) for path in named if path not in spared]
         for stat, path in sorted(others, key=lambda each: -each[0].st_mtime_ns):
             room -= stat.st_size
-            if room < 0:
+            if room < 0 and is_ours(path, _SIGNATURE):
                 path.unlink(missing_ok=True)
 
 
@@ -168,18 +181,10 @@ def _read(file: _File, memory: StateMemory) -> None:
 
 def _write(file: _File, memory: StateMemory) -> None:
     digest = xxhash.xxh3_64(file.path.name.encode())
-    descriptor, partial = tempfile.mkstemp(".partial", dir=file.path.parent)
-    try:
-        with open(descriptor, "wb") as stream:
-            stream.seek(_HEADER.size)
-            for piece in _pieces(file, memory):
-                digest.update(data := piece.cpu().numpy().data)
-                stream.write(data)
-            stream.seek(0)
-            stream.write(_HEADER.pack(_MAGIC, VERSION, digest.intdigest()))
-            stream.flush()
-            os.fdatasync(descriptor)  # unwritten pages count against a cgroup's limit
-            advise(descriptor, "DONTNEED")
-        os.replace(partial, file.path)
-    finally:
-        Path(partial).unlink(missing_ok=True)
+    with replacing(file.path, PRIVATE) as stream:
+        stream.write(_HEADER.pack(_MAGIC, VERSION, 0))
+        for piece in _pieces(file, memory):
+            digest.update(data := piece.cpu().numpy().data)
+            stream.write(data)
+        stream.seek(0)
+        stream.write(_HEADER.pack(_MAGIC, VERSION, digest.intdigest()))

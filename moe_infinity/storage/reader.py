@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple, Self
 
 from moe_infinity.errors import StorageError
 
@@ -13,6 +14,20 @@ log = logging.getLogger(__name__)
 ALIGNMENT = 4096  # of a direct read's offset, size and buffer, on any device
 LOADERS = 4  # threads that read at once
 _READ_AHEAD = 128 << 10  # the most that Linux is sure to fetch for one piece of advice
+
+
+class Stamp(NamedTuple):
+    """Changes when a file is written to. A program can set `mtime_ns` back, but not `ctime_ns`."""
+
+    device: int
+    inode: int
+    size: int
+    mtime_ns: int
+    ctime_ns: int
+
+    @classmethod
+    def of(cls, stat: os.stat_result) -> Self:
+        return cls(stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
 
 
 class FileReader:
@@ -36,10 +51,8 @@ class FileReader:
         except (OSError, AttributeError):
             log.info("No direct reads for %s: reading through the page cache", path)
 
-    def stamp(self, path: Path) -> tuple[int, int]:
-        """Changes when the open file is written to."""
-        stat = os.fstat(self._buffered[path])
-        return stat.st_size, stat.st_mtime_ns
+    def stamp(self, path: Path) -> Stamp:
+        return Stamp.of(os.fstat(self._buffered[path]))
 
     def has_open(self, path: Path, descriptor: int) -> bool:
         """Whether `descriptor` is the file that we read, and not one that has replaced it."""

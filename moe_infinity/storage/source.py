@@ -1,21 +1,29 @@
 """Where the cache gets its bytes: here, the checkpoint itself; in store.py, the packed store."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+import functools
+import io
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
+from moe_infinity.checkpoint.locate import Checkpoint
 from moe_infinity.checkpoint.matrices import DiskMatrix
-from moe_infinity.checkpoint.tensors import Span
-from moe_infinity.errors import StorageError
+from moe_infinity.checkpoint.tensors import Span, opening_with
 from moe_infinity.kernels.encode import encoded_size
 from moe_infinity.kernels.encodings import Encoding
 from moe_infinity.kernels.matrix import BufferMatrix, MatrixFormat
 from moe_infinity.memory.arena import Arena
 from moe_infinity.memory.units import round_up
+from moe_infinity.storage.access import Readers
+from moe_infinity.storage.identity import Identity
 from moe_infinity.storage.reader import ALIGNMENT, FileReader
+from moe_infinity.storage.watch import Watch
+
+_STREAM_BUFFER = 64 << 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,12 +90,32 @@ def layout_in_place(unit: LoadUnit) -> Layout:
 
 
 class CheckpointSource:
-    """Reads weights where they lie, and notices a file that changes underneath it."""
+    """Reads weights where they lie. Once a file is rewritten, it raises CheckpointChangedError."""
 
-    def __init__(self, files: Iterable[Path]) -> None:
-        paths = list(files)
-        self.reader = FileReader(paths)
-        self._stamps = {path: self.reader.stamp(path) for path in paths}
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint, self.reader = checkpoint, FileReader(checkpoint.files)
+        try:
+            self._watch = Watch(self.reader, checkpoint.files)
+            self.identity = Identity(checkpoint, self._watch)
+            self.readers = Readers.of(checkpoint.files)
+        except BaseException:
+            self.reader.close()
+            raise
+
+    def check(self) -> None:
+        """A stat for each file. One that has been touched is read again, which may take long."""
+        self._watch.check()
+
+    @property
+    def bytes_checked(self) -> int:
+        return self._watch.bytes_checked
+
+    def reading(self) -> contextlib.AbstractContextManager[None]:
+        """Inside, this thread's headers and `StoredTensor`s come from these open files too."""
+        return opening_with(self._stream)
+
+    def _stream(self, path: Path) -> io.BufferedReader:
+        return io.BufferedReader(_Stream(self._watch, path), _STREAM_BUFFER)
 
     def layout(self, unit: LoadUnit) -> Layout:
         return layout_in_place(unit)
@@ -100,12 +128,10 @@ class CheckpointSource:
         spans = [span for stored in unit.matrices for span in stored.parts]
         for span in spans:
             begin, size = _blocks(span)
-            self.reader.read(
-                span.path, begin, view[at : at + size], span.offset + span.size - begin
-            )
+            blocks, end = view[at : at + size], span.offset + span.size - begin
+            fill = functools.partial(self.reader.read, span.path, begin, blocks, end)
+            self._watch.read(span, {0: blocks[end - span.size : end]}, fill)
             at += size
-        for path in {span.path for span in spans}:
-            self._check_unchanged(path)
         if any(stored.shuffle for stored in unit.matrices):
             for stored, placed in zip(unit.matrices, layout_in_place(unit).placed, strict=True):
                 stored.put_in_order(placed.parts(buffer)[0])
@@ -118,16 +144,32 @@ class CheckpointSource:
         buffer.copy_(values[:, columns.start : columns.stop].flatten())
 
     def read_rows(self, table: Span, rows: Sequence[int], buffer: Tensor) -> None:
-        """Some rows of a table, into a uint8 [rows, bytes per row]."""
+        """Some distinct rows of a table, into a uint8 [rows, bytes per row]."""
         for row in rows[1:]:  # so that the disk has them all to do at once
             self.reader.announce(table.path, table.offset + row * buffer.shape[1], buffer.shape[1])
-        for row, into in zip(rows, buffer.numpy(), strict=True):
-            self.reader.read_small(table.path, table.offset + row * len(into), into.data)
-        self._check_unchanged(table.path)
-
-    def _check_unchanged(self, path: Path) -> None:
-        if self.reader.stamp(path) != self._stamps[path]:
-            raise StorageError(f"{path} was modified after the model was loaded; load it again")
+        into = (row.data for row in buffer.numpy())
+        self._watch.read_rows(table, dict(zip(rows, into, strict=True)))
 
     def close(self) -> None:
+        self._watch.close()
         self.reader.close()
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, watch: Watch, path: Path) -> None:
+        self._watch, self._path, self._at, self._size = watch, path, 0, watch.size_of(path)
+
+    def readable(self) -> bool:
+        return True
+
+    seekable = readable
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = (0, self._at, self._size)[whence] + offset
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        data = memoryview(buffer)[: max(0, self._size - self._at)]
+        self._watch.read_rows(Span(self._path, self._at, len(data)), {0: data})
+        self._at += len(data)
+        return len(data)

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 from torch import Tensor
 
-from moe_infinity.errors import StorageError
+from moe_infinity.errors import CheckpointChangedError, StorageError
 from moe_infinity.storage.bandwidth import disk_bandwidth
 from moe_infinity.storage.build import Build
 from moe_infinity.storage.reader import ALIGNMENT, LOADERS, FileReader
@@ -27,11 +27,11 @@ class Store:
     """
 
     def __init__(self, build: Build) -> None:
-        self._paths, self._origin = build.paths, build.origin
         self._verified: dict[str, object] = {}  # unit -> the files' stamps at the time
         self._repairing = threading.Lock()
         index, *others = build.run()
-        if any(other != index for other in others):
+        self._paths, self._origin = build.paths, build.origin
+        if any(other.records != index.records for other in others):
             raise StorageError(f"{', '.join(map(str, self._paths))} differ; remove all but one")
         self._records = index.records
         speeds = [disk_bandwidth(path, seconds=0.5) for path in self._paths] if others else [1.0]
@@ -75,6 +75,8 @@ class Store:
         with self._repairing:
             try:
                 encode_into(buffer, unit, self._origin)
+            except CheckpointChangedError:
+                raise
             except (StorageError, ValueError) as error:
                 raise StorageError(f"{unit.name}: {damage}, and {error}") from error
             if checksum(data) != record.checksum:

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 VERSION = 1
 _MAGIC = b"MOESTORE"
 _HEADER = struct.Struct("<8sQQQQ")  # magic, version, the index's offset, size and checksum
+SIGNATURE = _MAGIC + rb"\x01\0{7}"  # of this version
 
 checksum = xxhash.xxh3_64_intdigest
 
@@ -44,12 +45,23 @@ class Index(BaseModel):
     records: dict[str, Record]
 
 
+@dataclass(frozen=True)
+class Label:
+    identity: str
+    checksum: str  # of the index, which has every record's
+
+
+def write_header(file: BinaryIO, offset: int = 0, index: bytes = b"") -> None:
+    """With no index, that of an unfinished store."""
+    file.seek(0)
+    file.write(_HEADER.pack(_MAGIC, VERSION, offset, len(index), checksum(index)))
+
+
 def write_index(file: BinaryIO, index: Index) -> None:
     """Append the index, and point the header to it."""
     offset, data = file.tell(), index.model_dump_json().encode()
     file.write(data)
-    file.seek(0)
-    file.write(_HEADER.pack(_MAGIC, VERSION, offset, len(data), checksum(data)))
+    write_header(file, offset, data)
 
 
 def read_index(path: Path) -> Index:
@@ -58,13 +70,13 @@ def read_index(path: Path) -> Index:
         magic, version, offset, size, expected = _HEADER.unpack(
             file.read(_HEADER.size).ljust(_HEADER.size)
         )
-        if magic != _MAGIC or offset + size != os.fstat(file.fileno()).st_size:
-            raise ValueError("it is truncated, or its header is damaged")
-        if version != VERSION:
+        if magic == _MAGIC and version != VERSION:
             raise StorageError(
                 f"{path} is a version {version} store, and this release reads version {VERSION}; "
                 "upgrade moe-infinity-triton, or delete the file"
             )
+        if magic != _MAGIC or offset + size != os.fstat(file.fileno()).st_size:
+            raise ValueError("it is truncated, or its header is damaged")
         file.seek(offset)
         data = file.read(size)
     if checksum(data) != expected:
@@ -75,27 +87,28 @@ def read_index(path: Path) -> Index:
     return index
 
 
-def identity_of(path: Path) -> str | None:
-    """Quickly, and without checking the index."""
+def read_label(path: Path) -> Label | None:
+    """Quickly, and without checking the index. None for all but a whole store that we may read."""
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        return None
     with path.open("rb") as file:
-        magic, _, offset, *_ = _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size))
+        magic, _, offset, _, expected = _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size))
         start = os.pread(file.fileno(), 200, min(offset, 1 << 62)) if magic == _MAGIC else b""
-    return found[1].decode() if (found := re.match(rb'{"identity":"(\w+)"', start)) else None
+    found = re.match(rb'{"identity":"(\w+)"', start)
+    return Label(found[1].decode(), f"{expected:016x}") if found else None
 
 
-def usable_index(path: Path, identity: str, units: Sequence[LoadUnit]) -> Index | None:
-    if not path.exists():
+def usable_index(path: Path, units: Sequence[LoadUnit]) -> Index | None:
+    if not path.is_file():
         return None
     try:
         index = read_index(path)
-        if index.identity != identity:
-            raise ValueError("the checkpoint has changed")
         if not all(_holds(index, unit) for unit in units):
             raise ValueError("it lacks some of the model's weights")
     except StorageError:
         raise
     except ValueError as reason:
-        log.info("%s must be built again: %.200s", path, reason)
+        log.info("%s cannot be used: %.200s", path, reason)
         return None
     return index
 

@@ -249,10 +249,6 @@ def test_version_1_files_still_open(tmp_path, monkeypatch):
     for quantize in (None, "int8", "int4"):
         path = tmp_path / f"{quantize or 'lossless'}.store"
         monkeypatch.setattr(load._Loader, "_store_paths", lambda _, path=path: [path])
-        identity = store_format.read_index(path).identity  # unpacking changed the files' times
-        monkeypatch.setattr(
-            "moe_infinity.checkpoint.locate.Checkpoint.identity", lambda _, i=identity: i
-        )
         config = {"offload_path": tmp_path, "quantize": quantize, "dtype": "float32"}
         with MoE(
             tmp_path / "checkpoint", config | {"trace_path": tmp_path / "traces.npz"}
