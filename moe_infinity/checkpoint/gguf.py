@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -69,7 +69,8 @@ def read_gguf(files: Sequence[Path], opener: Opener = lambda path: path.open("rb
                 f"{path} should be part {number + 1} of {len(files)}, and says otherwise; keep "
                 "all the parts of one download together, under their own names"
             )
-    if first.get("split.tensors.count", len(tensors)) != len(tensors):
+    count = sum(len(part.tensors) for part in parts)
+    if not first.get("split.tensors.count", count) == count == len(tensors):
         raise CheckpointError(f"the parts of {files[0]} are not of one download: tensors differ")
     return Gguf(first, tensors)
 
@@ -117,6 +118,14 @@ class _Header:
     def _string(self) -> str:
         return self._take(int.from_bytes(self._take(8), "little")).decode(errors="replace")
 
+    def _names(self, count: int) -> Iterator[str]:
+        seen = set()
+        for _ in range(count):
+            if (name := self._string()) in seen:
+                raise ValueError(f"it has {name} twice")
+            seen.add(name)
+            yield name
+
     def _values(self, kind: int, count: int) -> list[Any]:
         if kind == _STRING:
             return [self._string() for _ in range(count)]
@@ -153,8 +162,8 @@ class _Header:
         if (version := self._numbers("I")[0]) not in (2, 3):
             raise ValueError(f"it has version {version}; only little-endian 2 and 3 are supported")
         tensors, keys = (self._count("Q", _MOST_ENTRIES) for _ in range(2))
-        metadata = {self._string(): self._value() for _ in range(keys)}
-        entries = {name: self._tensor(name) for name in (self._string() for _ in range(tensors))}
+        metadata = {key: self._value() for key in self._names(keys)}
+        entries = {name: self._tensor(name) for name in self._names(tensors)}
         alignment = metadata.get("general.alignment", 32)
         if type(alignment) is not int or alignment <= 0:
             raise ValueError(f"its alignment is {alignment!r}")

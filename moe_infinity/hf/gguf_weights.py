@@ -4,7 +4,6 @@ No large weight is decoded. Rows are put back in order as they are read, and a l
 is its pieces side by side.
 """
 
-import functools
 import math
 import re
 from collections.abc import Callable, Iterator
@@ -17,7 +16,7 @@ from torch import Tensor
 from moe_infinity.checkpoint.gguf import Gguf, GgufTensor
 from moe_infinity.checkpoint.matrices import CheckpointWeight, Computed, DiskMatrix, Joined
 from moe_infinity.errors import CheckpointError
-from moe_infinity.hf.gguf_config import layers_of
+from moe_infinity.hf.gguf_adapt import ROPE_FACTORS, ROPE_FREQUENCIES
 from moe_infinity.hf.gguf_tensor_names import names_of
 
 _ROTATES_NEIGHBOURS = "llama", "granite", "granitemoe"  # where transformers turns halves
@@ -36,27 +35,31 @@ class Translation:
     def __init__(self, file: Gguf, model: Any) -> None:
         self._file, self._config, self._kind = file, model.config, file.architecture
         self._shapes = {name: tuple(x.shape) for name, x in model.state_dict().items()}
-        self._used = {"rope_freqs.weight"}
+        self._used = {ROPE_FACTORS} if self._kind in ROPE_FREQUENCIES else set()
         for key in (key for key in file.metadata if "hadamard" in key):
             raise CheckpointError(f"its weights are rotated ({key}), which is not supported")
+        if self._kind == "gemma4" and ROPE_FACTORS not in file.tensors:
+            raise CheckpointError(f"it lacks the tensor {ROPE_FACTORS}")
 
     def unused(self) -> list[str]:
         """Leaving out those of drafting layers, and of layers that reuse another's keys."""
-        layers = layers_of(self._file)
-        sharing = layers - self._file.get("attention.shared_kv_layers", 0)
+        layers, blocks = self._config.num_hidden_layers, self._file["block_count"]
+        sharing = layers - getattr(self._config, "num_kv_shared_layers", 0)
 
         def matters(name: str) -> bool:
             layer = int(found[1]) if (found := re.match(r"blk\.(\d+)\.", name)) else -1
-            return layer < (sharing if re.search(r"attn_[kv][._]", name) else layers)
+            return not (sharing if re.search(r"attn_[kv][._]", name) else layers) <= layer < blocks
 
         return [name for name in self._file.tensors if name not in self._used and matters(name)]
 
     def weights(self, parameter: str) -> dict[str, CheckpointWeight]:
         """One; or for experts, those that lie side by side."""
+        shape = self._shapes[parameter]
+        if parameter.endswith("correction_bias") and getattr(self._config, "mistral_router", False):
+            return {parameter: Computed(shape, None, None, lambda: torch.zeros(shape))}  # unused
         tensors = self._find(parameter)
         if ".experts." in parameter:
             return self._experts(parameter, tensors)
-        shape = self._shapes[parameter]
         if len(shape) == 2:
             return {parameter: self._matrix(parameter, tensors)}
         change = self._undoing(parameter)
@@ -88,15 +91,6 @@ class Translation:
         if self._kind == "gpt-oss":  # transformers has its experts as [inputs, outputs]
             weights = [replace(w, plain=None, stack=w.stack and w.stack.flipped()) for w in weights]
         return {f"{parameter}[{at}]": weight for at, weight in enumerate(weights)}
-
-    def adapt(self, model: Any) -> None:
-        """gpt-oss's gates and ups alternate in transformers, and are apart here."""
-
-        def apart(stock: Callable[[Tensor], Tensor], both: Tensor) -> Tensor:
-            return stock(torch.stack(both.chunk(2, dim=-1), dim=-1).flatten(-2))
-
-        for layer in model.model.layers if self._kind == "gpt-oss" else ():
-            layer.mlp.experts._apply_gate = functools.partial(apart, layer.mlp.experts._apply_gate)
 
     def _part_of_merged(self, parameter: str, tensor: GgufTensor) -> CheckpointWeight:
         *owner, layer, leaf = parameter.split(".")

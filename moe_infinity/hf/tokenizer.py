@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,15 +15,16 @@ from transformers.integrations.gguf import gguf_tokenizer_mapping as stock
 from moe_infinity.checkpoint.gguf import Gguf, read_gguf
 from moe_infinity.checkpoint.locate import Checkpoint
 from moe_infinity.errors import CheckpointError
+from moe_infinity.hf.gguf_vocab import Vocabulary, possible_merges, sentencepiece
 
 _FILES = "tokenizer.json", "tokenizer_config.json", "vocab.json", "tokenizer.model", "spiece.model"
-_CONTROL, _USER_DEFINED = 3, 4  # GGUF's types of token
 _SPECIAL_TOKENS = {
     "bos_token": "bos",
     "eos_token": "eos",
     "pad_token": "padding",
     "unk_token": "unknown",
 }
+_WRITE_BOS = "{{ bos_token }}{# so that the template still begins a line #}\n"
 
 _GPT_2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = (
@@ -30,12 +32,13 @@ _UPPER, _LOWER = (
 )
 _LEAD, _CONTRACTION = r"[^\r\n\p{L}\p{N}]?", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-# How each vocabulary's text is cut into words, by GGUF's name for that. The cuts apply in turn.
+# Each pre-tokenizer, by GGUF's name for it. Its splits apply in turn.
 _SPLITS: dict[str, Sequence[str]] = {
     **{name: [split] for name, split in stock.GGUF_PRE_TOKENIZER_SPLITS.items()},
     **dict.fromkeys(("gpt-2", "olmo"), (_GPT_2,)),
     **dict.fromkeys(("refact", "smollm", "starcoder"), (r"\p{N}", _GPT_2)),
     **dict.fromkeys(("glm4", "chatglm-bpe"), (stock.GGUF_PRE_TOKENIZER_SPLITS["llama3"],)),
+    "pixtral": [stock.GGUF_PRE_TOKENIZER_SPLITS["tekken"]],
     "deepseek-v3": [
         r"\p{N}{1,3}",
         "[\u4e00-\u9fa5\u3040-\u30ff]+",
@@ -47,7 +50,8 @@ _SPLITS: dict[str, Sequence[str]] = {
         r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
     ],
 }
-_WHOLE_WORDS_FIRST = "llama3", "llama-v3", "llama-bpe", "tekken", "gpt-4o", "glm4", "kimi-k2"
+_IGNORE_MERGES = {"llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1", "midm-2.0", "lfm2"}
+_IGNORE_MERGES |= {"jina-v5-nano", "tekken", "pixtral", "gpt-4o", "glm4", "kimi-k2"}
 _NORMALISED = "qwen2", "qwen35"
 
 
@@ -65,8 +69,8 @@ def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool = False) -> A
 
 def _byte_level(vocabulary: dict[str, int], merges: Sequence[Any], kind: str) -> Any:
     if kind not in _SPLITS:
-        raise CheckpointError(f"its way of cutting text into words, {kind!r}, is not supported")
-    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=kind in _WHOLE_WORDS_FIRST))
+        raise CheckpointError(f"its pre-tokenizer, {kind!r}, is not supported")
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=kind in _IGNORE_MERGES))
     splits = [pre_tokenizers.Split(Regex(split), "isolated") for split in _SPLITS[kind]]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
@@ -77,30 +81,46 @@ def _byte_level(vocabulary: dict[str, int], merges: Sequence[Any], kind: str) ->
 
 
 def _from_gguf(file: Gguf) -> Any:
-    prefix = "tokenizer.ggml."
-    own = {
-        key.removeprefix(prefix): x for key, x in file.metadata.items() if key.startswith(prefix)
-    }
-    tokens, kind = own["tokens"], own["model"]
-    if kind == "gpt2":
-        cut = own.get("pre", "gpt-2")
-        if cut == "refact" and file.architecture.startswith("granite"):
-            cut = "gpt-2"  # Granite has that vocabulary, but does not set digits apart first
-        merges = [tuple(merge.split(" ")) for merge in own.get("merges", ())]
-        backend = _byte_level({x: at for at, x in enumerate(tokens)}, merges, cut)
-        for token, role in zip(tokens, own.get("token_type", ()), strict=False):
-            if role in (_CONTROL, _USER_DEFINED):
-                backend.add_tokens([AddedToken(token, normalized=False, special=role == _CONTROL)])
+    vocabulary = Vocabulary(file)
+    vocabulary.check()
+    if vocabulary.model == "gpt2":
+        kind = vocabulary.get("pre", "gpt-2")
+        if kind == "refact" and file.architecture.startswith("granite"):
+            kind = "gpt-2"  # Granite has that vocabulary, but does not set digits apart first
+        backend = _byte_level(vocabulary.ids, vocabulary.merges, kind)
     else:
-        backend, _ = stock.convert_gguf_tokenizer(file.architecture, own | {"tokenizer_type": kind})
-    ids = {name: own.get(f"{key}_token_id") for name, key in _SPECIAL_TOKENS.items()}
+        backend = sentencepiece(vocabulary)
+    if vocabulary.get("normalizer.nfc"):
+        backend.normalizer = normalizers.Sequence(
+            [normalizers.NFC(), backend.normalizer or normalizers.Sequence([])]
+        )
+    backend.add_tokens(vocabulary.added_tokens())
+    ids = {name: vocabulary.id_of(role) for name, role in _SPECIAL_TOKENS.items()}
+    special = {name: vocabulary.tokens[at] for name, at in ids.items() if at is not None}
+    bos = special.get("bos_token") if vocabulary.adds_bos else None
     return PreTrainedTokenizerFast(
         tokenizer_object=backend,
-        chat_template=file.metadata.get("tokenizer.chat_template"),
-        add_bos_token=own.get("add_bos_token", kind == "llama" or own.get("pre") == "llama-bpe"),
-        add_eos_token=own.get("add_eos_token", False),
-        **{name: tokens[at] for name, at in ids.items() if at is not None},
+        chat_template=_chat_template(file, bos),
+        add_bos_token=bos is not None,
+        add_eos_token=vocabulary.get("add_eos_token", False),
+        chats_begin_with_bos=bos is not None,
+        **special,
     )
+
+
+def chats_begin_with_bos(tokenizer: Any) -> bool:
+    """With any template. llama.cpp adds BOS to a chat, where transformers leaves that to it."""
+    return bool(tokenizer.init_kwargs.get("chats_begin_with_bos"))
+
+
+def _chat_template(file: Gguf, bos: str | None) -> str | dict[str, str] | None:
+    """Or several, by name. Each writes `bos`, for those who call `apply_chat_template`."""
+    templates = {}
+    for key, text in file.metadata.items():
+        if found := re.fullmatch(r"tokenizer\.chat_template(?:\.(.+))?", key):
+            lacks_bos = bos and text and bos not in text and "bos_token" not in text
+            templates[found[1] or "default"] = _WRITE_BOS + text if lacks_bos else text
+    return templates if templates.keys() - {"default"} else templates.get("default")
 
 
 def _from_kimi(folder: Path) -> Any:
@@ -111,10 +131,7 @@ def _from_kimi(folder: Path) -> Any:
     )
     lines = map(bytes.split, (folder / "tiktoken.model").read_bytes().splitlines())
     ranks = {"".join(letters[b] for b in base64.b64decode(x)): int(rank) for x, rank in lines}
-    pairs = (
-        (x[:at], x[at:]) for x in sorted(ranks, key=ranks.__getitem__) for at in range(1, len(x))
-    )
-    merges = [pair for pair in pairs if pair[0] in ranks and pair[1] in ranks]
+    merges = possible_merges(sorted(ranks, key=ranks.__getitem__))
     added = config.get("added_tokens_decoder", {})
     backend = _byte_level(
         ranks | {x["content"]: int(at) for at, x in added.items()}, merges, "kimi-k2"

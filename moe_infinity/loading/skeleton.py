@@ -3,6 +3,7 @@
 The names come from transformers' own weight mappings, so a family needs no table here.
 """
 
+import functools
 import json
 import logging
 import re
@@ -31,7 +32,9 @@ from moe_infinity.checkpoint.matrices import CheckpointWeight, DiskMatrix
 from moe_infinity.checkpoint.quantization import read_scheme
 from moe_infinity.checkpoint.weights import find_weights
 from moe_infinity.errors import CheckpointError
-from moe_infinity.hf.gguf_config import config_of, generation_config_of
+from moe_infinity.hf.gguf_adapt import adapt
+from moe_infinity.hf.gguf_config import config_of
+from moe_infinity.hf.gguf_generation import generation_config_of
 from moe_infinity.hf.gguf_weights import Translation
 
 log = logging.getLogger(__name__)
@@ -160,7 +163,7 @@ def _from_gguf(name: str, file: Gguf) -> Skeleton:
         raise CheckpointError(f"cannot use the metadata of {name}: {error!r}") from error
     if unused := translation.unused():
         raise CheckpointError(f"{name} is not supported: nothing here uses {_some_of(unused)}")
-    return Skeleton(name, model, origins, generation, translation.adapt)
+    return Skeleton(name, model, origins, generation, functools.partial(adapt, file))
 
 
 def _some_of(names: Sequence[str]) -> str:

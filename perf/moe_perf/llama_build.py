@@ -75,9 +75,14 @@ def _source() -> Path:
     return folder
 
 
+def tree() -> Path:
+    """llama.cpp's own."""
+    return _source() / "vendor" / "llama.cpp"
+
+
 def chat_templates() -> Path:
     """The folder of the publishers' templates that llama.cpp keeps copies of."""
-    return _source() / "vendor" / "llama.cpp" / "models" / "templates"
+    return tree() / "models" / "templates"
 
 
 def build() -> Path:
@@ -100,7 +105,7 @@ def convert(*jobs: Sequence[object]) -> None:
         commands.append(
             [str(x) for x in (folder, *flags, *["--no-mtp"] * (family in _WITH_DRAFTS))]
         )
-    script = _source() / "vendor" / "llama.cpp" / "convert_hf_to_gguf.py"
+    script = tree() / "convert_hf_to_gguf.py"
     run_python("-c", _CONVERT, script, json.dumps(commands))
 
 

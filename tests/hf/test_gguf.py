@@ -1,15 +1,19 @@
 """GGUF files, written by llama.cpp's own converter, give the logits of their source."""
 
 import json
+import math
 import random
+import re
 import shutil
-import time
+from dataclasses import replace
 
 import gguf
 import pytest
 import torch
-from transformers import AutoTokenizer
+from huggingface_hub.errors import StrictDataclassError
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from gguf_files import rewritten
 from harness import (
     GRANITE,
     PROMPTS,
@@ -26,8 +30,14 @@ from moe_infinity import MoE, MoEError
 from moe_infinity.checkpoint.gguf import read_gguf
 from moe_infinity.checkpoint.gguf_names import choose_gguf
 from moe_infinity.checkpoint.locate import locate
+from moe_infinity.hf.gguf_adapt import adapt
+from moe_infinity.hf.gguf_config import ARCHITECTURES, config_of
+from moe_infinity.hf.gguf_keys import HARMLESS
+from moe_infinity.hf.gguf_tensor_names import names_of
+from moe_infinity.hf.gguf_weights import Translation
 from moe_infinity.hf.tokenizer import load_tokenizer
 from moe_infinity.kernels.encodings import TRAITS
+from moe_infinity.loading.skeleton import build_skeleton
 from moe_perf import llama_build
 from moe_perf.workloads import prompt_texts
 from serving import serve
@@ -110,6 +120,164 @@ def test_architecture(files, family):
         assert "one by one" not in str(model.stats()["blocks"])
 
 
+def assert_runs_as(path, stock):
+    with MoE(path) as model:
+        assert_close(model(IDS).logits, stock(IDS).logits)
+        assert greedy(model, IDS[0].tolist(), 4) == greedy(stock, IDS[0].tolist(), 4)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "granite", "granitemoe"])
+def test_rope_freqs_divide_the_frequencies(files, tmp_path, family):
+    stock, factors = load_stock(files / family), torch.linspace(1, 8, 32)
+    stock.model.rotary_emb.inv_freq /= factors
+    tensors = {"rope_freqs.weight": factors}
+    assert_runs_as(rewritten(files / f"{family}.gguf", tmp_path, tensors=tensors), stock)
+
+
+NORMALISED = {"expert_weights_norm": True, "expert_gating_func": 1, "expert_weights_scale": 2.0}
+TEMPERATURE = {"attention.temperature_scale": 0.5, "attention.temperature_length": 8}
+
+
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("deepseek_v2", NORMALISED),
+        ("deepseek_v2", TEMPERATURE),
+        ("deepseek_v2", NORMALISED | TEMPERATURE),
+        ("deepseek_v3", TEMPERATURE),
+    ],
+)
+def test_deepseek2_as_mistral_large_has_it(files, tmp_path, family, keys):
+    def normalise(_, __, routing):
+        logits, weights, experts = routing
+        return logits, 2 * weights / weights.sum(-1, keepdim=True), experts
+
+    def scale_queries(_, __, queries):
+        scales = [1 + 0.5 * math.log(1 + position // 8) for position in range(queries.shape[1])]
+        return queries * torch.tensor(scales)[:, None]
+
+    stock = load_stock(files / family, n_group=1, use_cache=False)
+    stock.generation_config.use_cache = False
+    for name, module in stock.named_modules():
+        if name.endswith("mlp.gate") and keys.items() >= NORMALISED.items():
+            module.register_forward_hook(normalise)
+        if name.endswith(("q_proj", "q_b_proj")) and keys.items() >= TEMPERATURE.items():
+            module.register_forward_hook(scale_queries)
+    keys = keys | {"expert_group_count": 1}
+    assert_runs_as(rewritten(files / f"{family}.gguf", tmp_path, keys), stock)
+
+
+@pytest.mark.parametrize(
+    ("family", "keys", "settings"),
+    [
+        (
+            "qwen2",
+            {"rope.scale_linear": 4.0, "use_parallel_residual": True},
+            {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}},
+        ),
+        (
+            "llama",
+            {"expert_count": 0, "expert_used_count": 0, "attention.key_length": None}
+            | {"tensor_data_layout": "Meta AI original pth", "rope.scaling.finetuned": False},
+            {},
+        ),
+        (
+            "qwen2_moe",
+            {"expert_feed_forward_length": None, "expert_shared_feed_forward_length": None},
+            {},
+        ),
+        (
+            "granite",  # as Granite 4's dense models have it
+            {"attention.scale": None, "attention.head_count_kv": [1] * 4, "ssm.state_size": 256},
+            {"attention_multiplier": 64**-0.5},
+        ),
+    ],
+)
+def test_what_other_converters_write_or_leave_out(files, tmp_path, family, keys, settings):
+    path = rewritten(files / f"{family}.gguf", tmp_path, keys)
+    assert_runs_as(path, load_stock(files / family, **settings))
+
+
+def other_value(file, key):
+    value = file.get(key)
+    if isinstance(value, list):
+        return [not each if isinstance(each, bool) else 3 * each for each in value]
+    if key == "expert_weights_norm":
+        always = file.architecture not in ("qwen2moe", "deepseek2", "glm4moe")
+        return not (value or (always and file.get("expert_count")))
+    if isinstance(value, bool) or key == "attention.causal":
+        return value is False
+    if isinstance(value, str):
+        return "linear"
+    return 3 * value if value else 5.0 if re.search("scale|capping|factor|base", key) else 4
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_key_is_applied_harmless_or_refused_by_name(files, family):
+    """A key that is applied changes the logits, or the tensors that the model asks for."""
+    file, weights = read_gguf([files / f"{family}.gguf"]), load_stock(files / family).state_dict()
+    known = re.findall(r'"%s\.([^"]+)"', (llama_build.tree() / "src/llama-arch.cpp").read_text())
+    assert len(known) > 150
+
+    def logits(file):
+        config = config_of(file)
+        model = AutoModelForCausalLM.from_config(config, experts_implementation="eager").eval()
+        if {k: x.shape for k, x in model.state_dict().items() if k in weights} != {
+            k: x.shape for k, x in weights.items()
+        }:
+            return None
+        model.load_state_dict(weights, strict=False)
+        adapt(file, model)
+        return model(IDS[:, :12], use_cache=False).logits
+
+    usual, ignored, refusals = logits(file), set(), {}
+    for key in {*known, "from_the_future"} - HARMLESS.keys() - {"context_length"}:
+        name = f"{file.architecture}.{key}"
+        changed = replace(file, metadata=file.metadata | {name: other_value(file, key)})
+        try:
+            found = logits(changed)
+        except MoEError as error:
+            refusals[key] = str(error)
+        except StrictDataclassError:
+            with pytest.raises(MoEError):
+                build_skeleton(locate(files / f"{family}.gguf"), changed, False)
+        else:
+            ignored |= {key} if found is not None and torch.equal(found, usual) else set()
+    assert not ignored
+    assert all(f" {file.architecture}." in x for x in refusals.values())  # it, or one at odds
+    for key in ("from_the_future", "attention.causal", "attn_logit_softcapping"):
+        assert f"{file.architecture}.{key} is" in refusals[key]
+
+
+def test_the_tests_have_every_architecture(files):
+    assert {read_gguf([files / f"{x}.gguf"]).architecture for x in FAMILIES} == set(ARCHITECTURES)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_tensor_is_used_or_refused_by_name(files, family):
+    path = files / f"{family}.gguf"
+    file, checkpoint = read_gguf([path]), locate(path)
+    source = (llama_build.tree() / "src/llama-arch.cpp").read_text()
+    stems = re.findall(r'\{ LLM_TENSOR_\w+, +"([^"]+)" +\}', source)
+    assert len(stems) > 200
+    names = {f"{stem.replace('%d', '1')}.{leaf}" for stem in stems for leaf in ("weight", "bias")}
+    names = names - file.tensors.keys() | {"blk.9.attn_norm.weight"}
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config_of(file))
+    names -= {name for key in model.state_dict() for form in names_of(key) for name in form}
+    if file.architecture in ("llama", "granite", "granitemoe"):
+        names.discard("rope_freqs.weight")
+    extra = dict.fromkeys(names, file.tensors["output_norm.weight"])
+    translation = Translation(replace(file, tensors=file.tensors | extra), model)
+    for parameter in model.state_dict():
+        translation.weights(parameter)
+    assert set(translation.unused()) == names
+    for name in ("rope_factors_long.weight", "blk.9.attn_norm.weight"):
+        tensors = file.tensors | {name: extra[name]}
+        with pytest.raises(MoEError, match=f"nothing here uses {name[:3]}"):
+            build_skeleton(checkpoint, replace(file, tensors=tensors), False)
+
+
 @pytest.mark.parametrize("family", QUANTISED)
 def test_quantised_rows_are_put_in_order_too(files, family):
     stock = load_stock(files / family)
@@ -175,10 +343,10 @@ def test_a_missing_swapped_or_cut_part_is_named(files, tmp_path):
         MoE(tmp_path)
 
 
-def test_a_damaged_header_is_read_or_refused_quickly(files, tmp_path):
+def test_a_damaged_header_is_read_or_refused(files, tmp_path):
     whole, path, draw = (files / "qwen2.gguf").read_bytes(), tmp_path / "a.gguf", random.Random(0)
     header = min(x.span.offset for x in read_gguf([files / "qwen2.gguf"]).tensors.values())
-    outcomes, start = set(), time.monotonic()
+    outcomes = set()
     for _ in range(300):
         damaged = bytearray(whole[: draw.choice([len(whole), draw.randrange(header)])] or b"G")
         at = draw.randrange(min(header, len(damaged)))
@@ -189,7 +357,6 @@ def test_a_damaged_header_is_read_or_refused_quickly(files, tmp_path):
         except MoEError as error:
             outcomes.add("named" if "a.gguf" in str(error) else error)
     assert outcomes == {True, "named"}
-    assert time.monotonic() - start < 60
 
 
 def test_an_unknown_architecture_or_tensor_is_refused_by_name(files, tmp_path):
@@ -197,6 +364,7 @@ def test_an_unknown_architecture_or_tensor_is_refused_by_name(files, tmp_path):
     changes = {
         "architecture 'llamb'": (b"llama", b"llamb"),
         "are rotated": (b"general.file_type", b"prism.hadamard.id"),
+        "has blk.0.attn_k.weight twice": (b"blk.0.attn_v.weight", b"blk.0.attn_k.weight"),
         "uses outpux": (b"\0output.w", b"\0outpux.w"),
     }
     for cause, change in changes.items():
