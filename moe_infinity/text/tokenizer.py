@@ -1,11 +1,13 @@
 """A checkpoint's tokenizer, with the limits that a server needs."""
 
 import functools
+import itertools
 import logging
+import os
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import regex
 from transformers.convert_slow_tokenizer import bytes_to_unicode
@@ -13,20 +15,18 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from moe_infinity.checkpoint.locate import Checkpoint
 from moe_infinity.config import Config
 from moe_infinity.errors import ConfigError, RequestError, TooLongError
-from moe_infinity.hf.tokenizer import load_tokenizer
+from moe_infinity.hf.tokenizer import chats_begin_with_bos, load_tokenizer
+from moe_infinity.text.windows import WINDOW, encode_in_windows
 
 log = logging.getLogger(__name__)
 
 MOST_CHARACTERS_PER_TOKEN = 16  # on average; longer text is refused without being tokenized
-# Tokenizing takes hundreds of bytes for each character, so long text goes a window at a time.
-_WINDOW, _OVERLAP = 8192, 1024
-_SEAM = "\ufdd0"  # a noncharacter, which Unicode keeps for a program's own use
+# `guard` puts a seam inside each control token. It is a lone surrogate, which no valid text has.
+_SEAM = "\udfd0"
+_ESCAPED_SEAM = r"\udfd0"  # as a template writes it, in a dict's `repr` or in ASCII JSON
+_SEAMS = re.compile(f"{_SEAM}|{re.escape(_ESCAPED_SEAM)}")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}
-
-
-class _Piece(NamedTuple):
-    begin: int
-    token: int
 
 
 class Tokenizer:
@@ -34,6 +34,7 @@ class Tokenizer:
 
     def __init__(self, stock: Any) -> None:
         self.stock = stock
+        _drop_training_settings(stock)
         named = stock.chat_template if isinstance(stock.chat_template, dict) else None
         self.template: str = "\0".join(named.values()) if named else stock.chat_template or ""
         self.special = {x.content: at for at, x in stock.added_tokens_decoder.items() if x.special}
@@ -43,7 +44,8 @@ class Tokenizer:
             text: at for at, text in self.added.items() if text.strip() and text in self.template
         }
         self._special_ids = set(self.special.values())
-        self._control_start = regex.compile(r"(?=\L<control>).", regex.S, control=self.control)
+        guarded = _any_of([*filter(None, self.control), _ESCAPED_SEAM])
+        self._control_start = regex.compile(f"(?={guarded}).", regex.S)
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, config: Config) -> "Tokenizer | None":
@@ -87,14 +89,15 @@ class Tokenizer:
             return {self.guard(key): self.guard(each) for key, each in value.items()}
         if isinstance(value, list):
             return [self.guard(each) for each in value]
-        if isinstance(value, str) and self.control:
+        if isinstance(value, str):
+            _check_unicode(value)
             return self._control_start.sub(rf"\g<0>{_SEAM}", value, concurrent=True)
         return value
 
     def encode(self, text: str, most_tokens: int, *, special: bool = True) -> list[int]:
         """A raw prompt: whatever spells a control token is one."""
         check_text(text, most_tokens)
-        if len(text) <= _WINDOW or not special:
+        if len(text) <= WINDOW or not special:
             return self._bounded(text, most_tokens, special)
         bare, framed = (self._whole("a", each) for each in (False, True))
         at = framed.index(bare[0])
@@ -102,23 +105,27 @@ class Tokenizer:
 
     def encode_chat(self, text: str, most_tokens: int) -> list[int]:
         """What a template has made of guarded text."""
-        check_text(text, most_tokens)
-        first, *rest = text.split(_SEAM)
-        tokens = self._bounded(first, most_tokens)
-        for piece in rest:
+        check_text(text.replace(_SEAM, ""), most_tokens)
+        pieces = _between_seams(text)
+        tokens = self._bounded(first := next(pieces), most_tokens)
+        if chats_begin_with_bos(self.stock) and not first.lstrip().startswith(self.stock.bos_token):
+            tokens.insert(0, self.stock.bos_token_id)
+        for piece in pieces:
             _check_count(len(tokens), most_tokens)
             tokens += self._inside(piece, most_tokens)
         return tokens
 
     def encode_plain(self, text: str) -> list[int]:
         """From the middle of an answer, with no control token."""
-        pieces = self.guard(text).split(_SEAM)
+        pieces = _between_seams(self.guard(text))
         return [token for piece in pieces for token in self._inside(piece, len(piece) * 4 + 9)]
 
     def _inside(self, text: str, most_tokens: int) -> list[int]:
         """Without the space that SentencePiece puts before a text."""
         tokens, start = self._bounded("\0" + text, most_tokens), self._start
-        return tokens[len(start) :] if tokens[: len(start)] == start else self._whole(text)
+        if tokens[: len(start)] == start:
+            return tokens[len(start) :]
+        return self._bounded(text, most_tokens)
 
     @functools.cached_property
     def _start(self) -> list[int]:
@@ -129,26 +136,41 @@ class Tokenizer:
         return tokens
 
     def _bounded(self, text: str, most_tokens: int, special: bool = False) -> list[int]:
-        """Windows overlap, and are joined in the middle of a stretch on which they agree."""
-        if len(text) <= _WINDOW or not self.stock.is_fast:
+        if len(text) <= WINDOW or not self.stock.is_fast:
             return self._whole(text, special)
-        tokens, agree = list[int](), True
-        window, end = self._window(text, 0), _WINDOW
-        while end < len(text):
-            start = next((x.begin for x in window if x.begin >= end - _OVERLAP), end)
-            following, seam = self._window(text, start), end - _OVERLAP // 2
-            ours, theirs = ([x for x in each if x.begin >= seam] for each in (window, following))
-            agree = agree and bool(ours) and ours[:4] == theirs[:4]
-            tokens += [x.token for x in window if x.begin < seam]
+        tokens: list[int] = []
+        for more in encode_in_windows(self.stock, text):
+            tokens += more
             _check_count(len(tokens), most_tokens)
-            window, end = theirs, start + _WINDOW
-        return tokens + [x.token for x in window] if agree else self._whole(text)
+        return tokens
 
-    def _window(self, text: str, start: int) -> list[_Piece]:
-        part = text[start : start + _WINDOW]
-        found = self.stock.backend_tokenizer.encode_batch([part], add_special_tokens=False)[0]
-        pairs = zip(found.offsets, found.ids, strict=True)
-        return [_Piece(start + begin, token) for (begin, _), token in pairs]
+
+def _drop_training_settings(stock: Any) -> None:
+    """A tokenizer is saved with whatever its last user had set."""
+    stock.split_special_tokens = False
+    if stock.is_fast:
+        backend = stock.backend_tokenizer
+        backend.no_truncation()
+        backend.no_padding()
+        backend.encode_special_tokens = False
+        if getattr(backend.model, "dropout", None):
+            backend.model.dropout = None
+
+
+def _any_of(texts: list[str]) -> str:
+    """A regex that matches where any begins. It is a trie, as thousands may begin alike."""
+    shared = os.path.commonprefix(texts)  # noqa: RUF071 (these are no paths)
+    rests = sorted(text.removeprefix(shared) for text in texts)
+    groups = itertools.groupby(rests, lambda rest: rest[0]) if rests[0] else ()
+    return f"{regex.escape(shared)}(?:{'|'.join(_any_of(list(x)) for _, x in groups)})"
+
+
+def _between_seams(text: str) -> Iterator[str]:
+    start = 0
+    for seam in _SEAMS.finditer(text):
+        yield text[start : seam.start()]
+        start = seam.end()
+    yield text[start:]
 
 
 def _read_template(path: Path) -> str:
@@ -170,7 +192,11 @@ def check_text(text: str, most_tokens: int) -> None:
     if not text:
         raise RequestError("the prompt is empty")
     check_length(len(text), most_tokens)
-    if re.search("[\ud800-\udfff]", text):
+    _check_unicode(text)
+
+
+def _check_unicode(text: str) -> None:
+    if _SURROGATE.search(text):
         raise RequestError("the prompt is not valid Unicode")
 
 
