@@ -57,6 +57,8 @@ def test_text_and_single_columns_keep_their_commas(tmp_path):
     assert [x for (x,), _ in requests(tmp_path / "a.txt")] == ['{"a"}, b', "c;d\u2028é"]
     (tmp_path / "a.csv").write_text('prompt\na, b\n"c,\nd"\n')
     assert [x for (x,), _ in requests(tmp_path / "a.csv")] == ["a, b", "c,\nd"]
+    (tmp_path / "a.tsv").write_text('id\tprompt\n1\t"a\tb"\n')
+    assert [x for (x,), _ in requests(tmp_path / "a.tsv")] == ["a\tb"]
 
 
 def test_columns_fill_a_template_or_are_parameters(tmp_path):
@@ -83,6 +85,9 @@ def test_columns_fill_a_template_or_are_parameters(tmp_path):
         ("a.csv", b'id,prompt\n1,a\n2,"b\n3,c', "line 3: its quotes"),
         ("a.csv", b"id,prompt\n1,a\nid,prompt\n2,b", "line 3: it repeats the header"),
         ("a.csv", b"term\nsun\nprompt\nmoon", "line 2: this looks like a row"),
+        ("a.csv", b"```csv\nprompt,id\na,1\n```", "Markdown fence"),
+        ("a.txt", b"long enough\na\0b", "line 2: it holds a NUL"),
+        ("a.tsv", b'id\tprompt\tsize\n1\t"a\t7"', "line 2: its quotes hold"),
         ("a.jsonl", b'{"prompt": "a", "prompt": "b"}', "line 1: the key 'prompt' has two values"),
         ("a.json", b'["a",\n"b"', "line 2: the array is cut off"),
         ("a.json", b'["a",\n\n{"prompt"}]', "line 3: not JSON"),

@@ -54,6 +54,11 @@ def test_a_row_may_equal_its_heading(ask):
     }
 
 
+def test_the_only_column_beside_the_id_is_named_as_the_prompt(ask):
+    said, sent, _ = ask("a.csv", "id,system\n1,metric\n")
+    assert (set(sent), "so system is the prompt" in said) == ({"metric"}, True)
+
+
 def test_columns_that_differ_in_case_are_two(ask):
     text = "ID,id,Memo,memo\nB2,1,upper,lower\n"
     _, sent, (record,) = ask("a.csv", text, "--column", "Memo")

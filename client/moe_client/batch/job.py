@@ -35,6 +35,7 @@ class Survey:
     rows: int = 0
     again: set[int] = field(default_factory=set)  # rows whose record is a server's fault
     look_alikes: set[str] = field(default_factory=set)
+    only_column: str | None = None  # that is the prompt, though nothing names it
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,9 @@ class Job:
             found.rows = item.number
             if not any_good:
                 any_good, mistake = not item.mistake(), mistake or item.mistake()
+                if any_good and item.row.is_cells and not self.recipe.columns:
+                    key = Fields(item.row, self.recipe).prompt_key() or ""
+                    found.only_column = None if key.lower() in self.recipe.headings else key
             if isinstance(item.task, PlainTask):
                 found.look_alikes |= Fields(item.row, self.recipe).look_alikes()
             if output:

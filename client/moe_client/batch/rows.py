@@ -81,7 +81,7 @@ class RowFile:
             if len(line) == MOST_ROW_CHARACTERS:
                 raise self._refusal(at, f"it is longer than {MOST_ROW_CHARACTERS} characters")
             if "\0" in line:
-                raise UnicodeError
+                raise self._refusal(at, "it holds a NUL; remove that, or name its --encoding")
             yield line.removeprefix("\ufeff")  # files that were joined have one each
 
     def _refusal(self, line: int, reason: str) -> ClientError:

@@ -114,8 +114,10 @@ async def to_terminal(job: Job, server: Server) -> None:
 
 def _survey(job: Job, output: Output | None) -> Survey:
     survey = job.survey(output)
-    if names := ",".join(sorted(survey.look_alikes)):
+    if names := ",".join(sorted(survey.look_alikes - {survey.only_column})):
         note(f"note: these columns are data unless --settings names them: {names}")
+    if survey.only_column:
+        note(f"note: no column is named prompt, so {survey.only_column} is the prompt")
     return survey
 
 

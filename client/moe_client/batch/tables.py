@@ -37,17 +37,19 @@ class Table:
         above, self._delimiter = self._find_header(start, headings)
         self._lines = itertools.chain(start[above:], lines)
         self._line, self._taken = above + 1, list[str]()  # the row in hand: where it starts, as is
-        self._header = next(self._reader(self._take(), self._delimiter))
-        self.names = [cell.strip() for cell in self._header]
+        header = next(self._reader(self._take(), self._delimiter))
+        self.names = [cell.strip() for cell in header]
         if twice := [name for name in self.names if name and self.names.count(name) > 1]:
             raise TableError(self._line, f"two columns are named {twice[0]!r}")
+        if any(line.startswith("```") for line in start[:above]):
+            raise TableError(1, "the table is in a Markdown fence; remove the lines with ```")
         if above and self._is_row(start[above - 1]):
             raise TableError(
                 above,
                 f"this looks like a row, but the header seems to be line {above + 1}. Name the "
                 "prompt's heading with --column, or put an empty line under a title",
             )
-        self._check_quotes(self._header)
+        self._check_quotes(header)
 
     def __iter__(self) -> Iterator[tuple[int, list[str]]]:
         """Each row that is not empty, and the line that it starts on."""
@@ -129,7 +131,8 @@ class Table:
         them: each line has a row's cells, and a number in the same column.
         """
         if self._delimiter == "\t":
-            return any("\t" in cell for cell in cells)
+            is_sure = len(self._taken) == 1 and len(cells) == len(self.names)
+            return not is_sure and any("\t" in cell for cell in cells)
         if len(self._taken) == 1:
             return False
         if self._delimiter == _ONE_COLUMN:
