@@ -75,8 +75,6 @@ class Checkpoint:
                     digest.update(os.pread(file.fileno(), 4096, offset))
         return digest.hexdigest()
 
-    identity = fingerprint
-
 
 def from_hub_url(model: str, revision: str | None = None) -> tuple[str, str | None]:
     """The name and revision in an address copied from a browser. Anything else stays as it is."""

@@ -111,7 +111,7 @@ def convert(*jobs: Sequence[object]) -> None:
 
 def gguf(checkpoint: Checkpoint, kind: str) -> Path:
     """`kind` is BF16, or one of llama.cpp's quantisations such as Q8_0. GGUF stays as it is."""
-    site, path = str(build()), home() / f"{checkpoint.identity()[:12]}-{kind}.gguf"
+    site, path = str(build()), home() / f"{checkpoint.fingerprint()[:12]}-{kind}.gguf"
     if checkpoint.is_gguf:
         return checkpoint.files[0]
     if not path.exists():
