@@ -6,6 +6,8 @@ import http.server
 import json
 import os
 import re
+import subprocess
+import sys
 import threading
 
 import gguf
@@ -17,10 +19,10 @@ from harness import run
 class Hub(http.server.BaseHTTPRequestHandler):
     """Enough of the hub's API for one open repository at revision v2, and one gated."""
 
-    commit = "a" * 40
-
     def do_GET(self):
         files, path = self.server.files, self.path.partition("?")[0]
+        if not files:
+            return self.reply(503, b"", {})
         if "/org/gated" in path:
             return self.reply(401, b"", {"X-Error-Code": "GatedRepo"})
         if "/org/open" not in path:
@@ -28,15 +30,16 @@ class Hub(http.server.BaseHTTPRequestHandler):
         if "/v3" in path:
             return self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
         oid = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
+        commit = hashlib.sha1(repr(oid).encode()).hexdigest()
         if "/resolve/" in path:
             name = path.rpartition("/")[2]
-            headers = {"ETag": oid[name], "X-Repo-Commit": self.commit}
+            headers = {"ETag": oid[name], "X-Repo-Commit": commit}
             if part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
                 return self.reply(206, files[name][int(part[1]) : int(part[2]) + 1], headers)
-            self.server.sent |= {name}
+            self.server.sent |= {name} if self.command == "GET" else set()
             return self.reply(200, files[name], headers)
         tree = [{"type": "file", "path": n, "size": len(files[n]), "oid": oid[n]} for n in files]
-        info = {"id": "org/open", "sha": self.commit, "siblings": [{"rfilename": n} for n in files]}
+        info = {"id": "org/open", "sha": commit, "siblings": [{"rfilename": n} for n in files]}
         return self.reply(200, json.dumps(tree if "/tree/" in path else info).encode(), {})
 
     do_HEAD = do_GET
@@ -75,6 +78,20 @@ for name, limit in zip(sys.argv[1::2], sys.argv[2::2]):
 """
 
 
+OBTAIN = """
+import shutil, sys
+from moe_infinity import MoEError
+from moe_infinity.config import Config
+from moe_infinity.loading.preflight import obtain
+for line in sys.stdin:
+    shutil.disk_usage = lambda _: shutil._ntuple_diskusage(0, 0, int(line))
+    try:
+        print(obtain("org/open", Config()).files[0].resolve().name, flush=True)
+    except MoEError as error:
+        print(error, flush=True)
+"""
+
+
 @contextlib.contextmanager
 def hub_with(files, home):
     """The server, and the environment that points at it."""
@@ -89,7 +106,7 @@ def hub_with(files, home):
 def test_the_hub_gives_only_what_is_needed_and_is_not_needed_twice(checkpoint, tmp_path):
     needed = {path.name: path.read_bytes() for path in checkpoint.iterdir()}
     spare = dict.fromkeys(["pytorch_model.bin", "onnx/config.json", "run.py", "a-Q2_K.gguf"], b"x")
-    needed |= dict.fromkeys([f"a-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)], b"y")
+    needed |= {f"a-Q8_0-0000{part}-of-00002.gguf": bytes(part) for part in (1, 2)}
     names = "org/open@v2", "org/open:Q8_0@v2", "org/open@v3", "org/gated@v2", "org/absent@v2"
     with hub_with(needed | spare, tmp_path) as (hub, environment):
         lines = run("python", "-c", LOCATE, *names, env=environment).stdout.splitlines()
@@ -119,3 +136,27 @@ def test_what_cannot_run_is_refused_before_it_is_downloaded(checkpoint, tmp_path
     assert "architecture 'rwkv6' is not supported" in output
     assert "'rwkv6'" in served.stderr
     assert not hub.sent & {"model.safetensors", "a-F32.gguf"}
+
+
+def test_a_cached_model_outlasts_its_publisher_s_edits_on_a_full_disk(checkpoint, tmp_path):
+    first = {path.name: path.read_bytes() for path in checkpoint.iterdir()}
+    edited = first | {"README.md": b"Now with a licence"}
+    retrained = edited | {"model.safetensors": first["model.safetensors"][:-1] + b"x"}
+    old, new = (hashlib.sha1(x["model.safetensors"]).hexdigest() for x in (first, retrained))
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with (
+        hub_with(first, tmp_path) as (hub, environment),
+        subprocess.Popen([sys.executable, "-c", OBTAIN], env=environment, **options) as process,
+    ):
+
+        def obtained(files, free):
+            """With no files, the hub is down."""
+            hub.files = files
+            print(free, file=process.stdin, flush=True)
+            return process.stdout.readline().strip()
+
+        assert obtained(first, 1 << 40) == old
+        assert [obtained(edited, 1000), obtained({}, 1000)] == [old, old]
+        assert "make room" in obtained(retrained, 1000)
+        assert obtained({}, 1000) == old
+        assert [obtained(retrained, 1 << 40), obtained({}, 1000)] == [new, new]
