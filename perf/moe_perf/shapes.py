@@ -111,12 +111,15 @@ def random_model(model_type: str, **sizes: Any) -> tuple[Any, dict[str, torch.Si
     config, in_mxfp4 = AutoConfig.for_model(model_type, **sizes), model_type == "gpt_oss"
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    for module in model.to_empty(device="cpu").modules():
+        if module._non_persistent_buffers_set:  # such as RoPE's, which no state dict has
+            model._init_weights(module)
     torch.manual_seed(0)
     pool, stacked = torch.randn(2 * _POOL).mul_(_SPREAD).bfloat16(), {}
-    for name, x in model.to_empty(device="cpu").state_dict().items():
+    for name, x in model.state_dict().items():
         if in_mxfp4 and x.ndim == 3:
             stacked[name] = x.shape
-            model.get_parameter(name).data = x.new_empty(1)
+            model.get_parameter(name).data = x.new_zeros(1)
         elif "norm" in name:
             x.fill_(1)
         else:
