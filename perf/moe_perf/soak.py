@@ -24,6 +24,7 @@ from moe_infinity.config import Config
 from moe_infinity.memory.units import mib
 from moe_perf.systems.served import engine_memory, serving
 from moe_perf.workloads import DEFAULT_MODEL, prompt_texts
+from moe_server.access import Access
 from moe_server.gateway import app
 from moe_server.launcher import Server, listen
 
@@ -135,7 +136,7 @@ def main(
     with (
         serving(model, config) as server,
         listen("127.0.0.1", 0) as front,
-        app.serving(front, app.create_app(server.url, None)),
+        app.serving(front, app.create_app(server.url, Access())),
     ):
         port = front.getsockname()[1]
         outcomes = asyncio.run(_traffic(server, port, 60 * float(minutes), float(pause)))
