@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from moe_infinity.errors import RequestError
+from moe_infinity.text.schemas import check_depth
 
 MOST_MESSAGES = 10_000
 MOST_TOOLS = 1024
@@ -30,7 +31,14 @@ def _text(content: Any) -> Any:
 
 
 def _object(arguments: Any) -> Any:
-    return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+    if not isinstance(arguments, str):
+        return arguments
+    try:
+        value = json.loads(arguments or "{}")
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    check_depth(value, "it")
+    return value
 
 
 class _Part(BaseModel):
@@ -61,8 +69,17 @@ class Message(_Part):
     content: Annotated[str, BeforeValidator(_text)] = ""
     reasoning: str = ""
     reasoning_content: str = ""  # the same, by DeepSeek's name
+    thinking: str = ""  # and by gpt-oss's
+    refusal: str = ""  # what OpenAI's models say in the place of content
     tool_calls: list[Call] = Field([], fail_fast=True)
     tool_call_id: str | None = None
+
+    @model_validator(mode="after")
+    def _has_only_text(self) -> Self:
+        for name in ("function_call", "audio", "images"):
+            if (self.model_extra or {}).get(name):
+                raise ValueError(f"{name} is not supported, only text and tool_calls")
+        return self
 
 
 class Definition(_Part):
@@ -93,6 +110,7 @@ class Conversation(_Part):
     @classmethod
     def parse(cls, value: Any) -> Self:
         """From a list of messages, or from an object that has them."""
+        check_depth(value, "the conversation")
         try:
             return cls.model_validate(value if isinstance(value, Mapping) else {"messages": value})
         except ValidationError as error:

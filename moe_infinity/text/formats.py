@@ -36,7 +36,8 @@ class CallSyntax:
     quote: str | None = None  # then they are JSON, but with bare keys and these around strings
     also_opens: str | None = None  # what some of the family's models write in its place
     opens_pattern: str | None = None  # for reading, where models vary
-    call_pattern: str | None = None
+    head_pattern: str | None = None  # likewise, for what comes before $arguments
+    opener_parts: tuple[str, ...] = ()  # every match of `opens_pattern` has one
     call_id: str | None = None  # how the template wants the history's ids
     parallel: bool = True  # the template shows more than one call of a turn
     ends_turn: str | None = None  # a token after which the model waits for the results
@@ -44,6 +45,11 @@ class CallSyntax:
     @property
     def openers(self) -> list[str]:
         return [self.opens, *filter(None, [self.also_opens])]
+
+    @property
+    def needs_closing(self) -> bool:
+        """Without `closes`, a call that was cut off between its arguments would look whole."""
+        return bool(self.text_argument) and self.call.endswith("$arguments")
 
 
 _THINK = ReasoningSyntax("</think>", "<think>", "</think>")
@@ -127,8 +133,9 @@ CALLS = {
         "<|channel|>commentary to=functions.",
         "$name <|constrain|>json<|message|>$arguments",
         opens_pattern=r"(?:<\|channel\|>\w+|(?<=\A|<\|start\|>assistant)) to=functions\.",
-        call_pattern=r"(?P<name>[\w.-]+)(?:<\|channel\|>\w+)? ?(?:<\|constrain\|>)?\w*"
-        r"<\|message\|>(?P<arguments>.*)",
+        head_pattern=r"(?P<name>[\w.-]+)(?:<\|channel\|>\w+)? ?(?:<\|constrain\|>)?\w*"
+        r"<\|message\|>",
+        opener_parts=("<|channel|>", "<|start|>"),
         parallel=False,
         ends_turn="<|call|>",
     ),
@@ -172,7 +179,7 @@ CALLS = {
         _MISTRAL,
         marks=("[CALL_ID]",),
         call="$name[CALL_ID]$id[ARGS]$arguments",
-        call_pattern=r"(?P<name>[\w.-]+)(?:\[CALL_ID\]\w+)?\[ARGS\](?P<arguments>.*?)",
+        head_pattern=r"(?P<name>[\w.-]+)(?:\[CALL_ID\]\w+)?\[ARGS\]",
     ),
     "Mistral 3": _MISTRAL,
     "Mistral Nemo": replace(

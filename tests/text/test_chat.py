@@ -3,13 +3,14 @@
 import json
 
 import pytest
+from answering import format_of, parse
 
-from chats import PARAMETERS, TEMPLATES, TOOLS, tokenizer_for
+from chats import TEMPLATES, TOOLS, tokenizer_for
 from moe_infinity.errors import RequestError
 from moe_infinity.text.calls import ToolCall, write_calls
 from moe_infinity.text.conversation import Conversation
-from moe_infinity.text.formats import CALLS, Format
-from moe_infinity.text.reply import Reply, ReplyParser
+from moe_infinity.text.formats import CALLS
+from moe_infinity.text.reply import Reply
 from moe_infinity.text.template import ChatTemplate
 from moe_infinity.text.tokenizer import Tokenizer
 from tiny import byte_tokenizer
@@ -31,28 +32,6 @@ def history(*calls, **fields):
 def render(name, messages, **options):
     conversation = Conversation.parse({"messages": messages, "tools": TOOLS} | options)
     return ChatTemplate(tokenizer_for(name)).render(conversation)
-
-
-def parse(format, text, *, reasons=False, schemas=None, most_calls=9):
-    """The whole parse, once every way to split the text has given the same."""
-    schemas = {"get_weather": PARAMETERS} if schemas is None else schemas
-    replies = []
-    for pieces in [list(text), *([text[:at], text[at:]] for at in range(len(text) + 1))]:
-        parser = ReplyParser(format, schemas, most_calls, reasons)
-        parts = [*map(parser.feed, pieces), parser.feed("", last=True)]
-        replies.append(
-            Reply(
-                "".join(part.content for part in parts),
-                "".join(part.reasoning for part in parts),
-                [call for part in parts for call in part.tool_calls],
-            )
-        )
-    assert replies == [replies[0]] * len(replies)
-    return replies[0]
-
-
-def format_of(name):
-    return Format.of(tokenizer_for(name).template)
 
 
 def test_every_syntax_has_a_real_template():

@@ -1,24 +1,16 @@
 """Whatever the masks let through is valid, and what a family's template writes gets through."""
 
-import contextlib
 import json
 import re
 
 import jsonschema
 import pytest
-import torch
+from answering import accepts, after_reasoning, babble, format_of, prepare
 
-from chats import TEMPLATES, TOOLS, tokenizer_for
-from moe_infinity.engine.limits import Limits
-from moe_infinity.engine.params import SamplingParams
-from moe_infinity.engine.sampling import Sampler
+from chats import TEMPLATES, TOOLS
 from moe_infinity.errors import RequestError
 from moe_infinity.text.calls import ToolCall, write_calls
-from moe_infinity.text.conversation import Conversation
-from moe_infinity.text.formats import Format
-from moe_infinity.text.frontend import Frontend
 
-END = 2
 HARD = {
     "type": "object",
     "properties": {
@@ -34,48 +26,6 @@ HARD = {
 STRICT = [{"function": {"name": "find", "parameters": HARD, "strict": True}}]
 
 
-def prepare(name, chat=None, **params):
-    tokenizer = tokenizer_for(name)
-    frontend = Frontend(
-        tokenizer,
-        Limits(len(tokenizer.stock) + 3, 9999, 1, 9000, 900, True),
-        [END],
-        lambda *_: contextlib.nullcontext(),
-    )
-    source = "a" if chat is None else {"messages": [{"role": "user", "content": "Hi"}]} | chat
-    source = source if chat is None else Conversation.parse(source)
-    return frontend, frontend.prepare(source, SamplingParams.parse(params))
-
-
-def babble(name, seed, chat=None, **params):
-    """The answer of a model that knows nothing, but likes to close what it has opened."""
-    frontend, prepared = prepare(name, chat, seed=seed, **params)
-    prompt, tokens = prepared.prompt, []
-    logits = torch.zeros(frontend.limits.vocabulary)
-    closing = [END, *frontend.tokenizer.control.values(), *frontend.tokens('"]},', 9)]
-    logits[closing] = 4
-    sampler = Sampler(prompt.params, 0, [END], prompt.constraint)
-    while (token := sampler.sample(logits, [0, *tokens], 1)) != END:
-        tokens.append(token)
-        logits[frontend.tokens("</", 9)] = 4 * (len(tokens) > 50)
-    text = prompt.decode(tokens)
-    return prepared.new_parser().feed(text, last=True) if prepared.new_parser else text
-
-
-def accepts(name, text, chat):
-    frontend, prepared = prepare(name, chat)
-    matcher = prepared.prompt.constraint.matcher
-    return matcher.consume_tokens([*frontend.tokens(text, 9999), END])
-
-
-def after_reasoning(name, text):
-    """As an answer has to begin after the family's prompt."""
-    frontend, prepared = prepare(name, {})
-    syntax = Format.of(frontend.tokenizer.template).reasoning
-    is_open = syntax and frontend.spell(prepared.prompt.tokens).rstrip().endswith(syntax.opens)
-    return f"Hm.{syntax.closes}{text}" if is_open else text
-
-
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_required_calls_fit_their_schema(name):
     for seed in range(3):
@@ -88,7 +38,7 @@ def test_required_calls_fit_their_schema(name):
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_strict_tools_let_text_and_good_calls_through(name):
-    syntax = Format.of(tokenizer_for(name).template).calls
+    syntax = format_of(name).calls
     chat = {"tools": [{"function": TOOLS[0]["function"] | {"strict": True}}]}
 
     def passes(*arguments, **options):
@@ -131,7 +81,7 @@ def test_regex_choice_and_json_object():
         ({"guided_json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"guided_json": {"$ref": "#/nowhere"}}, "nowhere"),
         ({"guided_json": "{"}, "not JSON"),
-        ({"guided_choice": ["a" * 300_000]}, "too large"),
+        ({"guided_choice": ["a" * 2**20]}, "too large"),
         ({"guided_choice": []}, "at least 1"),
         ({"guided_regex": "a", "guided_choice": ["a"]}, "give one"),
         ({"response_format": {"type": "xml"}}, "response_format must be"),
