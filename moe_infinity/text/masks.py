@@ -1,24 +1,26 @@
 """Grammars as token masks, by llguidance."""
 
 import functools
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import llguidance
 import torch
 from torch import Tensor
 
 from moe_infinity.errors import RequestError
+from moe_infinity.memory.units import MIB
+from moe_infinity.text.sandbox import Growing, JobError, Sandbox
+from moe_infinity.text.sandboxed import GRAMMAR_LIMITS, STACK_BYTES
 from moe_infinity.text.tokenizer import Tokenizer
 
-MOST_GRAMMAR_BYTES = 256 << 10
-_LIMITS = llguidance.LLParserLimits(max_lexer_states=20_000, verbose_errors=False)
+_SUBJECT = "the grammar of the schema, regex or tools"
+_SMALL = 4 * MIB  # such a grammar is compiled within the margin, and is kept
 _MATCHER_BYTES, _BYTES_PER_LETTER = 256 << 10, 64
 _TRIE_BYTES = 640  # for each token, while it is built; two thirds of that stay
-
-Growing = Callable[[int, str], AbstractContextManager[object]]  # as an engine's
 
 
 @dataclass(frozen=True)
@@ -43,8 +45,12 @@ class Mask:
 
 def _check(matcher: llguidance.LLMatcher) -> None:
     if matcher.is_error():
-        reason = matcher.get_error().partition("\n")[0]
-        raise RequestError(f"the schema, regex or tools cannot be enforced: {reason:.300}")
+        raise _unenforceable(matcher.get_error())
+
+
+def _unenforceable(error: str) -> RequestError:
+    reason = error.partition("\n")[0]
+    return RequestError(f"the schema, regex or tools cannot be enforced: {reason:.300}")
 
 
 class _Vocabulary:
@@ -65,14 +71,17 @@ class _Vocabulary:
 
 
 class Masks:
-    """Compiles on the caller's thread. The vocabulary's trie is built for the first grammar."""
+    """The vocabulary's trie is built for the first grammar."""
 
     def __init__(
         self, tokenizer: Tokenizer, size: int, end_tokens: Sequence[int], growing: Growing
     ) -> None:
         self._growing = growing
         self._tokenizer, self._size, self._end_tokens = tokenizer, size, list(end_tokens)
-        self.compile = functools.lru_cache(4)(self._compile)  # agents and batches repeat theirs
+        self._lock = threading.Lock()  # one at a time, so that their peaks do not add up
+        # Agents and batches repeat theirs.
+        self._peak_bytes = functools.lru_cache(4)(self._try)
+        self._kept = functools.lru_cache(4)(self._compile)
 
     @functools.cached_property
     def _vocabulary(self) -> llguidance.LLTokenizer:
@@ -85,11 +94,33 @@ class Masks:
             vocabulary.tokens.clear()
         return trie
 
-    def _compile(self, grammar: str) -> Mask:
-        if len(grammar) > MOST_GRAMMAR_BYTES:
-            raise RequestError(
-                f"the schema, regex or tools are too large: the limit is {MOST_GRAMMAR_BYTES} bytes"
-            )
-        matcher = llguidance.LLMatcher(self._vocabulary, grammar, log_level=0, limits=_LIMITS)
-        _check(matcher)
+    def compile(self, grammar: str) -> Mask:
+        peak = self._peak_bytes(grammar)
+        with self._lock:
+            vocabulary = self._vocabulary
+            if peak <= _SMALL:
+                return self._kept(vocabulary, grammar)
+            with self._growing(peak, _SUBJECT):
+                return self._compile(vocabulary, grammar)
+
+    def _try(self, grammar: str) -> int:
+        """A grammar is compiled here only after the sandbox has survived it."""
+        sandbox = Sandbox(_SUBJECT, self._growing)
+        try:
+            sandbox.run("try_grammar", grammar)
+        except JobError as error:
+            raise _unenforceable(str(error)) from None
+        return sandbox.peak_bytes
+
+    @staticmethod
+    def _compile(vocabulary: llguidance.LLTokenizer, grammar: str) -> Mask:
+        """On a thread with more stack than the sandbox's, whatever `ulimit -s` is."""
+        with ThreadPoolExecutor(1, "moe-grammar") as pool:
+            usual = threading.stack_size(2 * STACK_BYTES)
+            try:
+                options: Any = {"log_level": 0, "limits": GRAMMAR_LIMITS}
+                compiling = pool.submit(llguidance.LLMatcher, vocabulary, grammar, **options)
+            finally:
+                threading.stack_size(usual)
+        _check(matcher := compiling.result())
         return Mask(matcher, _MATCHER_BYTES + _BYTES_PER_LETTER * len(grammar))

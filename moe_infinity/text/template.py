@@ -1,75 +1,134 @@
-"""Put a conversation in the shape that a checkpoint's chat template wants, and render it."""
+"""Put a conversation in the shape that a checkpoint's chat template wants, and render it.
+
+Templates leave out what they have no place for, without a word. So each conversation is first
+rendered with a mark in every part, and is rearranged until all the marks come through.
+"""
 
 import inspect
 import itertools
 import json
+import sys
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
-import jinja2
-
 from moe_infinity.errors import RequestError
+from moe_infinity.memory.units import MIB
+from moe_infinity.text import turns as rearrange
 from moe_infinity.text.calls import ToolCall, write_calls
 from moe_infinity.text.conversation import Conversation, Message
 from moe_infinity.text.formats import Format
-from moe_infinity.text.tokenizer import Tokenizer
-
-Turn = dict[str, Any]
+from moe_infinity.text.marks import MARK, MARKS, Chat, Lost, marked, with_arguments
+from moe_infinity.text.sandbox import Growing, JobError, Sandbox
+from moe_infinity.text.tokenizer import MOST_CHARACTERS_PER_TOKEN, Tokenizer, check_length
+from moe_infinity.text.turns import Turn
 
 _REASONING_KEYS = "reasoning", "reasoning_content", "thinking"  # templates differ
-_TEACHING = (
+_TOOLS = (
     "You can call these tools, each described in JSON:\n{tools}\n\n"
     "To call one, write exactly this, with its name and its arguments:\n{example}"
 )
+_DOCUMENTS = "You can use these documents, each given in JSON:\n{documents}"
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._source = tokenizer, tokenizer.template
+    def __init__(self, tokenizer: Tokenizer, growing: Growing = lambda *_: nullcontext()) -> None:
+        self._tokenizer, self._source, self._growing = tokenizer, tokenizer.template, growing
         self.format = Format.of(self._source)
         parameters = inspect.signature(tokenizer.stock.apply_chat_template).parameters
         self._reserved = {"messages", "conversations", *parameters}
 
-    def render(self, conversation: Conversation) -> str:
+    def render(self, conversation: Conversation, most_tokens: int = sys.maxsize) -> str:
         """Text for `Tokenizer.encode_chat`."""
         if not self._source:
             raise RequestError(
                 "this checkpoint has no chat template; send text instead of messages"
             )
+        sandbox = Sandbox("the chat template", self._growing)
+        try:
+            chat = self._complete(self._chat(conversation), sandbox)
+            if conversation.continue_final_message:
+                *earlier, last = chat.turns
+                last = last | {"content": f"{last['content']}{MARK} "}
+                chat = replace(chat, turns=[*earlier, last])
+            longest = MOST_CHARACTERS_PER_TOKEN * most_tokens + MIB
+            text: str | int = sandbox.run("render", *self._inputs(chat), longest)
+        except JobError as error:
+            raise RequestError(f"the chat template refuses these messages: {error}") from None
+        if isinstance(text, int):
+            check_length(text, most_tokens)
+        return _left_open(str(text)) if conversation.continue_final_message else str(text)
+
+    def _chat(self, conversation: Conversation) -> Chat:
         guard = self._tokenizer.guard
         turns = guard([self._turn(message) for message in conversation.messages])
-        tools = guard([tool.model_dump() for tool in conversation.tools])
         self._name_results(turns)
-        if not self.format.calls.parallel:
-            turns = _one_call_a_turn(turns)
         if "tool_calls" not in self._source:
-            turns = [self._as_content(turn) for turn in turns]
-        if tools and not self._shows_tools:
-            turns, tools = self._taught(turns, tools), None
-        continues = conversation.continue_final_message
-        options = guard(self._variables(conversation)) | {
-            "tools": tools or None,
-            "documents": guard(conversation.documents),
-            "continue_final_message": continues,
-            "add_generation_prompt": conversation.add_generation_prompt and not continues,
+            turns = rearrange.calls_as_text(turns, range(len(turns)), self.format.calls)
+            if not self.format.knows_calls:
+                turns = rearrange.results_as_text(turns, range(len(turns)))
+        tools = guard([tool.model_dump() for tool in conversation.tools])
+        prompts = conversation.add_generation_prompt and not conversation.continue_final_message
+        variables = guard(self._variables(conversation)) | {"add_generation_prompt": prompts}
+        return Chat(turns, tools, guard(conversation.documents or []), variables)
+
+    def _complete(self, chat: Chat, sandbox: Sandbox) -> Chat:
+        """An arrangement of which the template shows everything."""
+        error: RequestError
+        while True:
+            try:
+                found = sandbox.run("find", *self._inputs(marked(chat)), MARKS)
+            except JobError as refusal:
+                remedies, error = _after_refusal(chat, refusal), refusal
+            else:
+                if (lost := Lost.of(chat, found)) == Lost():
+                    return chat
+                remedies, error = self._after_loss(chat, lost), lost.error(chat)
+            if (changed := next((each for each in remedies if each != chat), None)) is None:
+                raise error
+            chat = changed
+
+    def _after_loss(self, chat: Chat, lost: Lost) -> Iterator[Chat]:
+        turns, syntax = chat.turns, self.format.calls
+        if any(turns[at]["role"] == "system" for at in lost.texts):
+            yield from _with_fewer_systems(chat)
+        if lost.tools:
+            example = write_calls(syntax, [ToolCall("tool_name", {"key": "value"})])
+            text = _TOOLS.format(tools=_lines([x["function"] for x in chat.tools]), example=example)
+            yield replace(chat, turns=rearrange.add_to_system(turns, text), tools=[])
+        if lost.documents:
+            text = _DOCUMENTS.format(documents=_lines(chat.documents))
+            yield replace(chat, turns=rearrange.add_to_system(turns, text), documents=[])
+        yield replace(chat, turns=rearrange.calls_as_text(turns, lost.calls, syntax))
+        yield replace(chat, turns=rearrange.move_text_after_calls(turns, lost.texts))
+        yield replace(chat, turns=rearrange.calls_as_text(turns, lost.texts, syntax))
+        yield replace(chat, turns=rearrange.results_as_text(turns, lost.texts))
+
+    def _inputs(self, chat: Chat) -> tuple[str, dict[str, Any]]:
+        """The template and its variables."""
+        turns = chat.turns if self.format.calls.parallel else rearrange.one_call_a_turn(chat.turns)
+        stock, tools = self._tokenizer.stock, chat.tools or None
+        given = {
+            "messages": [self._shaped(turn, chat.arguments_as_text) for turn in turns],
+            "tools": tools,
+            "documents": chat.documents or None,
         }
         try:
-            try:
-                return self._apply(turns, options)
-            except TypeError:  # some add the arguments to a string
-                for call in (call for turn in turns for call in turn.get("tool_calls", ())):
-                    function = call["function"]
-                    function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
-                return self._apply(turns, options)
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise RequestError(f"the chat template refuses these messages: {error}") from None
+            source = stock.get_chat_template(None, tools)
+        except ValueError as error:  # it has several, and no default
+            raise RequestError(str(error)) from None
+        return source, stock.special_tokens_map | chat.variables | given
 
-    def _apply(self, turns: list[Turn], options: dict[str, Any]) -> str:
-        text: str = self._tokenizer.stock.apply_chat_template(turns, tokenize=False, **options)
-        return text
-
-    @property
-    def _shows_tools(self) -> bool:
-        return any(use in self._source for use in ("if tools", "in tools", "tools is", "(tools"))
+    def _shaped(self, turn: Turn, arguments_as_text: bool) -> Turn:
+        if arguments_as_text and (calls := turn.get("tool_calls")):
+            texts = (_lines([call["function"]["arguments"]]) for call in calls)
+            turn = turn | {"tool_calls": list(map(with_arguments, calls, texts))}
+        if "thinking" in turn and self.format.reasoning and self.format.reasoning.as_part:
+            parts = {"thinking": turn["thinking"], "text": turn["content"]}
+            turn = {key: value for key, value in turn.items() if key not in _REASONING_KEYS}
+            turn["content"] = [{"type": kind, kind: text} for kind, text in parts.items()]
+        return turn
 
     def _variables(self, conversation: Conversation) -> dict[str, Any]:
         given = conversation.chat_template_kwargs
@@ -82,23 +141,24 @@ class ChatTemplate:
         return switches | {"reasoning_effort": "low" if least else effort} | given
 
     def _turn(self, message: Message) -> Turn:
-        turn = message.model_dump(exclude={"reasoning", "reasoning_content"}, exclude_none=True)
+        turn = message.model_dump(exclude={*_REASONING_KEYS, "refusal"}, exclude_none=True)
         if not message.tool_calls:
             del turn["tool_calls"]
         if message.role == "developer":
             turn["role"] = "system"
-        reasoning, syntax = message.reasoning or message.reasoning_content, self.format.reasoning
-        if syntax is None or message.role != "assistant":
+        if message.role != "assistant":
             return turn
-        before, closed, after = message.content.partition(syntax.closes)
-        if closed and not reasoning:  # a client that keeps it in the content
-            reasoning, turn["content"] = before.rpartition(syntax.opens)[2].strip(), after.lstrip()
-        if reasoning and syntax.as_part:
-            parts = {"thinking": reasoning, "text": turn["content"]}
-            turn["content"] = [{"type": kind, kind: text} for kind, text in parts.items()]
-        elif reasoning:
-            turn |= dict.fromkeys(_REASONING_KEYS, reasoning)
-        return turn
+        content = rearrange.joined(message.content, message.refusal)
+        reasoning = message.reasoning or message.reasoning_content or message.thinking
+        if (syntax := self.format.reasoning) and not reasoning and syntax.closes in content:
+            before, _, after = content.partition(syntax.closes)  # a client keeps it in the content
+            said, _, reasoning = before.rpartition(syntax.opens)
+            content, reasoning = (said + after).lstrip(), reasoning.strip()
+        return (
+            turn
+            | {"content": content}
+            | dict.fromkeys(_REASONING_KEYS * bool(reasoning), reasoning)
+        )
 
     def _name_results(self, turns: list[Turn]) -> None:
         """Give each result its tool's name, and all ids the form that the model knows."""
@@ -112,36 +172,26 @@ class ChatTemplate:
             if call := known.get(turn.get("tool_call_id", "\0")):
                 turn |= {"tool_call_id": call["id"], "name": call["function"]["name"]}
 
-    def _as_content(self, turn: Turn) -> Turn:
-        """For a template that would leave a turn's calls out."""
-        if calls := [ToolCall(**call["function"]) for call in turn.pop("tool_calls", ())]:
-            turn["content"] += write_calls(self.format.calls, calls)
-        elif turn["role"] == "tool" and not self.format.knows_calls:
-            return {"role": "user", "content": f"The tool's result:\n{turn['content']}"}
-        return turn
 
-    def _taught(self, turns: list[Turn], tools: list[Any]) -> list[Turn]:
-        """For a template that has no place for tools."""
-        text = _TEACHING.format(
-            tools="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
-            example=write_calls(self.format.calls, [ToolCall("tool_name", {"key": "value"})]),
-        )
-        if turns[0]["role"] == "system":
-            return [turns[0] | {"content": f"{turns[0]['content']}\n\n{text}"}, *turns[1:]]
-        return [{"role": "system", "content": text}, *turns]
+def _after_refusal(chat: Chat, refusal: JobError) -> Iterator[Chat]:
+    if refusal.kind == "TypeError":  # some add the arguments to a string
+        yield replace(chat, arguments_as_text=True)
+    yield from _with_fewer_systems(chat)
 
 
-def _one_call_a_turn(turns: list[Turn]) -> list[Turn]:
-    """Each call is followed by its result, and has reasoning or content but not both."""
-    ordered: list[Turn] = []
-    pending: dict[str, Turn] = {}
-    for turn in turns:
-        if calls := turn.get("tool_calls"):
-            pending = {call["id"]: call for call in calls[1:]}
-            turn = turn | {"tool_calls": calls[:1]}
-            if "thinking" in turn:
-                turn["thinking"] = f"{turn['thinking']}\n{turn.pop('content')}".rstrip()
-        elif call := pending.pop(turn.get("tool_call_id", "\0"), None):
-            ordered.append({"role": "assistant", "tool_calls": [call]})
-        ordered.append(turn)
-    return ordered
+def _with_fewer_systems(chat: Chat) -> Iterator[Chat]:
+    yield replace(chat, turns=rearrange.fold_late_systems(chat.turns))
+    yield replace(chat, turns=rearrange.merge_leading_systems(chat.turns))
+    yield replace(chat, turns=rearrange.fold_all_systems(chat.turns))
+
+
+def _lines(values: list[Any]) -> str:
+    return "\n".join(json.dumps(value, ensure_ascii=False) for value in values)
+
+
+def _left_open(text: str) -> str:
+    """Up to the end of the message that is continued."""
+    begun, mark, rest = text.rpartition(MARK)
+    if not mark:
+        raise RequestError("the chat template leaves out the message that is to be continued")
+    return begun if rest.startswith(" ") else begun.rstrip()  # as the template trims

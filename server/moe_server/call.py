@@ -19,7 +19,7 @@ from moe_server import backend
 PROMPT_INPUTS = "text_input", "messages", "input_ids"
 _QUICK_BYTES = 16 << 10
 _MOST_JSON_VALUES = 100_000  # in `messages`; Python takes up to 100 bytes for each
-_STRUCTURE = re.compile("guided_|structured_outputs|response_format|tools")
+_STRUCTURE = re.compile("guided_|structured_outputs|response_format")
 
 
 class Options(BaseModel):
@@ -30,7 +30,7 @@ class Options(BaseModel):
     echo: bool = False
     tokenize_only: bool = False
     checkpoint_defaults: bool = False
-    add_special_tokens: bool = True
+    add_special_tokens: bool | None = None  # by default, to a text but not to a chat
 
     @classmethod
     def take_from(cls, values: dict[str, Any]) -> Self:
@@ -53,7 +53,11 @@ class Call:
     streams: bool
     echoes: bool  # `text_output` and `output_ids` begin with the prompt
     size: int  # bytes
-    is_quick: bool
+    is_quick: bool  # to prepare: it is short, and has neither a template nor a grammar
+
+    @property
+    def is_long(self) -> bool:
+        return self.size >= _QUICK_BYTES
 
     @classmethod
     def read(cls, request: Any, limits: Limits) -> Self:
@@ -63,7 +67,10 @@ class Call:
         rows, size = _read_rows(request, given[0], limits)
         texts = backend.strings(request, "sampling_parameters") or [request.parameters()]
         parameters = [backend.json_object(text, "sampling_parameters") for text in texts]
-        options, *_ = [Options.take_from(each) for each in parameters]
+        options, *others = [Options.take_from(each) for each in parameters]
+        for name, value in options:
+            if any(getattr(each, name) != value for each in others):
+                raise RequestError(f"all rows of a request must have the same {name}")
         streams = _flag(request, "stream", default=options.stream)
         apart = streams or options.output_format == "json"
         echoes = not _flag(request, "exclude_input_in_output", default=apart)
@@ -82,7 +89,7 @@ class Call:
             streams,
             echoes,
             size,
-            size < _QUICK_BYTES and not any(map(_STRUCTURE.search, [*texts, *rows * is_chat])),
+            size < _QUICK_BYTES and not is_chat and not any(map(_STRUCTURE.search, texts)),
         )
 
     def sources(self) -> list[Source]:

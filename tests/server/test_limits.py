@@ -100,6 +100,29 @@ def test_a_large_schema_fits_unless_too_many_keys_could_come_next(client):
         client.generate("a", guided_json=schema | {"required": ["key1999"]}, **options)
 
 
+def test_a_chain_of_references_is_refused_and_the_server_goes_on(served, client):
+    steps = {f"d{at}": {"$ref": f"#/$defs/d{at + 1}"} for at in range(3000)}
+    schema = {"$ref": "#/$defs/d0", "$defs": steps | {"d3000": {"type": "object"}}}
+    status, body = served.post(
+        "/v1/completions", {"model": "roomy", "prompt": "a", "guided_json": schema}
+    )
+    assert (status, "nested too deeply" in body["error"]["message"]) == (400, True)
+    assert client.generate("Hi", **SHORT).finish_reason == "length"
+
+
+def test_large_schemas_do_not_add_up(served, client):
+    def resident():
+        return served.engine_process().memory_info().rss
+
+    sizes = []
+    for turn in range(6):
+        keys = {f"key{turn}_{at}": {"type": "string"} for at in range(5000)}
+        schema = {"type": "object", "properties": keys, "required": list(keys)}
+        assert client.generate("a", guided_json=schema, max_tokens=2).text.startswith("{")
+        sizes.append(resident())
+    assert sizes[-1] - sizes[0] < 20 << 20
+
+
 def test_bodies_of_many_values_are_refused_before_they_are_parsed(served):
     for path, key, values in (
         ("/v1/completions", "prompt", [1] * 5_000_000),
@@ -115,7 +138,9 @@ def test_a_reader_that_never_reads_is_cut_off_and_holds_up_nobody(served, client
     with socket.socket() as stalled:
         stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         stalled.connect(("127.0.0.1", served.openai_port))
-        head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}"
+        head = (
+            f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
+        )
         stalled.sendall(f"{head}\r\n\r\n{body}".encode())
         wait_for(lambda: served.metric("moe_batch_size") == 32)
         assert client.generate("Hi", **SHORT).finish_reason == "length"

@@ -209,6 +209,14 @@ def test_the_streaming_model_refuses(server, arrays, cause):
         server.stream(**{"text_input": "hi"} | arrays)
 
 
+def test_rows_that_differ_in_an_option_of_the_request_are_refused(server):
+    texts, options = ([[b"a"], [b"b"]], [[b'{"echo": true}'], [b"{}"]])
+    with pytest.raises(InferenceServerException, match="the same echo"):
+        server.stream(
+            text_input=np.array(texts, object), sampling_parameters=np.array(options, object)
+        )
+
+
 def test_http_generate_and_generate_stream(server):
     def post(route, **body):
         url = f"http://127.0.0.1:{server.endpoints.http}/v2/models/tiny--stream/{route}"

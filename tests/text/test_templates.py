@@ -1,0 +1,138 @@
+"""No message is lost, in any of the chat templates that llama.cpp ships."""
+
+import contextlib
+import functools
+
+import pytest
+from tokenizers.processors import TemplateProcessing
+
+from chats import TOOLS, tokenizer_for
+from moe_infinity.errors import RequestError
+from moe_infinity.text.conversation import Conversation
+from moe_infinity.text.frontend import Frontend
+from moe_infinity.text.template import ChatTemplate
+from moe_infinity.text.tokenizer import Tokenizer
+from moe_perf import llama_build
+from tiny import byte_tokenizer
+
+SHIPPED = sorted(path.stem for path in llama_build.chat_templates().glob("*.jinja"))
+NOT_FOR_CHATS = [x for x in SHIPPED if x.endswith("-tts")] + ["google-translategemma-4b-it"]
+NAMES = [name for name in SHIPPED if name not in NOT_FOR_CHATS]
+assert len(NAMES) >= 60, "an empty list would skip these tests"
+# What some templates raise an error without, in transformers too.
+NEEDS = {name: {"tools": TOOLS} for name in NAMES if name.endswith("-tool_use")} | {
+    "fireworks-ai-llama-3-firefunction-v2": {
+        "chat_template_kwargs": {"functions": "[]", "datetime": "noon"}
+    }
+}
+NEEDS_REASONING = "IFM-K2-Horizon"
+# These show a late system message in place, and then leave out their own default one.
+DROP_THEIR_DEFAULT = "muse-glimmer", "unsloth-Apriel-1.5"
+CALL = {"id": "call_0", "function": {"name": "get_weather", "arguments": '{"city": "Oslo"}'}}
+
+
+def said(role, content, **fields):
+    return {"role": role, "content": content} | fields
+
+
+TALK = [
+    said("system", "Be brief"),
+    said("user", "Any rain"),
+    said("assistant", "Not today"),
+    said("user", "And snow"),
+]
+WORK = [
+    *TALK,
+    said("assistant", "Let me look", tool_calls=[CALL]),
+    said("tool", "Two metres", tool_call_id="call_0"),
+    said("assistant", "A lot"),
+    said("user", "Thank you"),
+]
+
+
+@functools.cache
+def template_for(name):
+    return ChatTemplate(tokenizer_for(name))
+
+
+def fit_for(name, messages):
+    thought = {"reasoning": "Hm"} if name == NEEDS_REASONING else {}
+    return [x | thought if x["role"] == "assistant" else x for x in messages]
+
+
+def render(name, messages, **options):
+    chat = {"messages": fit_for(name, messages)} | NEEDS.get(name, {}) | options
+    return template_for(name).render(Conversation.parse(chat))
+
+
+def written(source):
+    stock = byte_tokenizer()
+    stock.chat_template = source
+    return ChatTemplate(Tokenizer(stock))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_plain_chat_is_rendered_as_by_transformers(name):
+    needs = NEEDS.get(name, {})
+    expected = tokenizer_for(name).stock.apply_chat_template(
+        fit_for(name, TALK[1:]),
+        add_generation_prompt=True,
+        tokenize=False,
+        **needs.get("chat_template_kwargs", needs),
+    )
+    assert render(name, TALK[1:]) == expected
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_role_is_shown(name):
+    opening = [said("system", "First rule"), said("developer", "Second rule")]
+    prompt = render(name, [*opening, *WORK], tools=TOOLS, documents=[{"text": "An almanac"}])
+    texts = [x["content"] for x in (*opening, *WORK)] + ["get_weather", "Oslo", "An almanac"]
+    assert [text for text in texts if text not in prompt] == []
+
+
+@pytest.mark.parametrize("role", ["system", "developer"])
+@pytest.mark.parametrize("name", NAMES)
+def test_a_late_message_is_shown_and_changes_nothing_before_it(name, role):
+    chats = [(TALK, {}), (WORK[:6], {"tools": TOOLS})]
+    for messages, options in chats + [(TALK[1:], {})] * (name not in DROP_THEIR_DEFAULT):
+        usual = render(name, messages, **options)
+        for at, before in enumerate(messages, 1):
+            if before["role"] != "system" and "tool_calls" not in before:
+                late = [*messages[:at], said(role, "Use metres"), *messages[at:]]
+                prompt = render(name, late, **options)
+                assert prompt.count("Use metres") == 1
+                assert prompt.startswith(
+                    usual[: usual.index(before["content"])] + before["content"]
+                )
+                assert [x for x in messages if x["content"] not in prompt] == []
+
+
+def test_a_template_that_has_a_place_for_it_is_left_alone():
+    prompt = render("Qwen-Qwen3-0.6B", [TALK[1], said("developer", "Use metres")])
+    assert "Any rain<|im_end|>\n<|im_start|>system\nUse metres<|im_end|>" in prompt
+
+
+def test_a_message_that_has_no_place_is_refused_by_name():
+    with pytest.raises(RequestError, match="no place for the 'critic' message 'Too vague'"):
+        render("Qwen-Qwen3-0.6B", [TALK[1], said("critic", "Too vague")])
+    with pytest.raises(RequestError, match="no place for the 'user' message 'Any rain'"):
+        written("{{ messages[-1].content }}").render(Conversation.parse(TALK[1:]))
+
+
+@pytest.mark.parametrize("name", NOT_FOR_CHATS)
+def test_a_template_for_speech_or_translation_refuses_a_chat(name):
+    with pytest.raises(RequestError, match="the chat template"):
+        render(name, TALK)
+
+
+@pytest.mark.parametrize(
+    ("lead", "special", "count"), [("", None, 0), ("", True, 1), ("<s>", True, 1)]
+)
+def test_add_special_tokens_gives_a_chat_one_bos(lead, special, count):
+    stock = byte_tokenizer()
+    stock.chat_template = lead + "{{ messages[0].content }}"
+    stock.backend_tokenizer.post_processor = TemplateProcessing("<s> $A", None, [("<s>", 1)])
+    frontend = Frontend(Tokenizer(stock), None, [], lambda *_: contextlib.nullcontext())
+    tokens = frontend.tokens(Conversation.parse(TALK[1:2]), 99, special=special)
+    assert stock.decode(tokens) == "<s>" * count + "Any rain"
