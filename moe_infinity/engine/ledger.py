@@ -1,5 +1,7 @@
 """The memory that requests' own data takes: prompts, grammars, logprobs and unsent answers."""
 
+import sys
+
 from moe_infinity.engine.request import Prompt, Request
 from moe_infinity.errors import MemoryLimitError, OverloadedError
 from moe_infinity.memory.units import MIB, mib
@@ -60,7 +62,8 @@ def _at_the_start(prompt: Prompt) -> int:
     length, params = len(prompt.tokens), prompt.params
     each = _SEQUENCE + length * (_SEQUENCE_TOKEN + _logprob_bytes(params.prompt_logprobs))
     each += prompt.constraint.size if prompt.constraint else 0
-    return length * _PROMPT_TOKEN + 100 * len(params.logit_bias) + params.n * each
+    options = 100 * len(params.logit_bias) + sum(map(sys.getsizeof, params.stop))
+    return length * _PROMPT_TOKEN + options + params.n * each
 
 
 def _logprob_bytes(top: int | None) -> int:

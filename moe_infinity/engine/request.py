@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moe_infinity.engine.params import SamplingParams
 from moe_infinity.engine.sampling import Constraint, Logprob
-from moe_infinity.engine.text import Decode, TextStream
+from moe_infinity.engine.text import Decode, Split, TextStream
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class Prompt:
     params: SamplingParams
     constraint: Constraint | None = None
     decode: Decode | None = None  # without it, completions have no text
+    new_split: Callable[[], Split] | None = None  # without it, stop strings apply to all of it
 
 
 @dataclass(eq=False)
@@ -78,7 +79,8 @@ class Completion:
         self._min_tokens = prompt.params.min_tokens
         context = prompt.tokens if continues_prompt else []
         stops, shown = prompt.params.stop, prompt.params.include_stop_str_in_output
-        self._text = prompt.decode and TextStream(prompt.decode, context, stops, shown)
+        split = prompt.new_split() if prompt.new_split else None
+        self._text = prompt.decode and TextStream(prompt.decode, context, stops, shown, split)
 
     @property
     def answer(self) -> list[int]:
@@ -120,5 +122,6 @@ class Completion:
             if reason != "stop" and self._text.push(token.id, may_stop=may_stop):
                 reason = "stop"
             if reason:
-                self._text.finish()
+                self._text.finish(may_stop=may_stop)
+                reason = reason if self._text.stopped_by is None else "stop"
         self.finish_reason = reason

@@ -1,5 +1,7 @@
 """Text that streams."""
 
+import cProfile
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -39,3 +41,15 @@ def test_text_only_grows_and_never_shows_a_stop_or_half_a_character(tokenizer, w
     assert used == len(answer) or any(stop in whole for stop in stops)
     assert all(stream.text.startswith(text) for text in shown)
     assert "\ufffd" not in stream.text
+
+
+def test_many_long_stops_cost_a_few_calls_for_each_token():
+    def calls_for(stops):
+        stream, profile = TextStream(lambda x: bytes(x).decode(), [], stops), cProfile.Profile()
+        with profile:
+            for token in b"The quick brown fox. " * 5:
+                stream.push(token)
+        assert stream.text == "The quick brown fox. " * 5
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls_for([f"#{at:1023}" for at in range(64)]) < 2 * calls_for(["#"])

@@ -6,6 +6,8 @@ in tests/test_granite.py.
 
 import json
 import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 import anthropic
@@ -20,6 +22,7 @@ from moe_client import Client
 from serving import serve
 
 TEMPLATE = (
+    "{% for a in range(loops or 0) %}{% for b in range(loops) %}{% endfor %}{% endfor %}"
     "{% if tools %}{{ tools | map(attribute='function.name') | join }}<tool_call>{% endif %}"
     "{% for m in messages %}[{{ m.role }}]{{ m.reasoning_content }}|{{ m.content }}"
     "{% for call in m.tool_calls %}{{ call.function.arguments | tojson }}{% endfor %}{% endfor %}"
@@ -120,6 +123,27 @@ def test_reasoning_has_a_field_of_its_own_in_every_api(gpt, claude, served):
     with Client(served.url) as client:
         own = client.generate(HI, max_tokens=9, temperature=0, reasoning_effort="low")
     assert (own.text, own.reasoning) == ("", thought)
+
+
+def test_a_stop_string_does_not_end_the_reasoning(gpt):
+    ask = {"model": "my model", "messages": HI, "max_tokens": 30, "reasoning_effort": "high"}
+    thought = gpt.chat.completions.create(**ask).choices[0].message.reasoning
+    stop = next(letter for letter in thought if letter.isalnum() and letter.isascii())
+    (choice,) = gpt.chat.completions.create(**ask, stop=[stop]).choices
+    assert (choice.message.reasoning, choice.finish_reason) == (thought, "length")
+
+
+def test_a_template_that_loops_is_stopped_while_others_are_answered(gpt, served):
+    ask = {"model": "my model", "messages": HI, "max_tokens": 1}
+    endless, answered = ask | {"chat_template_kwargs": {"loops": 99999}}, 0
+    with ThreadPoolExecutor(1) as pool:
+        looping = pool.submit(served.post, "/v1/chat/completions", endless)
+        while not looping.done():
+            answered += gpt.chat.completions.create(**ask).usage.completion_tokens
+            time.sleep(0.5)
+    status, body = looping.result()
+    assert (status, "takes more than 10 s" in body["error"]["message"]) == (400, True)
+    assert answered > 3
 
 
 def test_a_pydantic_object_from_every_api(gpt, claude):
