@@ -97,14 +97,15 @@ class PaddedBatching:
         module = self._generator.module
         inputs, stock = pad(prompts, module), module.generation_config
         module.generation_config = self._neutral
+        options = {
+            "attention_mask": inputs["attention_mask"],
+            "max_new_tokens": most,
+            "logits_processor": LogitsProcessorList([force]),
+            "stopping_criteria": StoppingCriteriaList([stop]),
+        }
         try:
-            self._generator.generate(
-                inputs.pop("input_ids"),
-                **inputs,
-                max_new_tokens=most,
-                logits_processor=LogitsProcessorList([force]),
-                stopping_criteria=StoppingCriteriaList([stop]),
-            )
+            # Each sequence's sampler checks its own logits, so one row's NaN spares the others.
+            self._generator.generate(inputs["input_ids"], options, checked=False)
         finally:
             module.generation_config = stock
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from moe_infinity.engine.params import SamplingParams
 from moe_infinity.errors import MoEError
+from moe_infinity.hf.finite import require_finite
 
 _GREEDY_BELOW = 1e-5
 _BANDS, _BANDS_PER_NAT = 1024, 32
@@ -64,6 +65,7 @@ class Sampler:
 
     def sample(self, logits: Tensor, tokens: Sequence[int], prompt_length: int) -> int:
         """`logits` is [V], and is left as it is. `tokens` is the prompt and the answer so far."""
+        require_finite(logits)
         scores = self._adjusted(logits, tokens, prompt_length)
         if self._constraint:
             scores = scores.masked_fill(self._constraint.forbidden(), -torch.inf)
@@ -76,9 +78,9 @@ class Sampler:
         return token
 
     def _draw(self, scores: Tensor) -> int:
-        best = int(scores.numpy().argmax())  # a NaN, if there is one
+        best = int(scores.numpy().argmax())
         if not scores[best].isfinite():
-            raise MoEError("the model's logits are not finite; its weights may be damaged")
+            raise MoEError("the model gives no chance to any token that may come next")
         if self._params.temperature < _GREEDY_BELOW:
             return best
         scores = ((scores - scores[best]) / min(self._params.temperature, 1e30))[None]
@@ -120,6 +122,7 @@ def nucleus(scores: Tensor, top_p: float) -> Tensor:
 
 def log_probabilities(logits: Tensor, token: int, top: int) -> list[Logprob]:
     """The chosen token's, then those of the `top` likeliest others."""
+    require_finite(logits)
     scores = logits.log_softmax(dim=-1)
     chosen = Logprob(token, float(scores[token]), int((scores > scores[token]).sum()) + 1)
     values, ids = (column.tolist() for column in scores.topk(min(top, len(scores))))

@@ -4,7 +4,7 @@ import inspect
 import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from moe_infinity.hf.runner import FlatRunner, Step
 from moe_infinity.hf.shapes import Shapes
 from moe_infinity.memory.budget import WorkingMemory
 from moe_infinity.memory.footprint import LEAST_STEP_TOKENS, UNLIMITED, Extent, Footprint
+from moe_infinity.memory.units import mib
 from moe_infinity.state.batch import Segment
 from moe_infinity.state.layout import StateLayout
 
@@ -40,8 +41,23 @@ class PlainCall:
     returns_cache: bool
 
 
+class _Held(NamedTuple):
+    """Memory that is taken through all of a call's steps, and the call's name in a refusal."""
+
+    size: int
+    what: str
+
+
 def cache_of(named: Mapping[str, Any]) -> Any:
     return named.get("past_key_values") if named.get("cache") is None else named["cache"]
+
+
+def describe_pass(rows: int, length: int, all_logits: bool, beside: int) -> str:
+    """For a refusal."""
+    what = f"{rows} x {length} tokens"
+    if all_logits:
+        what += " with the logits of each (see `logits_to_keep`)"
+    return f"{what}, and {mib(beside)} for sampling and outputs" if beside else what
 
 
 def _real_lengths(mask: Any) -> list[int] | None:
@@ -137,41 +153,40 @@ class FlatForward:
             return None
         return [min(end, width) for end in ends]
 
-    def __call__(self, call: PlainCall, observe: Observer) -> Any:
+    def __call__(self, call: PlainCall, observe: Observer, beside: int) -> Any:
+        """`beside` is the bytes that the caller needs too."""
         count, cache, kind = len(call.tokens), call.cache, self._survey.cache_class
         if cache is None:
             cache = DynamicCache(config=self._config) if kind is DynamicCache else kind()
         paged = isinstance(cache, PagedCache)
         rows = cache.rows if paged else Rows(self._layout, count, self._budget.available, self._gpu)
-        result_bytes = self._require(call, rows)
+        value_bytes = 4 + self._shapes.dtype.itemsize
+        held = _Held(
+            beside + count * call.keep * self._shapes.vocabulary * value_bytes,
+            describe_pass(count, rows.length + call.width, call.keep > 1, beside),
+        )
+        self._require(call, rows, held)
         if not paged:
             adopt(cache, rows)
-        logits = self._logits(call, rows, result_bytes, observe)
+        logits = self._logits(call, rows, held, observe)
         rows.length += call.width
         return self._survey.output_class(logits=logits, cache=cache if call.returns_cache else None)
 
-    def _require(self, call: PlainCall, rows: Rows) -> int:
-        """Refuse what cannot fit, before any state changes. Returns the bytes of the logits."""
+    def _require(self, call: PlainCall, rows: Rows, held: _Held) -> None:
+        """Refuse what cannot fit, before any state changes."""
         count, length = len(call.tokens), rows.length + call.width
-        what = f"{count} x {length} tokens"
-        if call.keep > 1:
-            what += " with the logits of each (see `logits_to_keep`)"
-        result_bytes = (
-            count * call.keep * self._shapes.vocabulary * (4 + self._shapes.dtype.itemsize)
-        )
         if call.width > 1:
             whole = length > self._shapes.steady_length
             step = call.width if whole else LEAST_STEP_TOKENS
             work = self.footprint.step_bytes([Extent(step, length)] * (count if whole else 1), 1)
             states = count * self._layout.sequence_bytes(length, step)
-            self._budget.require(states + work + result_bytes, what)
-        return result_bytes
+            self._budget.require(states + work + held.size, held.what)
 
-    def _logits(self, call: PlainCall, rows: Rows, result_bytes: int, observe: Observer) -> Tensor:
+    def _logits(self, call: PlainCall, rows: Rows, held: _Held, observe: Observer) -> Tensor:
         """[rows, keep, V]"""
         left, total, result = dict(enumerate(call.tokens)), len(call.tokens) * call.keep, None
         while left:
-            shares = self._reserve_step(call, rows, left, result_bytes)
+            shares = self._reserve_step(call, rows, left, held)
             segments, wanted, targets, at = [], list[int](), list[int](), 0
             for row, count in shares.items():
                 state, rest = rows.states[row], len(left[row])
@@ -198,7 +213,7 @@ class FlatForward:
         return result.view(len(call.tokens), call.keep, -1)
 
     def _reserve_step(
-        self, call: PlainCall, rows: Rows, left: Mapping[int, list[int]], result_bytes: int
+        self, call: PlainCall, rows: Rows, left: Mapping[int, list[int]], held: _Held
     ) -> dict[int, int]:
         """The largest next step that fits, as each row's number of tokens."""
         length = rows.length + call.width
@@ -214,9 +229,9 @@ class FlatForward:
             extents = [Extent(end - state.length, end) for state, end in ends]
             logit_rows = sum(min(count, call.keep) for count in shares.values())
             work = self.footprint.step_bytes(extents, logit_rows)
-            kept = rows.bytes + pages + result_bytes
+            kept = rows.bytes + pages + held.size
             thirds = 3 if chunk > self.footprint.prefill_tokens else 4
             if kept + work * thirds // 3 <= self._budget.available:
                 break
-        self._budget.reserve(kept + work, f"{len(call.tokens)} x {length} tokens")
+        self._budget.reserve(kept + work, held.what)
         return dict(sorted(shares.items(), key=lambda share: share[1] > 1))

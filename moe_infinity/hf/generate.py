@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,14 +12,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._pytree import tree_all_only, tree_map_only
+from transformers import GenerationConfig
 
 from moe_infinity.cache import trace
 from moe_infinity.cache.history import History
 from moe_infinity.distributed.ranks import Ranks
 from moe_infinity.errors import RequestError
-from moe_infinity.hf.flat_forward import FlatForward, cache_of, is_left_padded
+from moe_infinity.hf.finite import require_finite
+from moe_infinity.hf.flat_forward import FlatForward, cache_of, describe_pass, is_left_padded
 from moe_infinity.hf.paged_cache import PagedCache, unpaged
 from moe_infinity.hf.runner import Runner
+from moe_infinity.hf.sampling_memory import USUAL_COPIES, SamplingMemory
 from moe_infinity.hf.shapes import Shapes
 from moe_infinity.memory.budget import WorkingMemory
 from moe_infinity.memory.footprint import LEAST_STEP_TOKENS, Extent, Footprint
@@ -75,12 +78,13 @@ class Generator:
         with _Call(self, ids, prompt_length=0).watching(cache_of(kwargs)):
             return self.module(ids, *args, **kwargs)
 
-    def generate(self, prompt: Tensor | None, **kwargs: Any) -> Any:
+    def generate(self, prompt: Tensor | None, kwargs: dict[str, Any], checked: bool = True) -> Any:
+        """Unless it is `checked`, the caller sees to logits that are not finite."""
         prompt, kwargs = moved((prompt, kwargs), self.device)
         self.ranks.share_random_state(self.device)
         continues = prompt is not None and not self.shapes.encoder_decoder
         length = prompt.shape[-1] if prompt is not None and continues else 0
-        with _Call(self, prompt, length).watching(cache_of(kwargs)):
+        with _Call(self, prompt, length, checked).watching(cache_of(kwargs)):
             if prompt is not None and continues and (chunk := self._stock_chunk(prompt, kwargs)):
                 kwargs["prefill_chunk_size"] = chunk
             return self.module.generate(prompt, **kwargs)
@@ -92,7 +96,8 @@ class Generator:
         step = min(length, LEAST_STEP_TOKENS) if in_chunks else length
         stacks = 1 + self.shapes.encoder_decoder
         states = rows * stacks * footprint.state.sequence_bytes(length, step)
-        return states + footprint.step_bytes([Extent(step, length)] * rows, rows)
+        sampling = rows * USUAL_COPIES * 4 * self.shapes.vocabulary
+        return states + sampling + footprint.step_bytes([Extent(step, length)] * rows, rows)
 
     def _stock_chunk(self, prompt: Tensor, kwargs: dict[str, Any]) -> int | None:
         """For a prompt that will not go flat, and should not go in whole."""
@@ -123,8 +128,12 @@ class Generator:
 class _Call:
     """One call. It sees each forward pass coming, and reserves the memory for it."""
 
-    def __init__(self, generator: Generator, ids: Tensor | None, prompt_length: int) -> None:
-        self._generator, self._prompt_length = generator, prompt_length
+    def __init__(
+        self, generator: Generator, ids: Tensor | None, prompt_length: int, checked: bool = True
+    ) -> None:
+        self._generator, self._prompt_length, self._checked = generator, prompt_length, checked
+        self._sampling, self._options = SamplingMemory(), GenerationConfig()
+        self._kept = 0  # bytes of earlier passes' outputs, which the call will return
         self._budget, self._history = generator.budget, generator.history
         self._traces = [self._history.traces.blank() for _ in range(1 if ids is None else len(ids))]
         self._phase = trace.PROMPT
@@ -133,22 +142,33 @@ class _Call:
     @contextlib.contextmanager
     def watching(self, cache: Any) -> Iterator[None]:
         module = self._generator.module
-        watched = {module: self._decode}
+        watched: dict[tuple[Any, str], Callable[..., Any]] = {
+            (module, "forward"): self._decode,
+            (module, "_get_logits_processor"): self._note_sampling,
+        }
         if self._generator.shapes.encoder_decoder:
-            watched[module.get_encoder()] = self._encode
+            watched[module.get_encoder(), "forward"] = self._encode
         self._budget.remeasure(cache.rows.bytes if isinstance(cache, PagedCache) else 0)
         self._budget.available = self._generator.ranks.least(self._budget.available)
-        for each, watcher in watched.items():
-            each.forward = functools.wraps(each.forward)(functools.partial(watcher, each.forward))
+        for (owner, name), watcher in watched.items():
+            method = getattr(owner, name)
+            setattr(owner, name, functools.wraps(method)(functools.partial(watcher, method)))
         try:
             yield
         finally:
-            for each in watched:
-                del each.forward
+            for owner, name in watched:
+                delattr(owner, name)
             for finished in self._traces:
                 self._history.traces.add(finished)
             self._history.traces.save_if_due()
             self._budget.reserve(0)
+
+    def _note_sampling(self, get: Callable[..., Any], generation_config: Any, **kwargs: Any) -> Any:
+        processors, self._options = get(generation_config, **kwargs), generation_config
+        vocabulary = self._generator.shapes.vocabulary
+        self._sampling = SamplingMemory.of(generation_config, processors, vocabulary)
+        self._checked &= not generation_config.remove_invalid_values
+        return processors
 
     def _encode(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         rows, length = _shape(_named(forward, args, kwargs))
@@ -162,25 +182,44 @@ class _Call:
         rows, new = _shape(named, "decoder_" * self._generator.shapes.encoder_decoder)
         cache = cache_of(named)
         length = new + (int(cache.get_seq_length()) if cache is not None else 0)
+        beside = self._bytes_beside(named, rows, new, length)
         if flat and (call := flat.plain(named)):
-            output = flat(call, functools.partial(self._count, rows))
+            output = flat(call, functools.partial(self._count, rows), beside)
         else:
             unpaged(cache)
-            self._reserve_stock(rows, new, length, named.get("logits_to_keep") or 0)
+            self._reserve_stock(rows, new, length, named.get("logits_to_keep") or 0, beside)
             output = self._run_stock(functools.partial(forward, *args, **kwargs), rows, new)
+        if self._checked:
+            require_finite(_logits_in(output))
         if self._phase == trace.PROMPT and length >= self._prompt_length:
             self._phase = trace.ANSWER
             if self._prompt_length:
                 self._history.predict(sum(self._traces[1:], self._traces[0]), 1)
         return output
 
-    def _reserve_stock(self, rows: int, new: int, length: int, keep: Any) -> None:
+    def _bytes_beside(self, named: Mapping[str, Any], rows: int, new: int, length: int) -> int:
+        """What the call holds beside this pass's states, activations and logits."""
+        shapes, keep = self._generator.shapes, named.get("logits_to_keep")
+        sampled = rows * (keep if type(keep) is int and keep else 1)
+        outputs = sampled * self._sampling.kept
+        if named.get("output_hidden_states"):
+            outputs += 4 * rows * new * (shapes.layers + 1) * shapes.hidden
+        if named.get("output_attentions") and shapes.scores_in_memory:
+            scores = shapes.layers * shapes.heads * (length + self._source_length)
+            outputs += 4 * rows * new * scores
+        size = self._kept + outputs + sampled * self._sampling.scratch
+        if self._options.guidance_scale not in (None, 1):  # it has a second cache
+            longest = self._options.max_length
+            size += rows * self._generator.footprint.state.sequence_bytes(longest, new)
+        if self._options.return_dict_in_generate:
+            self._kept += outputs
+        return size
+
+    def _reserve_stock(self, rows: int, new: int, length: int, keep: Any, beside: int) -> None:
         footprint, context = self._generator.footprint, length + self._source_length
         logits = rows * (min(keep, new) or new if isinstance(keep, int) else keep.numel())
-        what = f"{rows} x {length} tokens"
-        if logits > rows:
-            what += " with the logits of each (see `logits_to_keep`)"
-        kept = rows * footprint.state.sequence_bytes(context, new)
+        what = describe_pass(rows, length, logits > rows, beside)
+        kept = beside + rows * footprint.state.sequence_bytes(context, new)
         self._budget.reserve(
             kept + footprint.step_bytes([Extent(new, context)] * rows, logits), what
         )
@@ -194,6 +233,13 @@ class _Call:
     def _count(self, rows: int, row: int, places: NDArray[np.int64]) -> None:
         """Beams make several rows of one request."""
         trace.count(self._traces[row * len(self._traces) // rows], self._phase, places)
+
+
+def _logits_in(output: Any) -> Tensor:
+    if isinstance(output, tuple):  # perhaps after a loss
+        return next(x for x in output if isinstance(x, Tensor) and x.ndim == 3)
+    logits: Tensor = output.logits
+    return logits
 
 
 def _named(forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
