@@ -28,7 +28,8 @@ class RankError(StoppedError):
 
 class Ranks:
     def __init__(self, size: int = 1, *, on_gpus: bool = False) -> None:
-        """Joins the process group that torchrun describes, unless the program already has."""
+        """Joins the process group that torchrun describes, unless the program already has.
+        `on_gpus`, no step can run before `connect_gpus`."""
         self.size, self.index, self.on_this_host = size, 0, 1
         self.seconds = 0.0  # spent in collectives, waiting included
         self.cores = available_cores()  # this rank's
@@ -54,10 +55,13 @@ class Ranks:
             self._pinning.enter_context(pinned(self.index % self.on_this_host, self.on_this_host))
         # gloo's threads spin on a lock, so they must not take the core from the one that holds it.
         with starting_batch_threads():
-            self._groups = [
-                dist.new_group(backend="nccl" if on_gpus else "gloo", timeout=STEP_TIMEOUT),
-                dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT),
-            ]
+            timeouts = [_IDLE_TIMEOUT] if on_gpus else [STEP_TIMEOUT, _IDLE_TIMEOUT]
+            self._groups = [dist.new_group(backend="gloo", timeout=each) for each in timeouts]
+
+    def connect_gpus(self) -> None:
+        """Once every rank knows that every other has one."""
+        if self.size > 1:
+            self._groups.insert(0, dist.new_group(backend="nccl", timeout=STEP_TIMEOUT))
 
     def share_random_state(self, device: torch.device) -> None:
         """So that all ranks draw the same tokens."""
@@ -88,15 +92,23 @@ class Ranks:
         smallest = torch.tensor([value])
         if self.size > 1:
             with self._talking():
-                dist.all_reduce(smallest, dist.ReduceOp.MIN, self._groups[1])
+                dist.all_reduce(smallest, dist.ReduceOp.MIN, self._groups[-1])
         return int(smallest)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            with self._talking():
+                dist.all_gather_object(values, value, self._groups[-1])
+        return values
 
     def from_first(self, value: T) -> T:
         """Rank 0's value, on every rank."""
         box = [value]
         if self.size > 1:
             with self._talking():
-                dist.broadcast_object_list(box, src=0, group=self._groups[1])
+                dist.broadcast_object_list(box, src=0, group=self._groups[-1])
         return box[0]
 
     @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """All that is said to CUDA. Tests put a stand-in with the same methods in its place."""
 
+import gc
 import importlib.util
 from contextlib import AbstractContextManager, suppress
 from typing import Any, Protocol
@@ -18,18 +19,19 @@ class Fence(Protocol):
         """Wait until all that was queued before it is done."""
 
 
+class DeviceError(ConfigError):
+    """Says why a GPU cannot run this model."""
+
+
 def wants_gpu(config: Config) -> bool:
-    if config.device == "cpu":
-        return False
-    if not torch.cuda.is_available():
-        lack = "torch finds no CUDA device"
-    elif importlib.util.find_spec("triton") is None:
-        lack = "the `triton` package, which compiles the GPU's kernels, is not installed"
-    else:
-        return True
-    if config.device == "auto":
-        return False
-    raise ConfigError(f"device is {config.device!r}, but {lack}; use 'cpu' or 'auto'")
+    return torch.cuda.is_available() if config.device == "auto" else config.device != "cpu"
+
+
+def release_memory() -> None:
+    """Give back what a failed load left on the GPU."""
+    gc.collect()
+    with suppress(RuntimeError):  # after a fault, CUDA fails every call
+        torch.cuda.empty_cache()
 
 
 class Gpu:
@@ -38,10 +40,14 @@ class Gpu:
     runtime_bytes = 1 << 30  # of host memory, for what CUDA and the compiler load on first use
 
     def __init__(self, index: int) -> None:
+        if not torch.cuda.is_available():
+            raise DeviceError("torch finds no CUDA device")
+        if index >= (count := torch.cuda.device_count()):
+            raise DeviceError(f"there is no cuda:{index}: torch finds {count} CUDA devices")
+        if importlib.util.find_spec("triton") is None:
+            raise DeviceError("the `triton` package, which compiles the GPU's kernels, is missing")
         from moe_infinity.kernels.device import DeviceKernels  # only GPU users have its compiler
 
-        if index >= (count := torch.cuda.device_count()):
-            raise ConfigError(f"there is no cuda:{index}: torch finds {count} CUDA devices")
         self.device, self.kernels = torch.device("cuda", index), DeviceKernels()
         self._copies = torch.cuda.Stream(self.device)
 
@@ -65,7 +71,7 @@ class Gpu:
             return False
 
     def unpin(self, host: Tensor) -> None:
-        with self.current():
+        with suppress(RuntimeError), self.current():  # after a fault, CUDA fails every call
             torch.cuda.check_error(torch.cuda.cudart().cudaHostUnregister(host.data_ptr()))
 
     def fence(self) -> Fence:

@@ -20,23 +20,25 @@ from moe_infinity.checkpoint.headers import headers_of
 from moe_infinity.checkpoint.locate import Checkpoint
 from moe_infinity.config import Config
 from moe_infinity.distributed.ranks import Ranks
-from moe_infinity.gpu.device import Gpu, wants_gpu
+from moe_infinity.errors import ConfigError
+from moe_infinity.gpu.device import DeviceError, Gpu, release_memory, wants_gpu
 from moe_infinity.gpu.tiers import TieredPager
 from moe_infinity.hf.flat import FlatModel, layout_in
 from moe_infinity.hf.flat_forward import FlatForward
 from moe_infinity.hf.generate import Generator
+from moe_infinity.hf.kv_types import float16_where_safe
 from moe_infinity.hf.last_layer import WantedRows, feeds_only_logits
 from moe_infinity.hf.native_model import recognise_model
 from moe_infinity.hf.native_stack import find_chains, stack_up
-from moe_infinity.hf.padding import padding_is_harmless
+from moe_infinity.hf.padding import padding_is_harmless, trial_logits
 from moe_infinity.hf.runner import FlatRunner, Runner
-from moe_infinity.hf.trial import NotFlatError, flatten
+from moe_infinity.hf.trial import PROMPTS, NotFlatError, flatten
 from moe_infinity.kernels import native
-from moe_infinity.kernels.encodings import Encoding
 from moe_infinity.layers.experts import RowChoice, all_rows
 from moe_infinity.layers.linear import load_resident
 from moe_infinity.loading import blocks
 from moe_infinity.loading.attach import Attachment
+from moe_infinity.loading.device_trial import on_every_rank, try_device
 from moe_infinity.loading.inventory import ExpertLayer
 from moe_infinity.loading.model import Flat, LoadedModel, NotFlat, Statistics, computing
 from moe_infinity.loading.parameters import load_parameters
@@ -48,6 +50,7 @@ from moe_infinity.loading.stores import LateStore, prefix_files, store_build, st
 from moe_infinity.memory.budget import Budget, DeviceBudget, WorkingMemory
 from moe_infinity.memory.host import available_bytes, drop_library_code, resident_bytes
 from moe_infinity.memory.units import mib
+from moe_infinity.state.layout import StateLayout
 from moe_infinity.storage.build import Build, worker_bytes
 from moe_infinity.storage.source import CheckpointSource, Source
 from moe_infinity.storage.store import Store
@@ -70,15 +73,40 @@ def load(
 def load_checkpoint(
     checkpoint: Checkpoint, config: Config, *, prefer_store: bool = False
 ) -> LoadedModel:
-    with BUILDING:
-        skeleton = build_skeleton(checkpoint, headers_of(checkpoint), config.trust_remote_code)
-    on_gpu = wants_gpu(config)
+    attempt = functools.partial(_load, checkpoint, config, prefer_store)
+    with contextlib.closing(Ranks(config.tensor_parallel_size, on_gpus=True)) as ranks:
+        on_gpu = any(ranks.gather(wants_gpu(config)))
+    if not on_gpu:
+        return attempt(on_gpu=False)
+    try:
+        return attempt(on_gpu=True)
+    except DeviceError as error:
+        reason = str(error)
+    release_memory()
+    if config.device != "auto":
+        raise ConfigError(f"device is {config.device!r}, but {reason}; use 'cpu' or 'auto'")
+    log.warning("warning: running on the CPU, because %s", reason)
+    return attempt(on_gpu=False, cpu_fallback=reason)
+
+
+def _load(
+    checkpoint: Checkpoint,
+    config: Config,
+    prefer_store: bool,
+    on_gpu: bool,
+    cpu_fallback: str | None = None,
+) -> LoadedModel:
     with ExitStack() as resources:
-        ranks = Ranks(config.tensor_parallel_size, on_gpus=on_gpu)
+        origin = resources.enter_context(contextlib.closing(CheckpointSource(checkpoint)))
+        with BUILDING, origin.reading():
+            skeleton = build_skeleton(checkpoint, headers_of(checkpoint), config.trust_remote_code)
+        ranks, gpu = Ranks(config.tensor_parallel_size, on_gpus=on_gpu), None
         resources.callback(ranks.close)
-        gpu = Gpu((config.gpu_index or 0) + ranks.index % ranks.on_this_host) if on_gpu else None
-        with computing(config.num_threads or ranks.cores, gpu):
-            return _Loader(checkpoint, config, ranks, gpu, resources).load(
+        if on_gpu:
+            with on_every_rank(ranks):
+                gpu = Gpu((config.gpu_index or 0) + ranks.index % ranks.on_this_host)
+        with computing(config.num_threads or ranks.cores, gpu), origin.reading():
+            return _Loader(origin, config, ranks, gpu, cpu_fallback, resources).load(
                 skeleton, prefer_store and not checkpoint.is_gguf, in_background=prefer_store
             )
 
@@ -96,36 +124,44 @@ class _Loader:
 
     def __init__(
         self,
-        checkpoint: Checkpoint,
+        origin: CheckpointSource,
         config: Config,
         ranks: Ranks,
         gpu: Gpu | None,
+        cpu_fallback: str | None,
         resources: ExitStack,
     ) -> None:
-        self._checkpoint, self._config, self._ranks = checkpoint, config, ranks
-        self._gpu, self._resources = gpu, resources
+        self._origin, self._checkpoint = origin, origin.checkpoint
+        self._config, self._ranks = config, ranks
+        self._gpu, self._cpu_fallback, self._resources = gpu, cpu_fallback, resources
         self._device = gpu.device if gpu else torch.device("cpu")
         self._kernels = gpu.kernels if gpu else native.best_kernels()
 
     def load(self, skeleton: Skeleton, prefer_store: bool, in_background: bool) -> LoadedModel:
-        plan, module = self._build(skeleton, prefer_store)
-        origin = self._own(CheckpointSource(self._checkpoint.files))
-        paths = self._store_paths()
-        build = store_build(self._checkpoint, paths, plan, origin) if plan.stored else None
-        late = None
-        if build and in_background and (in_place := self._meanwhile(plan, build)):
-            plan, late = in_place, self._own(LateStore(build))  # it must outlast the cache
-        source = self._own(Store(build)) if build and plan.stored else origin
-        resident = load_resident([x.units for x in plan.resident], source, self._device)
-        origin.reader.drop_cached_pages()
-        pager, host_budget, budget = self._start_caches(plan, source)
+        with self._judging_gpu():
+            plan, module = self._build(skeleton, prefer_store)
+            origin = self._origin
+            build = store_build(self._store_paths(), plan, origin) if plan.stored else None
+            late = None
+            if build and in_background and (in_place := self._meanwhile(plan, build)):
+                plan, late = in_place, self._own(LateStore(build))  # it must outlast the cache
+            source = self._own(Store(build)) if build and plan.stored else origin
+            resident = load_resident([x.units for x in plan.resident], source, self._device)
+            origin.reader.drop_cached_pages()
+            pager, host_budget, budget = self._start_caches(plan, source)
+            if self._gpu and isinstance(pager, TieredPager):
+                try_device(self._gpu, plan, resident, source, pager)
+            attachment = Attachment(module, plan, pager, self._kernels, self._ranks, self._device)
+            attachment.dense(resident, origin)
+        if self._gpu:
+            with self._judging_gpu():
+                self._ranks.connect_gpus()
         history = History(self._open_traces(plan), pager.directory, pager.levels, plan.shapes.top_k)
 
-        attachment = Attachment(module, plan, pager, self._kernels, self._ranks, self._device)
-        attachment.dense(resident, origin)
         drop_library_code()  # the trial brings back what this model runs
         flattened = self._try_flat(module, plan)
         flat_model = flattened if isinstance(flattened, FlatModel) else None
+        layout = self._layout(module, plan, flat_model) if flat_model else StateLayout([])
         routers = {}
         if native_kernels := isinstance(self._kernels, native.NativeKernels):
             routers = blocks.recognise(module, plan.inventory, flat_model, plan.shapes, self._ranks)
@@ -146,8 +182,8 @@ class _Loader:
             footprint = footprints.flat
             if pager.cache.capacity < len(pager.directory):  # each chunk reads the experts again
                 footprint = dataclasses.replace(footprint, lone_prefill_tokens=_LONGEST_CHUNK)
-            layout = layout_in(self._kv_type(plan), flattened.survey.states)
-            files = prefix_files(self._checkpoint, self._config, plan, layout, self._kernels.name)
+            is_busy = (lambda: runner.is_busy) if in_background else None
+            files = prefix_files(origin, self._config, plan, layout, self._kernels.name, is_busy)
             flat = Flat(FlatRunner(flattened, runner), layout, footprint, self._gpu, files)
             forward = FlatForward(
                 module, flat.runner, layout, plan.shapes, flat.footprint, budget, self._gpu
@@ -158,7 +194,8 @@ class _Loader:
         budget.remeasure()
         budget.available = self._ranks.least(budget.available)  # or they would decide differently
         usual = footprints.flat if flat_model else footprints.stock
-        budget.require(usual.least_bytes(plan.context), "this model")
+        with self._judging_gpu():
+            budget.require(usual.least_bytes(plan.context), "this model")
         history.warm()
         _warm_tables(plan, origin, spare=host_budget.limit - host_budget.fixed)
         generator = Generator(
@@ -174,7 +211,16 @@ class _Loader:
         )
         name = self._kernels.name
         statistics = Statistics(
-            pager, budget, host_budget, history, self._ranks, runner.seconds, name, counted, build
+            pager,
+            budget,
+            host_budget,
+            history,
+            self._ranks,
+            runner.seconds,
+            name,
+            counted,
+            build,
+            self._cpu_fallback,
         )
         log.info(
             "Loaded %s on %s, with %d threads and the %s:\n%s\nIts blocks run so:\n%s",
@@ -185,11 +231,13 @@ class _Loader:
             plan.describe(host_budget.fixed),
             blocks.describe(counted),
         )
+        origin.check()
         if late:
             late.start(pager.switch_to, lambda: runner.is_busy)
         resources = self._resources.pop_all()
         return LoadedModel(
             self._checkpoint,
+            origin,
             self._config,
             plan,
             generator,
@@ -200,6 +248,9 @@ class _Loader:
             resources,
         )
 
+    def _judging_gpu(self) -> contextlib.AbstractContextManager[None]:
+        return on_every_rank(self._ranks) if self._gpu else contextlib.nullcontext()
+
     def _last_rows(self, module: Any, plan: Plan, flat: FlatModel | None) -> RowChoice:
         """Like the other trials, this one is made on the CPU alone."""
         if flat is None or self._gpu or not (layers := plan.inventory.expert_layers):
@@ -208,11 +259,11 @@ class _Loader:
         skips = feeds_only_logits(attach, flat, plan.shapes)
         return WantedRows(module, flat) if skips else all_rows
 
-    def _kv_type(self, plan: Plan) -> torch.dtype:
-        """Beside int8 activations, bfloat16's rounding would take the error past transformers'."""
-        integers = self._config.quantize or plan.inventory.quantised_encodings - {Encoding.FP8}
-        chosen = self._config.dtype or plan.shapes.dtype is not torch.bfloat16
-        return torch.float16 if integers and not chosen else plan.shapes.dtype
+    def _layout(self, module: Any, plan: Plan, flat: FlatModel) -> StateLayout:
+        """A `dtype` that the user has set holds for every layer."""
+        if plan.kv_type is torch.float16 and not self._config.dtype:
+            return float16_where_safe(module, flat, plan.shapes.hidden, self._gpu)
+        return layout_in(plan.kv_type, flat.survey.states)
 
     def _own(self, closable: Any) -> Any:
         return self._resources.enter_context(contextlib.closing(closable))
@@ -257,6 +308,7 @@ class _Loader:
             config.trace_capacity,
             config.trace_path,
             saves=self._ranks.index == 0,
+            readers=self._origin.readers,
         )
         self._resources.callback(traces.save)
         return traces
@@ -282,4 +334,7 @@ class _Loader:
         try:
             return flatten(module, plan.shapes, self._gpu)
         except NotFlatError as reason:
+            if self._gpu:  # the trial would have taken the device's own errors for the model's
+                with self._judging_gpu():
+                    trial_logits(module, PROMPTS[1])
             return NotFlat(str(reason), padding_is_harmless(module))

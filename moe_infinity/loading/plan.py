@@ -13,11 +13,12 @@ from moe_infinity.distributed.ranks import Ranks
 from moe_infinity.errors import MemoryLimitError
 from moe_infinity.gpu.device import Gpu
 from moe_infinity.hf.shapes import Shapes
+from moe_infinity.kernels.encodings import Encoding
 from moe_infinity.loading.inventory import DenseLayer, ExpertLayer, Inventory, take_inventory
 from moe_infinity.loading.sizing import Footprints, size_up
 from moe_infinity.loading.skeleton import Skeleton
 from moe_infinity.memory.budget import LEAST_SLOTS, MARGIN, too_small
-from moe_infinity.memory.footprint import LEAST_CONTEXT, LEAST_STEP_TOKENS, Extent
+from moe_infinity.memory.footprint import LEAST_CONTEXT, LEAST_STEP_TOKENS, UNLIMITED, Extent
 from moe_infinity.memory.host import available_bytes, resident_bytes, trim_heap
 from moe_infinity.memory.units import MIB, mib
 from moe_infinity.storage.records import encoding_bytes
@@ -38,6 +39,7 @@ class Plan:
 
     inventory: Inventory
     shapes: Shapes
+    kv_type: torch.dtype
     footprints: Footprints
     stored: bool  # weights are read from a store
     limit: int
@@ -60,6 +62,8 @@ class Plan:
         """`default_store` is used if the config does not mention `offload_path`, and if it pays."""
         inventory = take_inventory(skeleton, config.quantize, ranks)
         shapes = Shapes.of(skeleton.model.config, _dtype(skeleton, config))
+        if config.max_model_len and config.max_model_len < (shapes.context or UNLIMITED):
+            shapes = replace(shapes, context=config.max_model_len)
         footprints = size_up(skeleton.model, inventory, shapes, on_gpu=gpu is not None)
         stored = bool(config.offload_path or config.quantize)
         if default_store and not stored and "offload_path" not in config.given():
@@ -73,7 +77,8 @@ class Plan:
         )
         trace = 2 * 4 * sum(moe.experts for moe in inventory.expert_layers)
         traces = config.max_batch_size + config.trace_capacity * (3 if config.trace_path else 1)
-        context = (config.max_input_len or 0) + (config.max_output_len or 0) or LEAST_CONTEXT
+        context = (config.max_input_len or 0) + (config.max_output_len or 0)
+        context = config.max_model_len or context or LEAST_CONTEXT
         pending = traces * trace + (encoding_bytes(inventory.units) if stored else 0)
         if gpu:  # the host's cache cannot shrink, as it is pinned
             step = [Extent(footprints.flat.prefill_tokens, 0)]
@@ -81,6 +86,7 @@ class Plan:
         plan = cls(
             inventory,
             shapes,
+            _kv_type(config, inventory, shapes.dtype),
             footprints,
             stored,
             limit=config.memory_limit
@@ -222,6 +228,12 @@ def _store_pays(inventory: Inventory, path: Path) -> bool:
     if not (room := has_room(path, size)):
         log.warning("No room for a store in %s: reading the checkpoint in place", path.parent)
     return room
+
+
+def _kv_type(config: Config, inventory: Inventory, dtype: torch.dtype) -> torch.dtype:
+    """Beside int8 activations, bfloat16's rounding would take the error past transformers'."""
+    integers = config.quantize or inventory.quantised_encodings - {Encoding.FP8}
+    return torch.float16 if integers and dtype is torch.bfloat16 and not config.dtype else dtype
 
 
 def _dtype(skeleton: Skeleton, config: Config) -> torch.dtype:

@@ -12,7 +12,6 @@ from harness import GRANITE, PROMPTS, Job, assert_close, engine_for, greedy, wai
 from moe_infinity import MoE, MoEError
 from moe_infinity.gpu import tiers
 from moe_infinity.gpu.split import Speeds, keep_on_host
-from moe_infinity.loading import load as loaded
 from moe_infinity.loading.plan import Plan
 from moe_infinity.memory.budget import Budget
 from moe_perf import llama_build
@@ -30,22 +29,13 @@ GGUF_FAMILIES = {
 SPEEDS = {"copy all": Speeds(0, 1, 1), "copy none": Speeds(1, 0, 0), "split": Speeds(1, 1, 0.2)}
 
 
-@pytest.fixture
-def fake(monkeypatch):
-    device = stand_in.StandIn()
-    monkeypatch.setattr(loaded, "wants_gpu", lambda _: True)
-    monkeypatch.setattr(loaded, "Gpu", lambda _: device)
-    yield device
-    assert (device.faults, device.pinned) == ([], None)
-
-
 @pytest.fixture(params=["stand-in", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return (
-        request.getfixturevalue("fake").device
-        if request.param == "stand-in"
-        else torch.device("cuda", 0)
-    )
+def device(request, caplog):
+    if request.param == "stand-in":
+        yield request.getfixturevalue("fake").device
+    else:
+        yield torch.device("cuda", 0)
+    assert not any("running on the CPU" in x.message for x in caplog.get_records("call"))
 
 
 @pytest.fixture
@@ -145,7 +135,7 @@ def test_dense_weights_stream_when_the_device_is_small(fake, tmp_path):
     stock = load_stock(save_tiny(tmp_path, "llama", hidden_size=256, intermediate_size=1024))
     fake.size = 1 << 20
     with pytest.raises(MoEError, match="more of the GPU's memory; raise device_memory_ratio"):
-        MoE(tmp_path)
+        MoE(tmp_path, device="cuda")
     fake.size = 16 << 20
     with MoE(tmp_path) as model:
         assert greedy(model, PROMPTS[1], 3) == greedy(stock, PROMPTS[1], 3)
@@ -215,6 +205,7 @@ def test_the_whole_path_on_the_real_programs(request, cramp, tmp_path):
             greedy(stock, p, 3) for p in PROMPTS[1:]
         ]
         assert engine.batching == "continuous batching"
+        assert engine.stats()["cpu_fallback"] is None
 
 
 @pytest.mark.gpu
