@@ -8,6 +8,7 @@ import functools
 import importlib.util
 import itertools
 import logging
+import os
 from array import array
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -80,6 +81,13 @@ def release_threads() -> None:
     """
     if available() and (pause := getattr(core().library, "omp_pause_resource_all", None)):
         pause(_OMP_PAUSE_SOFT)
+
+
+# In a forked child, OpenMP would wait for ever for the workers that it had. torch's other pool
+# would join its own at exit, and crash, unless setting the count has replaced it.
+os.register_at_fork(
+    before=release_threads, after_in_child=lambda: torch.set_num_threads(torch.get_num_threads())
+)
 
 
 def compute_alone() -> None:

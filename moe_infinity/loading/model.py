@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import threading
-import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
@@ -26,9 +25,11 @@ from moe_infinity.loading.blocks import Blocks
 from moe_infinity.loading.plan import Plan
 from moe_infinity.memory.budget import Budget, WorkingMemory
 from moe_infinity.memory.footprint import Footprint
+from moe_infinity.memory.process import Process
 from moe_infinity.state.layout import StateLayout
 from moe_infinity.state.prefix_files import PrefixFiles
 from moe_infinity.storage.build import Build
+from moe_infinity.storage.source import CheckpointSource
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class Statistics:
     kernels: str
     blocks: Blocks
     build: Build | None  # of the store
+    cpu_fallback: str | None  # why a GPU that was found is not used
 
     def read(self) -> dict[str, Any]:
         cache, counts = self.pager.levels[-1], dataclasses.replace(self.pager.counts())
@@ -72,6 +74,7 @@ class Statistics:
             "blocks": self.blocks,
             "collective_seconds": self.ranks.seconds,
             "device": self.pager.device_stats() if isinstance(self.pager, TieredPager) else None,
+            "cpu_fallback": self.cpu_fallback,
             "traces": len(self.history.traces),
             "budget": {
                 "limit": self.host_budget.limit,
@@ -89,6 +92,7 @@ class LoadedModel:
     """No part is handed this whole. One step runs at a time, inside `running`."""
 
     checkpoint: Checkpoint
+    origin: CheckpointSource
     config: Config
     plan: Plan
     generator: Generator
@@ -98,14 +102,16 @@ class LoadedModel:
     gpu: Gpu | None
     resources: dataclasses.InitVar[ExitStack]
     lock: threading.RLock = field(default_factory=threading.RLock)
+    process: Process = field(default_factory=Process)
 
     def __post_init__(self, resources: ExitStack) -> None:
         self.threads = self.config.num_threads or self.generator.ranks.cores
-        self._finalizer = weakref.finalize(self, resources.close)
+        self._finalizer = self.process.finalize(self, resources.close)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Hold the model, for one step or many, on this thread."""
+        self.process.check()
         with self.lock, computing(self.threads, self.gpu):
             if not self._finalizer.alive:
                 raise StoppedError("the model is closed")
@@ -116,6 +122,8 @@ class LoadedModel:
 
     def close(self) -> None:
         """Wait for the running step, save the traces, and free threads, files and weights."""
+        if not self.process.is_current:
+            return
         with self.lock:
             self._finalizer()
             for module in self.generator.module.modules():

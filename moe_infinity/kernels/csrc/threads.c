@@ -41,12 +41,22 @@ static struct {
     pthread_cond_t posted, finished;
     _Atomic int sleepers ALIGNED, caller_sleeps, caller_cpu;
     int64_t workers;
-} pool = {
-    .in_use = PTHREAD_MUTEX_INITIALIZER,
-    .lock = PTHREAD_MUTEX_INITIALIZER,
-    .posted = PTHREAD_COND_INITIALIZER,
-    .finished = PTHREAD_COND_INITIALIZER,
-};
+} pool;
+
+static void empty_the_pool(void) {
+    pool = (typeof(pool)){
+        .in_use = PTHREAD_MUTEX_INITIALIZER,
+        .lock = PTHREAD_MUTEX_INITIALIZER,
+        .posted = PTHREAD_COND_INITIALIZER,
+        .finished = PTHREAD_COND_INITIALIZER,
+    };
+}
+
+/* A forked child starts afresh: it has none of the workers, and would wait for them for ever. */
+__attribute__((constructor)) static void set_up_the_pool(void) {
+    empty_the_pool();
+    pthread_atfork(0, 0, empty_the_pool);
+}
 
 static _Thread_local int own_threads; /* taken from torch */
 static _Thread_local int64_t shared_time;
