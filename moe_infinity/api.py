@@ -2,9 +2,9 @@
 
 import contextlib
 import functools
+import operator
 import os
 import threading
-import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -14,7 +14,10 @@ from torch import Tensor
 from moe_infinity.config import Config, ConfigSource
 from moe_infinity.engine.params import SamplingParams, StructuredOutputsParams
 from moe_infinity.errors import ConfigError, RequestError
+from moe_infinity.hf.finite import require_finite
+from moe_infinity.hf.flat_forward import cache_of
 from moe_infinity.hf.generate import moved
+from moe_infinity.hf.lengths import check_prompt, limit_answer
 from moe_infinity.layers.sparse_layer import SparseMoELayer
 from moe_infinity.loading.load import load
 from moe_infinity.text.conversation import Conversation
@@ -29,13 +32,8 @@ __all__ = ["LLM", "MoE", "SamplingParams", "SparseMoELayer", "StructuredOutputsP
 _OF_THE_MODULE = {"config", "generation_config", "name_or_path", "compute_transition_scores"}
 _OF_THE_MODULE |= {"can_generate", "input_modalities", "output_modalities", "main_input_name"}
 _OF_THE_MODULE |= {"_prepare_generation_config"}
-# vLLM's arguments: our keys for some, and those that mean nothing here.
-_VLLM_NAMES = {
-    "max_num_seqs": "max_batch_size",
-    "gpu_memory_utilization": "device_memory_ratio",
-    "max_model_len": "max_input_len",
-}
-_VLLM_ONLY = {"enforce_eager", "enable_prefix_caching", "disable_log_stats"}
+_VLLM_NAMES = {"max_num_seqs": "max_batch_size", "gpu_memory_utilization": "device_memory_ratio"}
+_WITH_TEXT = {"sampling_params", "use_tqdm"}
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -57,35 +55,42 @@ class MoE:
         model: str | os.PathLike[str] | None = None,
         **keys: Any,
     ) -> None:
-        if (name := model if model_name_or_path is None else model_name_or_path) is None:
+        if (
+            name := _one_of(ConfigError, model_name_or_path=model_name_or_path, model=model)
+        ) is None:
             raise ConfigError("name a model")
-        keys = {_VLLM_NAMES.get(k, k): v for k, v in keys.items() if k not in _VLLM_ONLY}
-        if keys.get("dtype") == "auto":
-            del keys["dtype"]
-        self._model = load(name, Config.parse(config, **keys))
+        self._model = load(name, Config.parse(config, **_config_keys(keys)))
         self._turn = threading.RLock()
         self._offline: Offline | None = None
         self._engine_open = contextlib.ExitStack()
-        weakref.finalize(self, self._engine_open.close)
+        self._model.process.finalize(self, self._engine_open.close)
 
     def generate(self, input_ids: Any = None, *args: Any, **kwargs: Any) -> Any:
         """For a tensor, transformers' `generate`, with all of its arguments.
 
         For text, or a list of texts, vLLM's: `generate(prompts, sampling_params, use_tqdm=True)`.
         """
-        given = kwargs.pop("inputs", kwargs.pop("prompts", input_ids))
+        others = {name: kwargs.pop(name, None) for name in ("inputs", "prompts")}
+        given = _one_of(RequestError, input_ids=input_ids, **others)
         if (sources := _sources(given)) is not None:
-            if others := sorted(kwargs.keys() - {"sampling_params", "use_tqdm"}):
+            if names := sorted(kwargs.keys() - _WITH_TEXT):
                 raise RequestError(
-                    f"{others[0]} goes with a tensor of integers; with text, give SamplingParams"
+                    f"{names[0]} goes with a tensor of integers; with text, give SamplingParams"
                 )
             return self._answer(sources, *args, **kwargs)
         if len(args) > 1:
             raise TypeError("after the generation config, name the arguments")
+        if kwargs.keys() & _WITH_TEXT or any(isinstance(x, SamplingParams) for x in args):
+            raise RequestError("SamplingParams and use_tqdm go with text, and not with a tensor")
         if args:
-            kwargs["generation_config"] = args[0]
-        with self._running(given, kwargs.get("max_new_tokens")):
-            output = self._model.generator.generate(given, **kwargs)
+            named = kwargs.get("generation_config")
+            kwargs["generation_config"] = _one_of(
+                RequestError, **{"the second argument": args[0], "generation_config": named}
+            )
+        with self._running(given, kwargs) as length:
+            generator = self._model.generator
+            kwargs |= limit_answer(self._model.config, generator.module, length, kwargs)
+            output = generator.generate(given, kwargs)
         return output if given is None else moved(output, given.device)
 
     def chat(
@@ -108,6 +113,7 @@ class MoE:
         params = [params] * len(sources) if isinstance(params, SamplingParams) else params
         if not isinstance(params, Sequence) or len(params) != len(sources):
             raise RequestError("sampling_params must be a SamplingParams, or one for each prompt")
+        self._model.process.check()
         with self._turn:
             if self._offline is None:
                 offline = contextlib.closing(Offline(self._model, self._tokenizer))
@@ -128,10 +134,13 @@ class MoE:
 
     def __call__(self, input_ids: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
         """A plain forward pass."""
-        with self._running(input_ids, None):
+        cached = 0 if (cache := cache_of(kwargs)) is None else int(cache.get_seq_length())
+        with self._running(input_ids, kwargs, cached):
             output = self._model.generator.forward(input_ids, *args, **kwargs)
         if getattr(output, "logits", None) is not None:
             output.logits = output.logits.to(self.dtype)
+            if self.dtype is torch.float16:
+                require_finite(output.logits)
         return output if input_ids is None else moved(output, input_ids.device)
 
     forward = __call__
@@ -158,39 +167,31 @@ class MoE:
         owner.__setattr__(name, value)
 
     @contextlib.contextmanager
-    def _running(self, input_ids: Tensor | None, new_tokens: int | None) -> Iterator[None]:
+    def _running(
+        self, input_ids: Tensor | None, options: Mapping[str, Any], cached: int = 0
+    ) -> Iterator[int]:
+        """Gives the prompt's length."""
+        self._model.process.check()
         with self._turn:
             self._close_engine()
             with self._model.running():
-                if input_ids is not None:
-                    self._check(input_ids, new_tokens)
-                yield
+                rows, length = _shape(input_ids, options.get("inputs_embeds"))
+                check_prompt(self._model.config, rows, length, cached)
+                yield length
 
     def _close_engine(self) -> None:
         self._offline = None
         self._engine_open.close()
-
-    def _check(self, input_ids: Tensor, new_tokens: int | None) -> None:
-        config = self._model.config
-        if not torch.is_tensor(input_ids) or input_ids.ndim != 2 or input_ids.is_floating_point():
-            raise RequestError("input_ids must be a tensor of integers, [rows, tokens]")
-        if not input_ids.numel():
-            raise RequestError("the prompt is empty")
-        asked = {
-            "max_batch_size": (len(input_ids), "rows"),
-            "max_input_len": (input_ids.shape[1], "prompt tokens"),
-            "max_output_len": (new_tokens or 0, "new tokens"),
-        }
-        for key, limit in config.given().items():  # a default serving limit does not bind a program
-            if key in asked and limit is not None and asked[key][0] > limit:
-                raise RequestError(f"{asked[key][0]} {asked[key][1]} exceed {key} of {limit}")
 
     def stats(self) -> dict[str, Any]:
         """Counts since loading, and the memory budget. docs/configuration.md lists the keys."""
         return self._model.statistics.read()
 
     def close(self) -> None:
-        """Save the traces and free the memory, threads and files. Safe to call twice."""
+        """Save the traces and free the memory, threads and files. Safe to call twice. In a
+        forked child it does nothing."""
+        if not self._model.process.is_current:
+            return
         with self._turn:
             self._close_engine()
             self._model.close()
@@ -200,6 +201,35 @@ class MoE:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _shape(input_ids: Tensor | None, embeddings: Tensor | None) -> tuple[int, int]:
+    if input_ids is None:  # without embeddings either, the prompt is the first token alone
+        return (1, 1) if embeddings is None else (len(embeddings), embeddings.shape[1])
+    if not torch.is_tensor(input_ids) or input_ids.ndim != 2 or input_ids.is_floating_point():
+        raise RequestError("input_ids must be a tensor of integers, [rows, tokens]")
+    if not input_ids.numel():
+        raise RequestError("the prompt is empty")
+    return len(input_ids), input_ids.shape[1]
+
+
+def _one_of(error: type[Exception], **synonyms: Any) -> Any:
+    given = {name: value for name, value in synonyms.items() if value is not None}
+    if len(given) > 1:
+        raise error(f"{' and '.join(given)} are the same argument; give one")
+    return next(iter(given.values()), None)
+
+
+def _config_keys(keys: dict[str, Any]) -> dict[str, Any]:
+    """With vLLM's arguments translated."""
+    keys.pop("enforce_eager", None)  # it only forbids CUDA graphs, and there are none
+    if not keys.pop("disable_log_stats", True):
+        raise ConfigError("disable_log_stats=False is not supported; call stats()")
+    for theirs, ours in _VLLM_NAMES.items():
+        synonyms = {name: keys.pop(name, None) for name in (theirs, ours)}
+        if (value := _one_of(ConfigError, **synonyms)) is not None:
+            keys[ours] = value
+    return keys | {"dtype": None} if keys.get("dtype") == "auto" else keys
 
 
 def _sources(given: Any) -> list[Source] | None:
@@ -215,10 +245,17 @@ def _source(item: str | dict[str, Any]) -> Source:
         return item
     match item:
         case {"prompt_token_ids": ids, **rest} if rest.keys() <= {"prompt"}:
-            return [int(token) for token in ids]
+            return [_token_id(token) for token in ids]
         case {"prompt": str(text), **rest} if not rest:
             return text
     raise RequestError("a prompt is text, or a dict of `prompt` or `prompt_token_ids` alone")
+
+
+def _token_id(token: Any) -> int:
+    try:
+        return operator.index(token)
+    except TypeError:
+        raise RequestError(f"prompt_token_ids must be integers; got {token!r:.40}") from None
 
 
 LLM = MoE
