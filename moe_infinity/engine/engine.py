@@ -20,11 +20,14 @@ from moe_infinity.errors import (
     OverloadedError,
     RequestError,
     StoppedError,
+    StorageError,
 )
 from moe_infinity.kernels import native
 from moe_infinity.loading.model import LoadedModel
 
 log = logging.getLogger(__name__)
+
+_WATCH_SECONDS = 1
 
 
 class Engine:
@@ -146,9 +149,17 @@ class Engine:
             self._on_crash()
 
     def _wait_for_work(self) -> bool:
-        with self._changed:
-            self._changed.wait_for(lambda: self.has_work or self._stopped)
-            return self.has_work
+        """Meanwhile a checkpoint that is rewritten stops the engine, so that health says so."""
+        while True:
+            with self._changed:
+                if self._changed.wait_for(lambda: self.has_work or self._stopped, _WATCH_SECONDS):
+                    return self.has_work
+            try:
+                self.model.origin.check()
+            except CheckpointChangedError as error:
+                self.stop(str(error))
+            except (OSError, StorageError):
+                pass  # a disk may come back, and a request that needs it says what is wrong
 
     @property
     def has_work(self) -> bool:

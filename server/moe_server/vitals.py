@@ -11,7 +11,8 @@ _STUCK_SECONDS = 60  # far longer than one read of a disk, which is the most tha
 
 
 class Vitals:
-    """A step may take an hour, but its thread computes all the while, between short waits."""
+    """A step may take an hour, but its thread computes all the while, between short waits. Its
+    one long wait is for a checkpoint that was touched, and is being read again."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self._clock = engine, time.pthread_getcpuclockid(engine.thread_id)
@@ -21,7 +22,8 @@ class Vitals:
     def look(self) -> None:
         """Call this every LOOK_SECONDS. Looks are counted, so a laptop's sleep adds nothing."""
         with contextlib.suppress(OSError):  # the thread has ended
-            before, self._progress = self._progress, time.clock_gettime_ns(self._clock)
+            now = time.clock_gettime_ns(self._clock), self._engine.model.origin.bytes_checked
+            before, self._progress = self._progress, now
             is_still = self._engine.has_work and self._progress == before
             self._still_for = self._still_for + LOOK_SECONDS if is_still else 0
 

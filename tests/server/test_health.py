@@ -2,6 +2,9 @@
 
 import asyncio
 import contextlib
+import json
+import os
+import shutil
 import threading
 import time
 import urllib.error
@@ -11,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import PROMPTS, Job, engine_for, greedy, wait_for
+from harness import PROMPTS, Job, engine_for, greedy, run, wait_for
 from moe_client import AsyncClient, Client
 from moe_infinity.errors import StoppedError
 from moe_server import health, vitals
@@ -74,6 +77,30 @@ def is_healthy(served):
             return True
     except urllib.error.HTTPError as refusal:
         return refusal.code != 503
+
+
+def test_a_touch_harms_no_batch_and_a_rewrite_fails_health(checkpoint, tmp_path):
+    folder, rows = shutil.copytree(checkpoint, tmp_path / "tiny"), tmp_path / "rows.txt"
+    weights, output = folder / "model.safetensors", tmp_path / "answers.jsonl"
+    rows.write_text("".join(f"Row {at}\n" for at in range(200)))
+    with serve("tiny", "--model", folder, openai=True) as served, ThreadPoolExecutor(1) as pool:
+        flags = "--url", served.url, "--file", rows, "--output", output, "--max-tokens", 8
+        batch = pool.submit(run, "moe-client", *flags)
+        while not batch.done():
+            weights.touch()
+            time.sleep(0.2)
+        batch.result()
+        assert ["text" in json.loads(line) for line in output.read_bytes().splitlines()] == [
+            True
+        ] * 200
+        assert is_healthy(served)
+
+        with weights.open("r+b") as file:
+            file.seek(-weights.stat().st_size // 2, os.SEEK_END)
+            file.write(bytes(weights.stat().st_size // 4))
+        wait_for(lambda: not is_healthy(served))
+        status, body = served.post("/v1/completions", {"model": "tiny", "prompt": "a"})
+        assert (status, "was modified" in body["error"]["message"]) == (503, True)
 
 
 def part_of(server, name):
