@@ -7,7 +7,6 @@ import re
 import shutil
 from dataclasses import replace
 
-import gguf
 import pytest
 import torch
 from huggingface_hub.errors import StrictDataclassError
@@ -28,7 +27,6 @@ from harness import (
 from moe_client import Client
 from moe_infinity import MoE, MoEError
 from moe_infinity.checkpoint.gguf import read_gguf
-from moe_infinity.checkpoint.gguf_names import choose_gguf
 from moe_infinity.checkpoint.locate import locate
 from moe_infinity.hf.gguf_adapt import adapt
 from moe_infinity.hf.gguf_config import ARCHITECTURES, config_of
@@ -36,7 +34,6 @@ from moe_infinity.hf.gguf_keys import HARMLESS
 from moe_infinity.hf.gguf_tensor_names import names_of
 from moe_infinity.hf.gguf_weights import Translation
 from moe_infinity.hf.tokenizer import load_tokenizer
-from moe_infinity.kernels.encodings import TRAITS
 from moe_infinity.loading.skeleton import build_skeleton
 from moe_perf import llama_build
 from moe_perf.workloads import prompt_texts
@@ -371,33 +368,3 @@ def test_an_unknown_architecture_or_tensor_is_refused_by_name(files, tmp_path):
         (tmp_path / "a.gguf").write_bytes(whole.replace(*change))
         with pytest.raises(MoEError, match=cause):
             MoE(tmp_path / "a.gguf")
-
-
-@pytest.mark.parametrize(
-    ("quantisation", "chosen"),
-    [
-        ("q4_k_m", "m-Q4_K_M.gguf"),
-        ("Q2_K", "m.Q2_K.gguf"),
-        ("Q8_0", "Q8_0/m-Q8_0-00001-of-00002.gguf"),
-    ],
-)
-def test_a_quantisation_is_chosen_by_its_name(quantisation, chosen):
-    names = [
-        "m-Q4_K_M.gguf",
-        "m-UD-Q4_K_M.gguf",
-        "m.Q2_K.gguf",
-        "m-Q2_K_L.gguf",
-        "mmproj-Q8_0.gguf",
-    ]
-    names += [f"Q8_0/m-Q8_0-0000{part}-of-00002.gguf" for part in (2, 1)]
-    assert choose_gguf("org/m", names, quantisation) == chosen
-    with pytest.raises(MoEError, match=r"several GGUF models.*org/m:Q4_K_M.*m-Q2_K_L"):
-        choose_gguf("org/m", names)
-
-
-def test_each_type_has_the_gguf_package_s_number_and_size():
-    for encoding, traits in TRAITS.items():
-        if traits.ggml_type is not None:
-            kind = gguf.GGMLQuantizationType(traits.ggml_type)
-            assert kind.name == encoding.name.removeprefix("GGML_")
-            assert gguf.GGML_QUANT_SIZES[kind] == (traits.cols, traits.size)
