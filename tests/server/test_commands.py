@@ -25,7 +25,7 @@ from moe_infinity import MoEError
 from moe_infinity.config import Config
 from moe_server import installation
 from moe_server.launcher import Endpoints, Server
-from serving import serve
+from serving import KEY, serve
 
 ENDLESS = {"max_tokens": 20000, "ignore_eos": True}
 
@@ -256,7 +256,7 @@ def test_nothing_outlives_kill_9_and_the_next_start_clears_up(checkpoint, tmp_pa
 def test_a_backend_that_triton_has_reaped_is_missed(server, monkeypatch, tmp_path):
     """A current Triton leaves no zombie. This one would, so the engine is hidden."""
     (process,), engine = server.process.children(), server.engine_process()
-    launcher, children = Server(process, server.endpoints, tmp_path), process.children()
+    launcher, children = Server(process, server.endpoints, tmp_path, KEY), process.children()
     monkeypatch.setattr(launcher, "kill", lambda: None)
     for _ in range(12):
         launcher._check_backends()
