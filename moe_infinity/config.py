@@ -158,9 +158,17 @@ class Config(BaseModel):
 
 def _read_json(path: Path) -> Any:
     try:
-        return json.loads(path.read_bytes())
+        return json.loads(path.read_bytes(), object_pairs_hook=_unambiguous)
     except (OSError, ValueError, RecursionError) as error:
         raise ConfigError(f"cannot read the config file {path}: {error}") from None
+
+
+def _unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values = dict(pairs)
+    for key, value in pairs:
+        if value is not values[key] and value != values[key]:
+            raise ValueError(f"the key {key!r} has two values")
+    return values
 
 
 def cache_folder() -> Path:

@@ -44,6 +44,12 @@ def test_mistakes_are_named(values, message):
         Config.parse(values)
 
 
+def test_a_key_with_two_values_is_named(tmp_path):
+    (path := tmp_path / "a.json").write_text('{"memory_limit": "1GiB", "memory_limit": "8GiB"}')
+    with pytest.raises(ConfigError, match="'memory_limit' has two values"):
+        Config.parse(path)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_as_editors_save_it(tmp_path, monkeypatch, encoding):
     monkeypatch.setenv("HOME", str(tmp_path))
