@@ -24,10 +24,12 @@ from moe_infinity.errors import (
 )
 from moe_infinity.kernels import native
 from moe_infinity.loading.model import LoadedModel
+from moe_infinity.memory.units import MIB
 
 log = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 1
+_STEP_BYTES = 16 * MIB  # that another thread must leave to the steps
 
 
 class Engine:
@@ -61,7 +63,7 @@ class Engine:
         self._changed = threading.Condition()
         self._arrivals: dict[Request, list[Sequence]] = {}
         self._open: dict[Request, list[Sequence]] = {}
-        self._growth: list[int] = []  # of the process, for the budget to expect
+        self._growth: list[tuple[int, int]] = []  # of the process, for the budget to expect
         self._stopped: Exception | None = None
         self._counts = dict.fromkeys(("steps", "prompt_tokens"), 0)
         self._output = Output()
@@ -92,18 +94,23 @@ class Engine:
             self._changed.notify_all()
 
     @contextlib.contextmanager
-    def growing(self, size: int, what: str) -> Iterator[None]:
-        """From another thread. Inside, it may take so much memory, and keep it."""
-        self.model.generator.budget.require(2 * size, what)  # sequences need some too
+    def growing(self, size: int, what: str, *, keeps: bool = False) -> Iterator[None]:
+        """From another thread. Inside, it may take so much memory. What it `keeps` comes back only
+        once the engine is idle, and has measured it."""
+        budget = self.model.generator.budget
         with self._changed:
-            self._growth.append(size)
+            needed = size + min(size, _STEP_BYTES) + sum(taken for taken, _ in self._growth)
+            budget.require(needed, what)
+            if needed + self._batching.stats()["kv_bytes"] > budget.available:
+                raise OverloadedError(f"running requests leave no memory for {what}; try later")
+            self._growth.append((size, size))
             self._changed.notify_all()
             self._changed.wait_for(lambda: not self._growth or self._stopped)
         try:
             yield
         finally:
             with self._changed:
-                self._growth.append(-size)
+                self._growth.append((0 if keeps else -size, -size))
 
     def check_running(self) -> None:
         if self._stopped is not None:
@@ -178,7 +185,7 @@ class Engine:
             self._arrivals = {}
             self._ledger.settle()
             while self._growth:
-                self.model.generator.budget.expect(self._growth.pop(0))
+                self.model.generator.budget.expect(*self._growth.pop(0))
                 self._changed.notify_all()
         for request, sequences in self._open.items():
             if isinstance(request.failure, CheckpointChangedError):

@@ -52,7 +52,7 @@ class WorkingMemory(Protocol):
 
     def notice_growth(self, in_use: int) -> None: ...
 
-    def expect(self, size: int) -> None: ...
+    def expect(self, taken: int, pending: int) -> None: ...
 
 
 @dataclass
@@ -79,7 +79,7 @@ class DeviceBudget:
     def notice_growth(self, in_use: int) -> None:
         """Likewise."""
 
-    def expect(self, size: int) -> None:
+    def expect(self, taken: int, pending: int) -> None:
         """Likewise."""
 
 
@@ -107,10 +107,10 @@ class Budget:
             self._fix(max(self.fixed, self._measure() - in_use - MARGIN // 2))
             self._noticed_at = time.monotonic()
 
-    def expect(self, size: int) -> None:
-        """The process is about to grow by `size`. Once it has, call this with minus that."""
-        self._pending += size
-        self._fix(self.fixed + max(0, size))
+    def expect(self, taken: int, pending: int) -> None:
+        """Changes in what the rest of the process takes, and in what measuring it cannot see."""
+        self._pending += pending
+        self._fix(self.fixed + taken)
 
     def _fix(self, fixed: int) -> None:
         self.fixed = fixed

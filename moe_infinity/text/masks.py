@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from moe_infinity.errors import RequestError
+from moe_infinity.memory.host import trim_heap
 from moe_infinity.memory.units import MIB
 from moe_infinity.text.sandbox import Growing, JobError, Sandbox
 from moe_infinity.text.sandboxed import GRAMMAR_LIMITS, STACK_BYTES
@@ -87,7 +88,7 @@ class Masks:
     def _vocabulary(self) -> llguidance.LLTokenizer:
         if not self._end_tokens:
             raise RequestError("structured output needs an end token, and this checkpoint has none")
-        with self._growing(self._size * _TRIE_BYTES, "structured output"):
+        with self._growing(self._size * _TRIE_BYTES, "structured output", keeps=True):
             vocabulary = _Vocabulary(self._tokenizer, self._size, self._end_tokens)
             wrapper = llguidance.TokenizerWrapper(vocabulary)
             trie = llguidance.LLTokenizer(wrapper, eos_token=self._end_tokens)
@@ -101,7 +102,10 @@ class Masks:
             if peak <= _SMALL:
                 return self._kept(vocabulary, grammar)
             with self._growing(peak, _SUBJECT):
-                return self._compile(vocabulary, grammar)
+                try:
+                    return self._compile(vocabulary, grammar)
+                finally:
+                    trim_heap()
 
     def _try(self, grammar: str) -> int:
         """A grammar is compiled here only after the sandbox has survived it."""

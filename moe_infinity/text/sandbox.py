@@ -12,14 +12,14 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import psutil
 
-from moe_infinity.errors import MemoryLimitError, RequestError
+from moe_infinity.errors import MemoryLimitError, OverloadedError, RequestError
 from moe_infinity.memory.units import MIB, mib
 
 MOST_SECONDS = 10  # of CPU time, which a busy or a suspended machine does not use up
@@ -31,7 +31,17 @@ _PATIENCE_SECONDS = 0.25  # with the shared worker, before a job gets one of its
 # One heap that shrinks only when it is told to, so that its size is the job's peak.
 _MALLOC = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 
-Growing = Callable[[int, str], AbstractContextManager[object]]  # as an engine's
+
+class Growing(Protocol):
+    """As an engine's."""
+
+    def __call__(
+        self, size: int, what: str, *, keeps: bool = False
+    ) -> AbstractContextManager[object]: ...
+
+
+def unbudgeted(size: int, what: str, *, keeps: bool = False) -> AbstractContextManager[object]:
+    return contextlib.nullcontext()
 
 
 class JobError(RequestError):
@@ -125,7 +135,7 @@ class Sandbox:
             if not _sharing.acquire(timeout=_PATIENCE_SECONDS):
                 try:
                     stack.enter_context(self._growing(_WORKER_BYTES, self._subject))
-                except MemoryLimitError:
+                except (MemoryLimitError, OverloadedError):
                     _sharing.acquire()
                 else:
                     yield stack.enter_context(contextlib.closing(_Worker()))

@@ -9,7 +9,6 @@ import itertools
 import json
 import sys
 from collections.abc import Iterator
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -20,7 +19,7 @@ from moe_infinity.text.calls import ToolCall, write_calls
 from moe_infinity.text.conversation import Conversation, Message
 from moe_infinity.text.formats import Format
 from moe_infinity.text.marks import MARK, MARKS, Chat, Lost, marked, with_arguments
-from moe_infinity.text.sandbox import Growing, JobError, Sandbox
+from moe_infinity.text.sandbox import Growing, JobError, Sandbox, unbudgeted
 from moe_infinity.text.tokenizer import MOST_CHARACTERS_PER_TOKEN, Tokenizer, check_length
 from moe_infinity.text.turns import Turn
 
@@ -33,7 +32,7 @@ _DOCUMENTS = "You can use these documents, each given in JSON:\n{documents}"
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, growing: Growing = lambda *_: nullcontext()) -> None:
+    def __init__(self, tokenizer: Tokenizer, growing: Growing = unbudgeted) -> None:
         self._tokenizer, self._source, self._growing = tokenizer, tokenizer.template, growing
         self.format = Format.of(self._source)
         parameters = inspect.signature(tokenizer.stock.apply_chat_template).parameters

@@ -8,6 +8,7 @@ import torch
 
 from harness import PROMPTS, Job, engine_for, random_prompts, run, wait_for
 from moe_infinity import MoE, MoEError
+from moe_infinity.errors import OverloadedError
 from moe_infinity.memory.units import MIB
 from moe_infinity.text import masks
 from moe_infinity.text.tokenizer import Tokenizer
@@ -133,6 +134,25 @@ def test_the_cache_makes_room_before_a_grammar_s_vocabulary_is_built(checkpoint,
         wait_for(lambda: budget.available > before - 50 * MIB)
         with pytest.raises(MoEError, match="too small for structured output"):
             masks.Masks(tokenizer, 10**7, [2], engine.growing).compile('start: "a"')
+
+
+def test_a_busy_engine_gets_back_what_it_lent_and_lends_no_running_request_s_memory(checkpoint):
+    with engine_for(checkpoint) as engine:
+        budget, stop = engine.model.generator.budget, threading.Event()
+        job = Job(engine, PROMPTS[0] * 300, request={"is_cancelled": stop.is_set}, max_tokens=-1)
+        try:
+            wait_for(lambda: engine.stats()["steps"] > 50)
+            before = budget.available
+            for _ in range(10):
+                with engine.growing(50 * MIB, "a template"):
+                    assert budget.available <= before - 50 * MIB
+            wait_for(lambda: budget.available > before - 20 * MIB, 10)
+            nearly_all = budget.available - 16 * MIB - engine.stats()["kv_bytes"] // 2
+            with pytest.raises(OverloadedError, match="a template"):
+                engine.growing(nearly_all, "a template").__enter__()
+            assert not job.request.done
+        finally:
+            stop.set()
 
 
 def test_a_tower_that_text_does_not_use_takes_no_memory(tmp_path, monkeypatch):

@@ -1,7 +1,5 @@
 """Stand in for a model: write answers under a request's masks, and parse them."""
 
-import contextlib
-
 import torch
 
 from chats import PARAMETERS, tokenizer_for
@@ -12,6 +10,7 @@ from moe_infinity.text.conversation import Conversation
 from moe_infinity.text.formats import Format
 from moe_infinity.text.frontend import Frontend
 from moe_infinity.text.reply import Reply, ReplyParser
+from moe_infinity.text.sandbox import unbudgeted
 
 END = 2
 
@@ -44,7 +43,7 @@ def prepare(name, chat=None, **params):
         tokenizer,
         Limits(len(tokenizer.stock) + 3, 10**6, 1, 10**6 - 900, 900, True),
         [END],
-        lambda *_: contextlib.nullcontext(),
+        unbudgeted,
     )
     source = "a" if chat is None else {"messages": [{"role": "user", "content": "Hi"}]} | chat
     source = source if chat is None else Conversation.parse(source)

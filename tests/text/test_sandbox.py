@@ -12,6 +12,7 @@ from harness import wait_for
 from moe_infinity.errors import MemoryLimitError, RequestError
 from moe_infinity.text import sandbox
 from moe_infinity.text.conversation import Conversation
+from moe_infinity.text.sandbox import unbudgeted
 from moe_infinity.text.template import ChatTemplate
 from moe_infinity.text.tokenizer import Tokenizer
 from tiny import byte_tokenizer
@@ -20,7 +21,7 @@ ECHO = "{% for m in messages %}{{ m.content }}{% endfor %}"
 LOOP = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
 
 
-def render(source, growing=lambda *_: contextlib.nullcontext(), most_tokens=1000):
+def render(source, growing=unbudgeted, most_tokens=1000):
     stock = byte_tokenizer()
     stock.chat_template = source + ECHO
     chat = Conversation.parse([{"role": "user", "content": "Hi"}])

@@ -1,6 +1,5 @@
 """No message is lost, in any of the chat templates that llama.cpp ships."""
 
-import contextlib
 import functools
 
 import pytest
@@ -10,6 +9,7 @@ from chats import TOOLS, tokenizer_for
 from moe_infinity.errors import RequestError
 from moe_infinity.text.conversation import Conversation
 from moe_infinity.text.frontend import Frontend
+from moe_infinity.text.sandbox import unbudgeted
 from moe_infinity.text.template import ChatTemplate
 from moe_infinity.text.tokenizer import Tokenizer
 from moe_perf import llama_build
@@ -133,6 +133,6 @@ def test_add_special_tokens_gives_a_chat_one_bos(lead, special, count):
     stock = byte_tokenizer()
     stock.chat_template = lead + "{{ messages[0].content }}"
     stock.backend_tokenizer.post_processor = TemplateProcessing("<s> $A", None, [("<s>", 1)])
-    frontend = Frontend(Tokenizer(stock), None, [], lambda *_: contextlib.nullcontext())
+    frontend = Frontend(Tokenizer(stock), None, [], unbudgeted)
     tokens = frontend.tokens(Conversation.parse(TALK[1:2]), 99, special=special)
     assert stock.decode(tokens) == "<s>" * count + "Any rain"
