@@ -95,8 +95,8 @@ class _User:
         body = json.dumps(asked | {"stream": True, "ignore_eos": True})
         reader, writer = await asyncio.open_connection("127.0.0.1", self._port)
         with contextlib.closing(writer):
-            head = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}"
-            writer.write(f"{head}\r\n\r\n{body}".encode())
+            head = "POST /v1/completions HTTP/1.1\r\nHost: localhost"
+            writer.write(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
             status = await reader.readline()
             await asyncio.sleep(20)
         return b" 200 " in status
