@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from harness import GRANITE, ROOT, Job, engine_for, greedy, run, shrink_cache
+from harness import GRANITE, ROOT, Job, engine_for, greedy, run, shrink_cache, wait_for
 from moe_client import Client
 from moe_infinity import MoE
 from moe_perf.analyzer import find_analyzer
@@ -60,7 +60,7 @@ def test_through_triton_packed_and_under_the_limit(oracle):
     name = GRANITE.replace("/", "--")
     flags = "--model", GRANITE, "--memory-limit", LIMIT, "--dtype", "float32"
     with serve(name, *flags, openai=True) as served, Client(served.url, GRANITE) as client:
-        assert "Building the store" in served.log
+        wait_for(lambda: "Building the store" in served.log, 120)  # once it has been hashed
         options = {"sampling_parameters": {"ignore_eos": True}}
         assert (
             served.unary([prompts[0]], NEW, **options).as_numpy("output_ids")[0, -NEW:].tolist()
