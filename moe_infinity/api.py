@@ -55,9 +55,8 @@ class MoE:
         model: str | os.PathLike[str] | None = None,
         **keys: Any,
     ) -> None:
-        if (
-            name := _one_of(ConfigError, model_name_or_path=model_name_or_path, model=model)
-        ) is None:
+        name = _one_of(ConfigError, model_name_or_path=model_name_or_path, model=model)
+        if name is None:
             raise ConfigError("name a model")
         self._model = load(name, Config.parse(config, **_config_keys(keys)))
         self._turn = threading.RLock()

@@ -47,7 +47,7 @@ class Arguments:
         assert syntax.text_argument is not None
         self._rules, self._syntax, self._parameters = rules, syntax, parameters
         self._as_text = syntax.text_argument
-        self._closer = syntax.text_argument.partition("$value")[2]
+        self._closer = syntax.closes_text
         # The parser ends a value at these, or at the tags that begin with them.
         ends = self._closer, syntax.closes, self._as_text, "" if syntax.one_per_run else syntax.call
         self._ends = [word for each in ends for word in FIELD.split(each)[0].split()[:1]]

@@ -50,10 +50,7 @@ def write_calls(syntax: CallSyntax, calls: Sequence[ToolCall]) -> str:
         fields = {"name": call.name, "arguments": arguments, "index": index, "id": f"{index:09}"}
         return Template(syntax.call).substitute(fields)
 
-    between = syntax.between
-    if syntax.one_per_run:
-        between = syntax.closes + between + syntax.opens
-    body = between.join(written(*each) for each in enumerate(calls))
+    body = syntax.separator.join(written(*each) for each in enumerate(calls))
     return syntax.opens + syntax.around[0] + body + syntax.around[1] + syntax.closes
 
 
@@ -185,8 +182,7 @@ class _Reader:
             arguments[match["key"]] = self._value(types, tool, {*arguments, match["key"]})
 
     def _value(self, types: frozenset[str], tool: _Tool, given: Container[str]) -> Any:
-        assert self._syntax.text_argument
-        after, start = self._syntax.text_argument.partition("$value")[2], self._at
+        after, start = self._syntax.closes_text, self._at
         brackets = tuple(BRACKETS[each] for each in types & BRACKETS.keys())
         is_cut = False
         if "string" not in types or self._text.startswith(brackets, start):

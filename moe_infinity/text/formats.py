@@ -47,6 +47,16 @@ class CallSyntax:
         return [self.opens, *filter(None, [self.also_opens])]
 
     @property
+    def separator(self) -> str:
+        """All that lies between two calls."""
+        return self.closes + self.between + self.opens if self.one_per_run else self.between
+
+    @property
+    def closes_text(self) -> str:
+        """What follows the value of a `text_argument`."""
+        return (self.text_argument or "").partition("$value")[2]
+
+    @property
     def needs_closing(self) -> bool:
         """Without `closes`, a call that was cut off between its arguments would look whole."""
         return bool(self.text_argument) and self.call.endswith("$arguments")

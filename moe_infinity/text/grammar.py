@@ -84,10 +84,8 @@ def _runs(rules: Rules, calls: Calls) -> str:
     """All that follows the first `opens`."""
     syntax, budget = calls.syntax, Budget(_STEPS)
     call = rules.named(" | ".join(_call(rules, syntax, tool, budget) for tool in calls.tools))
-    between = syntax.between
-    if syntax.one_per_run:
-        between = syntax.closes + between + syntax.opens
-    more = f"({rules.literal(between)} {call})*" if calls.several and syntax.parallel else ""
+    between = rules.literal(syntax.separator)
+    more = f"({between} {call})*" if calls.several and syntax.parallel else ""
     before, after = syntax.around
     return f"{rules.literal(before)} {call} {more} {rules.literal(after + syntax.closes)}"
 

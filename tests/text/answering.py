@@ -57,7 +57,7 @@ def babble(name, seed, chat=None, **params):
     logits = torch.zeros(frontend.limits.vocabulary)
     closing = [END, *frontend.tokenizer.control.values(), *frontend.tokens('"]},', 9)]
     logits[closing] = 4
-    tag = (format_of(name).calls.text_argument or "").partition("$value")[2]
+    tag = format_of(name).calls.closes_text
     closer, spelled = tag and frontend.tokens(tag, 99, special=False), 0
     sampler = Sampler(prompt.params, 0, [END], prompt.constraint)
     scores = logits

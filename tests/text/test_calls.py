@@ -127,7 +127,7 @@ def test_what_is_written_is_read_back(syntax, calls):
 @pytest.mark.parametrize("unclosed", ["one", "two"])
 def test_a_value_that_is_not_closed_ends_where_the_next_begins(syntax, unclosed):
     call, schema = ToolCall("find", {"a": "one", "b": "two"}), closed(a=SHORT, b=SHORT)
-    closer = CALLS[syntax].text_argument.partition("$value")[2].rstrip()
+    closer = CALLS[syntax].closes_text.rstrip()
     whole = write_calls(CALLS[syntax], [call])
     text = whole.replace(unclosed + closer, unclosed)
     assert text != whole
