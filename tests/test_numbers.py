@@ -53,15 +53,17 @@ def save_loud(folder, family, louden, dtype=torch.bfloat16, **sizes):
     return folder
 
 
-def assert_gives_the_answer(path, **config):
-    """That of float32 arithmetic on the same weights."""
+def assert_gives_the_answer(path, is_rough=False, **config):
+    """That of float32 arithmetic on the same weights. A tiny DeepSeek `is_rough`: with quiet
+    weights too, its median error is 0.09."""
     with MoE(path, config, dtype="float32") as exact, MoE(path, config) as model:
         expected, output = exact(IDS).logits[0], model(IDS, use_cache=True)
     errors = (output.logits[0] - expected).norm(dim=1) / expected.norm(dim=1)
-    assert errors.median() < 0.15  # a tiny DeepSeek has 0.09 with quiet weights too
+    assert errors.median() < (0.15 if is_rough else 0.05)
     with engine_for(path, **config) as engine:
         ((token,),) = Job(engine, PROMPTS[0], max_tokens=1).answers()
     assert token == output.logits[0, -1].argmax()
+    assert is_rough or token == expected[-1].argmax()
     return [layer.keys.dtype for layer in output.cache.layers]
 
 
@@ -76,7 +78,9 @@ def assert_gives_the_answer(path, **config):
 )
 def test_only_a_layer_that_could_overflow_gives_up_float16(tmp_path, family, louden, layer):
     folder = save_loud(tmp_path / "model", family, louden)
-    types = assert_gives_the_answer(folder, quantize="int8", offload_path=tmp_path)
+    types = assert_gives_the_answer(
+        folder, family == "deepseek_v3", quantize="int8", offload_path=tmp_path
+    )
     assert types == [torch.bfloat16 if at == layer else torch.float16 for at in range(4)]
 
 
