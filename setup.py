@@ -13,8 +13,9 @@ setup(
     ext_modules=[
         Extension(
             "moe_infinity.kernels._core",
-            sources=sorted(glob("moe_infinity/kernels/csrc/*.c")),
-            depends=sorted(glob("moe_infinity/kernels/csrc/*.h")),
+            sources=sorted(glob("moe_infinity/csrc/**/*.c", recursive=True)),
+            depends=sorted(glob("moe_infinity/csrc/**/*.h", recursive=True)),
+            include_dirs=["moe_infinity/csrc"],
             extra_compile_args=[
                 *([] if "-O" in os.environ.get("CFLAGS", "") else ["-O2"]),
                 "-ftree-vectorize",

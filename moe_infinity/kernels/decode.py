@@ -9,7 +9,7 @@ from torch import Tensor
 from moe_infinity.kernels.encodings import BLOCK, FLOAT_TYPES, GROUP, SCALE_GROUP, TRAITS, Encoding
 from moe_infinity.kernels.matrix import MatrixFormat, ceil_div
 
-# Where weight i of a packed block sits among its 64 low bytes: `packed_position` in csrc/core.h.
+# Where weight i of a packed block sits among its 64 low bytes: see csrc/kernels/pack.c.
 PACKED_POSITIONS = [i // 4 % 4 * 16 + i // 32 * 8 + i % 4 * 2 + i // 16 % 2 for i in range(BLOCK)]
 FP4_VALUES = [sign * value for sign in (1, -1) for value in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 

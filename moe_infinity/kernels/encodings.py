@@ -1,4 +1,4 @@
-"""How weights may be encoded. csrc/encodings.h has their kernels, decode.py their reference."""
+"""How weights may be encoded. csrc/kernels has their kernels, and decode.py their reference."""
 
 import functools
 import importlib

@@ -10,7 +10,7 @@ from moe_infinity.kernels import abi
 from moe_infinity.kernels.encodings import FLOAT_ENCODINGS
 from moe_infinity.kernels.native import address, allocated, core, floats, require, rows_of
 
-PAGE_SIZE = 16  # as in csrc/attention.h
+PAGE_SIZE = 16  # as in csrc/ops/attention.h
 
 
 class Pages:

@@ -1,6 +1,6 @@
 """GGUF's encodings on a GPU. Each function takes weight j of the block at p, for a whole tile.
 
-csrc/ggml.h and csrc/ggml_grids.h list each block's fields. `grid` has the table, if there is one.
+csrc/kernels/ggml*.h list each block's fields. `grid` has the table, if there is one.
 """
 
 import triton

@@ -12,7 +12,7 @@ from moe_infinity.kernels.native import address, allocated, core, floats, requir
 
 
 class Rule(IntEnum):
-    """The numbers are those of csrc/recurrent.h."""
+    """The numbers are those of csrc/ops/recurrent.h."""
 
     DELTA = 0  # the channels are queries, keys and values; the norm comes before the gate
     MAMBA_2 = 1  # they are x, B and C; the gate comes first

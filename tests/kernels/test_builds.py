@@ -15,7 +15,7 @@ from moe_infinity.kernels import abi
 from moe_infinity.kernels.encodings import Encoding, grid_of
 from moe_infinity.kernels.reference import Kernels
 
-CSRC = ROOT / "moe_infinity" / "kernels" / "csrc"
+CSRC = ROOT / "moe_infinity" / "csrc"
 
 
 def compile_core(folder, compiler, flags, *linking):
@@ -24,6 +24,7 @@ def compile_core(folder, compiler, flags, *linking):
             compiler,
             "-std=gnu11",
             "-fPIC",
+            f"-I{CSRC}",
             *flags,
             "-c",
             source,
@@ -34,7 +35,7 @@ def compile_core(folder, compiler, flags, *linking):
         return command[-1]
 
     with ThreadPoolExecutor(2) as pool:
-        objects = list(pool.map(compile_one, sorted(CSRC.glob("*.c"))))
+        objects = list(pool.map(compile_one, sorted(CSRC.rglob("*.c"))))
     subprocess.run(
         [compiler, *flags, f"-I{CSRC}", *objects, *linking, "-lm", "-o", folder / "core"],
         check=True,

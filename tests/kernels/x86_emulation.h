@@ -5,7 +5,7 @@
 #include <simde/x86/avx512.h>
 #include <simde/x86/fma.h>
 
-#include "scalar.h"
+#include "kernels/scalar.h"
 
 #define WIDENING(name, result, argument, count, from, to, convert)                                 \
     static inline result name(argument packed) {                                                   \

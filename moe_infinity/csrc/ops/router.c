@@ -1,5 +1,5 @@
 /* Choose each token's experts. router.py says what the fields mean. */
-#include "layer.h"
+#include "ops/layer.h"
 
 enum { SOFTMAX = -1 }; /* a scoring, beside the functions of an activation */
 

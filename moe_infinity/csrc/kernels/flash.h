@@ -1,6 +1,6 @@
 /* Attention, a BLOCK of positions at a time, with a running softmax. Keys and values are made into
  * panels once for all the task's queries. */
-#include "attention.h"
+#include "ops/attention.h"
 
 INLINE int64_t element_bytes(const pages *p) { return p->type == F32 ? 4 : 2; }
 

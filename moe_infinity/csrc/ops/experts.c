@@ -1,5 +1,5 @@
 /* Experts, on the tokens that were routed to them. */
-#include "layer.h"
+#include "ops/layer.h"
 
 enum { WAVE_BYTES = 8 << 20 }; /* of activations between the projections, so that caches hold them */
 

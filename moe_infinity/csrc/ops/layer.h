@@ -1,8 +1,8 @@
 /* The parts of a Llama-style layer. */
 #pragma once
 
-#include "attention.h"
-#include "recurrent.h"
+#include "ops/attention.h"
+#include "ops/recurrent.h"
 
 /* Each token's `angles` cosines and sines. */
 typedef struct {

@@ -1,5 +1,5 @@
 /* A recurrent mixer's division among threads. scan.h has the arithmetic. */
-#include "recurrent.h"
+#include "ops/recurrent.h"
 
 static void convolve_runs(const void *context, int64_t begin, int64_t end) {
     const scan *s = context;

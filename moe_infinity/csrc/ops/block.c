@@ -1,5 +1,5 @@
 /* The first half of a Llama-style layer: norm, mixer, residual, norm. */
-#include "layer.h"
+#include "ops/layer.h"
 
 typedef struct {
     const block *block;

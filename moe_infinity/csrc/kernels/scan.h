@@ -1,6 +1,6 @@
 /* Recurrent mixers, one token after another. A head's state stays in the nearest caches for a whole
  * chunk, so the scan costs a few multiply-adds for each of its elements and tokens. */
-#include "recurrent.h"
+#include "ops/recurrent.h"
 
 enum {
     SLAB = 2 * LANES,  /* columns of the delta rule's state that are scanned together */

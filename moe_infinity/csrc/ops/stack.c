@@ -1,5 +1,5 @@
 /* Layer after layer with no Python between them, for as long as their experts are in memory. */
-#include "layer.h"
+#include "ops/layer.h"
 
 typedef struct {
     const block *block;

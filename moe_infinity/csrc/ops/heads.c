@@ -1,5 +1,5 @@
 /* Attention between its projections: norms, rotation, the writes to the pages, and gates. */
-#include "layer.h"
+#include "ops/layer.h"
 
 enum { HALVES, NEIGHBOURS, NEIGHBOURS_TO_HALVES }; /* as `Pairing` in block.py */
 

@@ -1,6 +1,6 @@
 /* Writes to the pages, and attention's division among threads. flash.h has the arithmetic. */
-#include "attention.h"
-#include "scalar.h"
+#include "ops/attention.h"
+#include "kernels/scalar.h"
 
 enum {
     MOST_ROWS = 192,   /* queries that share one reading of the keys and values */
