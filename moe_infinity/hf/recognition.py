@@ -13,13 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from moe_infinity.hf.flat import FlatModel
+from moe_infinity.hf.hollow import HollowWeight
 from moe_infinity.hf.layer_parts import describe_layer
 from moe_infinity.hf.native_blocks import NativeLayer, NativeNorm
 from moe_infinity.hf.rounding import TOLERANCE, Jittered, alike
 from moe_infinity.hf.shapes import Shapes
 from moe_infinity.hf.trial import PROMPTS, failure_is_an_answer, forward_as, lone_batch, noise
 from moe_infinity.kernels.block import Rotation
-from moe_infinity.layers.linear import HollowWeight
 from moe_infinity.state.batch import Batch
 
 _LOUD = 16  # times the usual input, to reach any clamp; a power of two, so that it can be undone

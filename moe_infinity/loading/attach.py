@@ -14,23 +14,15 @@ from moe_infinity.cache.routes import RouteRecorder
 from moe_infinity.distributed.ranks import Ranks
 from moe_infinity.distributed.sharding import adapt_bloom
 from moe_infinity.gpu.tiers import TieredPager
+from moe_infinity.hf.hollow import Backing, HollowWeight, OnDisk
 from moe_infinity.kernels import native
 from moe_infinity.kernels.matrix import WeightBuffer
 from moe_infinity.kernels.reference import Kernels
 from moe_infinity.kernels.router import Router
 from moe_infinity.layers.device_experts import DeviceExperts
+from moe_infinity.layers.embedding import DiskTable
 from moe_infinity.layers.experts import Experts, ExpertsFunction, RowChoice, all_rows
-from moe_infinity.layers.linear import (
-    Backing,
-    DiskTable,
-    HollowWeight,
-    OnDisk,
-    Projection,
-    Reordered,
-    Resident,
-    Sharded,
-    Streamed,
-)
+from moe_infinity.layers.linear import Projection, Reordered, Resident, Sharded, Streamed
 from moe_infinity.loading.inventory import DenseLayer, ExpertLayer
 from moe_infinity.loading.plan import Plan
 from moe_infinity.loading.sizing import without_experts

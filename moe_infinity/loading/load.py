@@ -35,7 +35,6 @@ from moe_infinity.hf.runner import FlatRunner, Runner
 from moe_infinity.hf.trial import PROMPTS, NotFlatError, flatten
 from moe_infinity.kernels import native
 from moe_infinity.layers.experts import RowChoice, all_rows
-from moe_infinity.layers.linear import load_resident
 from moe_infinity.loading import blocks
 from moe_infinity.loading.attach import Attachment
 from moe_infinity.loading.device_trial import on_every_rank, try_device
@@ -44,6 +43,7 @@ from moe_infinity.loading.model import Flat, LoadedModel, NotFlat, Statistics, c
 from moe_infinity.loading.parameters import load_parameters
 from moe_infinity.loading.plan import Plan
 from moe_infinity.loading.preflight import obtain
+from moe_infinity.loading.resident import load_resident
 from moe_infinity.loading.sizing import size_up
 from moe_infinity.loading.skeleton import BUILDING, Skeleton, build_skeleton
 from moe_infinity.loading.stores import LateStore, prefix_files, store_build, store_paths
