@@ -18,8 +18,8 @@ from moe_infinity.hf.finite import require_finite
 from moe_infinity.hf.flat_forward import cache_of
 from moe_infinity.hf.generate import moved
 from moe_infinity.hf.lengths import check_prompt, limit_answer
-from moe_infinity.layers.sparse_layer import SparseMoELayer
 from moe_infinity.loading.load import load
+from moe_infinity.runtime.sparse_layer import SparseMoELayer
 from moe_infinity.text.conversation import Conversation
 from moe_infinity.text.frontend import Source
 from moe_infinity.text.offline import Offline

@@ -16,11 +16,13 @@ from moe_infinity.engine.engine import Engine
 from moe_infinity.engine.params import SamplingParams
 from moe_infinity.engine.request import Prompt, Request
 from moe_infinity.loading.load import load
+from moe_infinity.storage.reader import FileReader
 from tiny import VOCABULARY
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROOT = Path(__file__).parents[1]
+CSRC = ROOT / "moe_infinity" / "csrc"
 BIN = Path(sys.executable).parent
 
 
@@ -46,6 +48,15 @@ def shrink_cache(model, slots=1):
     cache.resize(slots)
     cache.most_slots = min(slots, cache.most_slots)
     return model
+
+
+def fail_planned_reads(monkeypatch):
+    """In models that load from now on. Every read then goes on to Python, where a test can stand in
+    for the disk."""
+    real = FileReader.open_file
+    monkeypatch.setattr(
+        FileReader, "open_file", lambda *each: real(*each)._replace(direct=-1, buffered=-1)
+    )
 
 
 def assert_close(ours, expected, tolerance=2e-4):

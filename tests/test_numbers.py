@@ -168,7 +168,7 @@ def test_a_nan_spares_the_other_rows_of_a_padded_batch(damaged, monkeypatch):
     def refuse(*_):
         raise NotFlatError("the test says so")
 
-    monkeypatch.setattr("moe_infinity.loading.load.flatten", refuse)
+    monkeypatch.setattr("moe_infinity.loading.assemble.flatten", refuse)
     with engine_for(folder := damaged._model.checkpoint.folder) as engine:
         assert engine.batching.startswith("padded batches of up to 64")
         with engine.model.lock:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from moe_infinity.storage.source import LoadUnit, Source
+from moe_infinity.storage.source import LoadUnit
 
 
 @dataclass(frozen=True)
@@ -19,9 +19,8 @@ class PagedLayer:
 class Directory:
     """A layer is an index into `layers`, and its units have consecutive keys."""
 
-    def __init__(self, layers: Sequence[PagedLayer], source: Source) -> None:
+    def __init__(self, layers: Sequence[PagedLayer]) -> None:
         self.units = [unit for layer in layers for unit in layer.units]
-        self.layouts = [source.layout(unit) for unit in self.units]
         ends = itertools.accumulate((len(layer.units) for layer in layers), initial=0)
         self.keys = [range(*pair) for pair in itertools.pairwise(ends)]
         # Added to an expert's number, this gives its key.

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from moe_infinity.cache.base import ExpertCache
 from moe_infinity.cache.directory import Directory
-from moe_infinity.cache.slots import ExpertCache
 from moe_infinity.cache.trace import Trace, TraceBook
 
 PREDICTION_STEPS = 12  # the weight of similar requests' traces, in steps of this one's own
@@ -14,25 +14,40 @@ PREDICTION_STEPS = 12  # the weight of similar requests' traces, in steps of thi
 
 class History:
     def __init__(
-        self, traces: TraceBook, directory: Directory, levels: Sequence[ExpertCache], top_k: int
+        self,
+        traces: TraceBook,
+        directory: Directory,
+        levels: Sequence[ExpertCache],
+        top_k: int,
+        prefetch: bool,
     ) -> None:
         """`levels` are the caches, the nearest to the arithmetic first."""
-        self.traces, self._directory, self._levels, self._top_k = traces, directory, levels, top_k
+        self.traces, self.levels, self._directory, self._top_k = traces, levels, directory, top_k
+        self._worth_filling: int | None = None  # keys
+        self._prefetch = prefetch
 
-    def warm(self) -> None:
-        """Fill the caches, in the background, with what earlier requests used most."""
-        usual = self.traces.usual()
-        if usual is not None:
-            chances = self._chances(usual)
-            best = np.argsort(-chances)[: np.count_nonzero(chances)]
-            for cache in self._levels:
-                cache.suggest(chances.tolist(), PREDICTION_STEPS)
-                cache.warm(np.sort(best[: cache.capacity]).tolist())
-                best = best[cache.capacity :]
+    def fill(self, slots: int) -> None:
+        """Have each cache fill so many slots while it is idle, first with what earlier requests
+        used most. Without prefetching, it takes nothing else."""
+        if self._worth_filling is None:
+            traced = self._suggest_the_usual()
+            self._worth_filling = len(self._directory) if self._prefetch else traced
+        for cache in self.levels:
+            cache.fill(min(slots, self._worth_filling))
+
+    def _suggest_the_usual(self) -> int:
+        """Returns the number of keys that earlier requests used."""
+        if (usual := self.traces.usual()) is None:
+            return 0
+        count = np.count_nonzero(chances := self._chances(usual))
+        for cache in self.levels:
+            cache.suggest(chances.tolist(), PREDICTION_STEPS)
+            chances[np.argsort(-chances)[: cache.capacity]] = 0
+        return int(count)
 
     def predict(self, trace: Trace, sequences: int) -> None:
         """Favour what followed prompts that were routed like this one."""
-        cache = self._levels[0]
+        cache = self.levels[0]
         if cache.capacity < len(self._directory):
             shares = self.traces.predict(trace)
             if shares is not None:

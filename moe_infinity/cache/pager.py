@@ -1,119 +1,72 @@
-"""What a model's layers talk to: it fetches what they need, and starts on what comes next."""
+"""A model's paged weights: which they are, the cache that holds them, and where they come from."""
 
-import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 
 from torch import Tensor
 
+from moe_infinity.cache.base import Batches, CacheStats, ExpertCache, supply_from
 from moe_infinity.cache.directory import Directory
-from moe_infinity.cache.policy import ActivationPolicy
-from moe_infinity.cache.prefetch import Lookahead
-from moe_infinity.cache.slots import Batches, CacheStats, ExpertCache
+from moe_infinity.cache.native import NativeCache
+from moe_infinity.cache.read_through import ReadThroughCache
+from moe_infinity.kernels import native
 from moe_infinity.memory.arena import Arena
 from moe_infinity.storage.source import Source
 
-_MEMORY = 0.25  # weight of the newest layer in their running time
-_DENSE_AHEAD = 8  # pieces of streamed dense layers to have on their way
 
-
-def _loader(directory: Directory, source: Source) -> Callable[[int, Tensor], None]:
-    return lambda key, buffer: source.read(directory.units[key], buffer)
-
-
-def host_cache(directory: Directory, source: Source, most_bytes: int) -> ExpertCache:
-    """It has no slots until it is resized."""
-    whole = len(directory) * max((layout.size for layout in directory.layouts), default=0)
-    return ExpertCache(
-        Arena(min(most_bytes, whole)),
-        directory.layouts,
-        _loader(directory, source),
-        ActivationPolicy(directory.layer_of),
-        uniform=len(directory.trace_rows) < len(directory.keys),  # dense pieces deserve any slot
-    )
+def host_cache(
+    directory: Directory, source: Source, most_bytes: int, prefetch: bool
+) -> ExpertCache:
+    supply = supply_from(source, directory)
+    whole = len(directory) * max((layout.size for layout in supply.layouts), default=0)
+    arena = Arena(min(most_bytes, whole))
+    if not native.available():
+        return ReadThroughCache(arena, supply)
+    streams_dense = len(directory.trace_rows) < len(directory.keys)  # which deserves any slot
+    return NativeCache(arena, directory, supply, streams_dense, prefetch)
 
 
 class Pager:
-    def __init__(self, directory: Directory, cache: ExpertCache, prefetch: bool) -> None:
-        self.directory, self.cache, self._prefetch = directory, cache, prefetch
+    """The C core's programs talk to its cache themselves; torch comes through here."""
+
+    def __init__(self, directory: Directory, cache: ExpertCache) -> None:
+        self.directory, self.cache = directory, cache
         self.next_source: Source | None = None
-        self._lookahead = Lookahead(cache.present)
-        self.streams = 0  # that decode beside a prompt in this step
-        self._guessed: list[int] = []
-        layers = len(directory.keys)
-        # Which layer ran after which, last time; at first, the order of the modules.
-        self._successor = [(layer + 1) % layers for layer in range(layers)]
-        self._clock = self._layer_seconds = 0.0  # without stalls
-        # Guessing takes time, so it stops after a step of decoding that read nothing.
-        self._is_reading, self._bytes_read = True, -1
-        self._previous: int | None = None
-        self._streams_dense = len(directory.trace_rows) < layers
 
     @property
     def levels(self) -> list[ExpertCache]:
         """The nearest to the arithmetic first."""
         return [self.cache]
 
-    @property
-    def wants_guesses(self) -> bool:
-        return self._prefetch and self._is_reading
-
     def switch_to(self, source: Source) -> None:
         """From any thread. The next step reads from there."""
         self.next_source = source
 
-    def begin_step(self, tokens: int, sequences: int, streams: int = 0) -> None:
+    @contextlib.contextmanager
+    def step(self, tokens: int, sequences: int, streams: int = 0) -> Iterator[None]:
         """The first `streams` tokens are those of sequences that are decoding."""
-        self.streams = streams if streams < tokens else 0
         if (source := self.next_source) is not None:
-            units, self.next_source = self.directory.units, None
-            self.cache.switch(list(map(source.layout, units)), _loader(self.directory, source))
-        before, self._bytes_read = self._bytes_read, self.cache.stats.bytes_read
-        has_gaps = len(self.cache.present) < len(self.directory)
-        self._is_reading = has_gaps and (tokens > sequences or before != self._bytes_read)
-        for cache in self.levels:
-            cache.begin_step(tokens, sequences, bool(self.streams) and cache is self.cache)
+            self.next_source = None
+            self.cache.switch(supply_from(source, self.directory))
+        for cache in (levels := self.levels):
+            cache.begin_step(tokens, sequences, streams if cache is self.cache else 0)
+        try:
+            yield
+        finally:
+            for cache in levels:
+                cache.end_step()
 
-    def note(self, layer: int, counts: Mapping[int, int], tokens: int) -> None:
-        """Before a fetch: how many of the step's `tokens` need each key."""
-        self.cache.observe(layer, counts, tokens)
-        if layer in self.directory.trace_rows:
-            self._lookahead.score(layer, counts)
-            self._guessed = []
-            before, self._clock = self._clock, time.perf_counter() - self.counts().stall_seconds
-            if self._previous is not None and layer > self._previous:
-                self._layer_seconds += _MEMORY * (self._clock - before - self._layer_seconds)
-        if self._previous is not None:
-            self._successor[self._previous] = layer
-        self._previous = layer
+    def observe(self, layer: int, routes: Tensor | None = None) -> None:
+        """Before a fetch. The routes, [T, K], are on the host. A dense layer has none."""
+        self.cache.observe(layer, routes)
 
     def fetch(self, keys: Iterable[int]) -> AbstractContextManager[Batches]:
         return self.cache.fetch(keys)
 
-    def guess(self, layer: int, ranked: Sequence[Sequence[int]]) -> None:
-        """Each token's likely experts at a layer that is still to come, best first."""
-        offset, keys = self.directory.offsets[layer], self.directory.keys[layer]
-        self._guessed = self._lookahead.choose(layer, offset, keys, ranked, self._idle_reads())
-
-    def _idle_reads(self) -> float:
-        """How many reads fit in the time that a layer has lately computed for."""
-        stats = self.levels[-1].stats
-        if not stats.read_seconds:
-            return 1
-        bandwidth = stats.bytes_read / stats.read_seconds
-        return self._layer_seconds * bandwidth / self.levels[-1].slot_size
-
-    def look_ahead(self, layer: int) -> None:
-        """Start on what comes after `layer`: the guessed experts, and streamed dense layers."""
-        certain: list[int] = []
-        for _ in range(_DENSE_AHEAD if self._streams_dense else 0):
-            layer = self._successor[layer]
-            if layer not in self.directory.trace_rows:
-                certain += self.directory.keys[layer][: _DENSE_AHEAD - len(certain)]
-        self._expect([*certain, *self._guessed])
-
-    def _expect(self, keys: Sequence[int]) -> None:
-        self.cache.expect(keys[: self.cache.capacity // 2])
+    def prefetch(self, layer: int = 0, routes: Tensor | None = None) -> None:
+        """Start on the dense layers that come next, and on the routes predicted for `layer`."""
+        self.cache.prefetch(layer, routes)
 
     def counts(self) -> CacheStats:
         return self.cache.stats

@@ -7,40 +7,43 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from moe_infinity.cache.directory import Directory
+
+Places = NDArray[np.int64]  # in a trace's [L, E]. A route that led nowhere is -1
+
 
 @dataclass(frozen=True)
 class Routes:
-    experts: int  # in a row of a trace
-    layers: list[tuple[int, list[list[int]]]] = field(default_factory=list)  # a row, and its [T, K]
+    parts: list[Places] = field(default_factory=list)  # each [T, any]
 
-    def places(self, rows: int) -> NDArray[np.int64]:
-        """As [rows, any] places in a trace's [L, E]. A route that led nowhere is -1."""
-        parts = [(at, x, len(x) // rows) for at, x in self.layers if len(x) % rows == 0]
-        width = self.experts
-        places = (
-            layer * width + expert if 0 <= expert < width else -1
-            for row in range(rows)
-            for layer, chosen, each in parts
-            for token in chosen[row * each : (row + 1) * each]
-            for expert in token
-        )
-        return np.fromiter(places, np.int64).reshape(rows, -1)
+    def places(self, rows: int) -> Places:
+        """[rows, any]"""
+        parts = [x.reshape(rows, -1) for x in self.parts if len(x) % rows == 0]
+        return parts[0] if len(parts) == 1 else np.hstack([np.empty((rows, 0), np.int64), *parts])
 
 
 class RouteRecorder:
-    """Layers of experts report here, as transformers' code has no way to return their routes."""
+    """Programs report here, as transformers' code has no way to return their routes."""
 
-    def __init__(self, experts: int) -> None:
-        self._experts = experts
+    def __init__(self, directory: Directory, experts: int) -> None:
+        """A row of a trace has so many `experts`."""
+        self._rows, self._experts = directory.trace_rows, experts
         self._routes: Routes | None = None
 
-    def note(self, row: int, chosen: list[list[int]]) -> None:
+    def first_place(self, layer: int) -> int:
+        return self._rows[layer] * self._experts
+
+    def note(self, layer: int, routes: NDArray[np.int64]) -> None:
+        is_somewhere = (routes >= 0) & (routes < self._experts)
+        self.note_places(np.where(is_somewhere, routes + self.first_place(layer), -1))
+
+    def note_places(self, places: Places) -> None:
         if self._routes is not None:
-            self._routes.layers.append((row, chosen))
+            self._routes.parts.append(places)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[Routes]:
-        outer, self._routes = self._routes, Routes(self._experts)
+        outer, self._routes = self._routes, Routes()
         try:
             yield self._routes
         finally:

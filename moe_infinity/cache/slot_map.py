@@ -1,7 +1,6 @@
-"""Where the cache's slots lie, and which are free. Plain numbers."""
+"""Where the cache's slots lie. Plain numbers."""
 
 import bisect
-import heapq
 import itertools
 from collections import Counter
 from collections.abc import Sequence
@@ -14,36 +13,18 @@ class SlotMap:
     proportion from the first on, so that any number of slots wastes little. A smaller expert may
     take a larger slot, and the first slot takes any."""
 
-    def __init__(self, sizes: Sequence[int], most_bytes: int) -> None:
-        """`sizes` has each key's."""
+    def __init__(self, sizes: Sequence[int], uniform: bool = False) -> None:
+        """`sizes` has each key's. With `uniform`, every slot takes any key."""
         rounded, largest = {}, 0
         for size in sorted(set(sizes), reverse=True):
-            largest = largest if largest and size >= _ALIKE * largest else size
+            largest = largest if largest and (uniform or size >= _ALIKE * largest) else size
             rounded[size] = largest
-        self.needs = [rounded[size] for size in sizes]  # by key
-        counts = Counter(self.needs)
-        order = sorted((at / count, -size) for size, count in counts.items() for at in range(count))
-        self.sizes = [-size for _, size in order]  # by slot
-        self.least = min(counts, default=0)
-        self.offsets = list(itertools.accumulate(self.sizes, initial=0))
-        self.most = self.slots_in(most_bytes)
-        self._free: dict[int, list[int]] = {size: [] for size in sorted(counts)}  # heaps
+        counts = Counter(map(rounded.get, sizes))
+        order = sorted((at / n, -size) for size, n in counts.items() if size for at in range(n))
+        self.sizes = sorted(set(rounded.values()))
+        self.key_sizes = [self.sizes.index(rounded[size]) for size in sizes]
+        self.slot_sizes = [self.sizes.index(-size) for _, size in order]
+        self.offsets = list(itertools.accumulate((-size for _, size in order), initial=0))
 
     def slots_in(self, size: int) -> int:
         return max(0, bisect.bisect(self.offsets, size) - 1)
-
-    @property
-    def free(self) -> int:
-        return sum(map(len, self._free.values()))
-
-    def take(self, key: int) -> int | None:
-        """The lowest free slot of the least size that will do: memory fills from the bottom."""
-        fitting = (x for size, x in self._free.items() if x and size >= self.needs[key])
-        return next(map(heapq.heappop, fitting), None)
-
-    def give(self, slot: int) -> None:
-        heapq.heappush(self._free[self.sizes[slot]], slot)
-
-    def drop_from(self, first: int) -> None:
-        for size, slots in self._free.items():
-            self._free[size] = sorted(slot for slot in slots if slot < first)

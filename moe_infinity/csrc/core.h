@@ -1,12 +1,9 @@
-/* What the threaded entry points (*.c) and the vector code (isa_*.c) share.
- *
- * Shapes: T tokens, H hidden size, I expert width, E experts, K experts per token, D head size.
- * abi.py mirrors every struct that Python fills. Entry points that allocate return 0, or 1 when
- * memory ran out. */
+/* What the ops and the vector kernels share. moe.h has the legend of shapes. */
 #pragma once
 
+#include "moe.h"
+
 #include <math.h>
-#include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -25,7 +22,7 @@ INLINE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 /* ---- Weights ---- */
 
-/* The same numbers as `Encoding` in matrix.py. docs/storage.md describes the layouts. */
+/* The same numbers as `Encoding` in kernels/encodings.py. docs/storage.md describes the layouts. */
 enum {
     F32, BF16, F16, PACKED, INT8, INT4, FP8, MXFP4, GPTQ, E8M0, UINT4, NVFP4, AWQ,
     Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, IQ4_NL, GGML_MXFP4,
@@ -41,27 +38,8 @@ enum {
     MOST_UNPACKED = 2048,
 };
 
-/* A row-major matrix as it is stored. A packed one's `scales` are its table of high bytes, its
- * `row_groups` each GROUP's first exception, and its `zeros` the exceptions. */
-typedef struct {
-    int64_t encoding, rows, cols;
-    int64_t transposed;                         /* rows are inputs, not outputs */
-    int64_t scale_type, scale_rows, scale_cols; /* weights that share a scale */
-    int64_t zero_offset;                        /* GPTQ: added to each zero; NVFP4: divide */
-    int64_t sensitive;                          /* int8 activations come with their REST */
-    int64_t row_bytes, exceptions;
-    const uint8_t *data, *scales, *zeros, *row_groups;
-} matrix;
-
 INLINE int64_t inputs_of(const matrix *m) { return m->transposed ? m->rows : m->cols; }
 INLINE int64_t outputs_of(const matrix *m) { return m->transposed ? m->cols : m->rows; }
-
-/* A linear layer: matrices whose outputs lie side by side. */
-typedef struct {
-    const matrix *matrices;
-    int64_t count, outputs;
-    const float *bias; /* may be null */
-} linear;
 
 /* Part of a row of an integer encoding: weight = level * scale + offset, for each group. */
 typedef struct {
@@ -110,14 +88,8 @@ typedef struct {
     uintptr_t at, stride;
 } lookahead;
 
-/* The same numbers as `Function` in experts.py. */
+/* The same numbers as `Function` in model/ops.py. */
 enum { SILU, GELU_TANH, GELU, RELU, RELU_SQUARED, SIGMOID, SQRT_SOFTPLUS };
-
-/* min(f(min(gate, limit_before)), limit_after) * (clamp(up, up_limit) + up_offset), or f alone */
-typedef struct {
-    int64_t function, gated, interleaved;
-    float sharpness, limit_before, limit_after, up_limit, up_offset;
-} activation;
 
 INLINE activation plain(int function, int gated) {
     return (activation){function, gated, 0, 1, INFINITY, INFINITY, INFINITY, 0};
@@ -141,9 +113,9 @@ typedef struct {
     void (*softmax)(float *x, int64_t n);
     void (*rms_norm)(const float *x, const float *weight, float eps, float *y, int64_t n);
     void (*add_scaled)(float *y, const float *x, float scale, int64_t n);
-    int (*attend)(const struct attention_task *);
+    void (*attend)(const struct attention_task *, void *scratch);
     void (*convolve)(const struct scan *, int64_t sequence, int64_t run);
-    int (*scan_delta)(const struct scan *, int64_t sequence, int64_t head);
+    void (*scan_delta)(const struct scan *, int64_t sequence, int64_t head, void *scratch);
     void (*scan_mamba)(const struct scan *, int64_t sequence, int64_t head);
 } isa;
 
@@ -194,24 +166,4 @@ typedef void task(const void *context, int64_t begin, int64_t end);
 
 /* Call `work` on items [0, count), in runs of `least` to `most`. */
 void parallel(task *work, const void *context, int64_t count, int64_t least, int64_t most);
-int64_t thread_count(void);
-void *scratch(int64_t bytes); /* aligned; `free` it */
 void prefer_huge_pages(void *start, int64_t bytes);
-
-/* ---- Products ---- */
-
-/* Fills `to` with a product for each matrix, and returns their formats as a set of bits. */
-unsigned plan_products(const linear *, const input *x, float *const *y, int64_t tokens, product *to);
-int64_t input_bytes(unsigned formats, int64_t n);
-input prepare_input(unsigned formats, const float *x, int64_t n, uint8_t *to);
-/* The same for T tokens. Returns the memory to free afterwards, or null if there was none. */
-void *prepare_inputs(unsigned formats, const float *x, int64_t stride, int64_t n, int64_t tokens,
-                     input *inputs);
-void run_products(const product *, int64_t count);
-
-int moe_linear_each(const linear *, int64_t count, const float *x, int64_t token_stride,
-                    int64_t layer_stride, int64_t tokens, float *y);
-int moe_linear(const linear *, const float *x, int64_t stride, int64_t tokens, float *y);
-int64_t moe_narrow(int64_t allowed);
-void moe_rms_norm(const float *x, const float *weight, float eps, float *y, int64_t rows,
-                  int64_t width);

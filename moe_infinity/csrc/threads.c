@@ -59,21 +59,18 @@ __attribute__((constructor)) static void set_up_the_pool(void) {
 }
 
 static _Thread_local int own_threads; /* taken from torch */
-static _Thread_local int64_t shared_time;
+static _Atomic int64_t shared_time;
 
-/* Nanoseconds that the calling thread has spent in phases that the pool took part in. */
 int64_t moe_shared_time(void) { return shared_time; }
 
-/* Until it is called with 0, torch computes on the calling thread alone, and the pool gets its
- * number of threads. Returns whether they were taken before. */
 int64_t moe_take_threads(int64_t take) {
-    int count = (int)thread_count(), before = own_threads > 0;
+    int count = (int)moe_thread_count(), before = own_threads > 0;
     omp_set_num_threads(take ? 1 : count);
     own_threads = take ? count : 0;
     return before;
 }
 
-int64_t thread_count(void) { return own_threads ? own_threads : omp_get_max_threads(); }
+int64_t moe_thread_count(void) { return own_threads ? own_threads : omp_get_max_threads(); }
 
 static int64_t now(void) {
     struct timespec t;
@@ -172,7 +169,7 @@ static void wait_for_the_rest(void) {
 }
 
 void parallel(task *work, const void *context, int64_t count, int64_t least, int64_t most) {
-    int64_t threads = count > least ? thread_count() : 1;
+    int64_t threads = count > least ? moe_thread_count() : 1;
     if (threads == 1 || !own_threads || pthread_mutex_trylock(&pool.in_use)) {
         job own = {count, least, most, threads, work, context, count, count};
         if (threads == 1) {
@@ -207,10 +204,4 @@ void prefer_huge_pages(void *start, int64_t bytes) {
     if (bytes >= 16 * HUGE_PAGE)
         madvise((char *)start + skipped, (bytes - skipped) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
 #endif
-}
-
-void *scratch(int64_t bytes) {
-    void *start = aligned_alloc(LINE, round_up(MAX(bytes, 1), LINE));
-    if (start) prefer_huge_pages(start, bytes);
-    return start;
 }

@@ -1,6 +1,6 @@
 """What it costs the experts that cached prefixes have some of their memory."""
 
-from moe_infinity.cache.slots import ExpertCache
+from moe_infinity.cache.base import ExpertCache
 
 _READ_BYTES_PER_SECOND = 8e9  # a read that stalls nothing still takes its share of the memory bus
 _MEMORY = 0.25  # weight of the newest prefill in the running speed
@@ -17,7 +17,9 @@ class Rent:
 
     def _lost_seconds(self) -> float:
         stats = self._cache.stats
-        return stats.stall_seconds + stats.bytes_read / _READ_BYTES_PER_SECOND
+        return (
+            stats.stall_seconds + (stats.bytes_read - stats.bytes_filled) / _READ_BYTES_PER_SECOND
+        )
 
     def note_prefill(self, tokens: int, seconds: float) -> None:
         usual = self._seconds_per_token or seconds / tokens

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe_infinity.cache.base import Batches, CacheStats, ExpertCache, Supply
 from moe_infinity.cache.directory import Directory
+from moe_infinity.cache.native import NativeCache
 from moe_infinity.cache.pager import Pager
-from moe_infinity.cache.policy import ActivationPolicy
-from moe_infinity.cache.slots import Batches, CacheStats, ExpertCache
-from moe_infinity.gpu.device import Fence, Gpu
+from moe_infinity.gpu.device import DeviceError, Fence, Gpu
 from moe_infinity.gpu.split import Speeds, keep_on_host
 from moe_infinity.kernels.native import best_kernels
 from moe_infinity.kernels.reference import Kernels
@@ -37,17 +37,17 @@ class _DeviceSlots:
 class TieredPager(Pager):
     """`cache` is the device's, and `host` the one below. Neither changes size."""
 
+    cache: NativeCache
+
     def __init__(
         self, directory: Directory, host: ExpertCache, prefetch: bool, gpu: Gpu, device_bytes: int
     ) -> None:
         """`host` has its final size, and is pinned here."""
+        if not isinstance(host, NativeCache):
+            raise DeviceError("its cache needs the C core, which cannot be loaded")
         self.host, self._gpu = host, gpu
-        slots, policy = _DeviceSlots(device_bytes, gpu), ActivationPolicy(directory.layer_of)
-        super().__init__(
-            directory,
-            ExpertCache(slots, directory.layouts, self._copy, policy, uniform=True),
-            prefetch,
-        )
+        slots, supply = _DeviceSlots(device_bytes, gpu), Supply(host.layouts, self._copy)
+        super().__init__(directory, NativeCache(slots, directory, supply, True, prefetch))
         self.cache.resize(len(directory))
         # By a slot's offset: after the last kernel that read it. At first, after any earlier user.
         self._unused, self._fences = gpu.fence(), dict[int, Fence]()
@@ -69,7 +69,7 @@ class TieredPager(Pager):
 
     def _measure(self, keys: range, kernels: Kernels) -> Speeds:
         scratch, timings = _DeviceSlots(self.host.slot_size, self._gpu).bytes, []
-        with self.host.fetch(keys, CacheStats()) as batches:
+        with self.host.fetch(keys, counted=False) as batches:
             for weights in (weights for batch in batches for weights in batch.values()):
                 start, target = time.perf_counter(), scratch[: len(weights.buffer)]
                 self._gpu.copy(weights.buffer, target, self._unused).synchronize()
@@ -85,30 +85,35 @@ class TieredPager(Pager):
 
     def _copy(self, key: int, slot: Tensor) -> None:
         """The host's slot is held until the copy has ended, and only then is the key cached."""
-        with self.host.fetch([key], CacheStats()) as batches:
+        with self.host.fetch([key], counted=False) as batches:
             source = next(batches)[key].buffer
             after = self._fences.get(int(slot.storage_offset()), self._unused)
             self._gpu.copy(source, slot, after).synchronize()
 
-    def note(self, layer: int, counts: Mapping[int, int], tokens: int) -> None:
+    def observe(self, layer: int, routes: Tensor | None = None) -> None:
         """The host hears only of what the device lacks, so the two hold different experts."""
-        super().note(layer, counts, tokens)
-        absent = {key: count for key, count in counts.items() if key not in self.cache.present}
-        self.host.observe(layer, absent, tokens)
-        on_disk = sum(key not in self.host.present for key in absent)
-        self._hits += len(counts) - on_disk
+        super().observe(layer, routes)
+        keys, first = self.directory.keys[layer], self.directory.offsets[layer]
+        used = keys if routes is None else {*(routes.flatten() + first).tolist()} & {*keys}
+        absent = [key for key in used if not self.cache.has(key)]
+        if routes is not None:
+            routes = routes.where(torch.isin(routes + first, routes.new_tensor(absent)), -1)
+        self.host.observe(layer, routes)
+        on_disk = sum(not self.host.has(key) for key in absent)
+        self._hits += len(used) - on_disk
         self._misses += on_disk
 
     def for_host(self, counts: Mapping[int, int]) -> list[int]:
         """The experts that are better computed on the CPU."""
-        absent = {key: rows for key, rows in counts.items() if not self.cache.holds_or_loads(key)}
+        absent = {key: n for key, n in counts.items() if not self.cache.has(key, or_loads=True)}
         keys = keep_on_host(absent, self.speeds)
         self._computed_on_host += len(keys)
         return keys
 
     @contextlib.contextmanager
-    def fetch(self, keys: Iterable[int]) -> Iterator[Batches]:
-        with self.cache.fetch(keys) as batches, contextlib.closing(self._fenced(batches)) as fenced:
+    def fetch(self, keys: Iterable[int], counted: bool = True) -> Iterator[Batches]:
+        fetch = self.cache.fetch(keys, counted)
+        with fetch as batches, contextlib.closing(self._fenced(batches)) as fenced:
             yield fenced
 
     def _fenced(self, batches: Batches) -> Generator[Any, None, None]:
@@ -120,16 +125,15 @@ class TieredPager(Pager):
                 slots = (int(weights.buffer.storage_offset()) for weights in batch.values())
                 self._fences.update(dict.fromkeys(slots, self._gpu.fence()))
 
-    def _expect(self, keys: Sequence[int]) -> None:
-        absent = [key for key in keys if key not in self.cache.present]
-        self.host.expect(absent[: self.host.capacity // 2])
-        self._expected = keys
-        super()._expect(keys)
+    def prefetch(self, layer: int = 0, routes: Tensor | None = None) -> None:
+        super().prefetch(layer, routes)
+        self._expected = self.cache.expected()
+        self.host.expect([key for key in self._expected if not self.cache.has(key)])
 
     def promote(self, keys: Sequence[int]) -> None:
         """Copy these too while the link is idle, or an expert that the CPU always computes would
         never reach the device."""
-        super()._expect([*self._expected, *keys])
+        self.cache.expect([*self._expected, *keys])
 
     def counts(self) -> CacheStats:
         stalled = self.host.stats.stall_seconds + self.cache.stats.stall_seconds

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from moe_infinity.checkpoint.matrices import DiskMatrix
-from moe_infinity.hf.activations import described
-from moe_infinity.kernels.experts import ExpertSpec
-from moe_infinity.layers.experts import ExpertsFunction
+from moe_infinity.hf.describe.activations import described
+from moe_infinity.kernels.experts import ExpertParts
 
 ExpertMatrices = list[tuple[DiskMatrix, ...]]  # for each expert: gate and up, then down
+ExpertsFunction = Callable[[Tensor, Tensor, Tensor], Tensor]  # of [T, H], routes and their weights
 NOWHERE = -1  # the route of a token that its expert has no room for
 
 
@@ -26,12 +26,12 @@ class MatrixFinder(Protocol):
     def stacked(self, parameter: str, transposed: bool) -> ExpertMatrices: ...
 
 
-def _gated(act: Callable[[Tensor], Tensor]) -> ExpertSpec:
+def _gated(act: Callable[[Tensor], Tensor]) -> ExpertParts:
     def activate(both: Tensor) -> Tensor:
         gate, up = both.chunk(2, dim=-1)
         return act(gate) * up
 
-    return ExpertSpec(described(activate))
+    return ExpertParts(described(activate))
 
 
 class Family:
@@ -53,7 +53,7 @@ class Family:
     def is_transposed(self, module: Any) -> bool:
         return False
 
-    def spec(self, module: Any) -> ExpertSpec:
+    def parts(self, module: Any) -> ExpertParts:
         raise NotImplementedError
 
     def attach(self, module: Any, block: Any, experts: ExpertsFunction) -> None:
@@ -68,9 +68,9 @@ class OnInterface(Family):
     def is_transposed(self, module: Any) -> bool:
         return bool(module.is_transposed)
 
-    def spec(self, module: Any) -> ExpertSpec:
+    def parts(self, module: Any) -> ExpertParts:
         up, down = (getattr(module, f"{name}_bias", None) for name in self.parameters(module))
-        return ExpertSpec(
+        return ExpertParts(
             described(module._apply_gate if module.has_gate else module.act_fn, module),
             *((up, down) if module.has_bias else (None, None)),
             module._apply_post_expert_norm if module.has_post_expert_norm else None,
@@ -86,7 +86,7 @@ class Llama4(Family):
     def is_transposed(self, module: Any) -> bool:
         return True
 
-    def spec(self, module: Any) -> ExpertSpec:
+    def parts(self, module: Any) -> ExpertParts:
         return _gated(module.act_fn)
 
     def attach(self, module: Any, block: Any, experts: ExpertsFunction) -> None:
@@ -113,7 +113,7 @@ class Dbrx(Family):
         spans = [(e * width, (e + 1) * width) for e in range(module.num_experts)]
         return [(gate.rows(*s), up.rows(*s), down.rows(*s).flipped()) for s in spans]
 
-    def spec(self, module: Any) -> ExpertSpec:
+    def parts(self, module: Any) -> ExpertParts:
         return _gated(module.mlp.activation_fn)
 
     def attach(self, module: Any, block: Any, experts: ExpertsFunction) -> None:
@@ -137,8 +137,8 @@ class Switch(Family):
             for e in range(module.num_experts)
         ]
 
-    def spec(self, module: Any) -> ExpertSpec:
-        return ExpertSpec(described(module["expert_0"].act))
+    def parts(self, module: Any) -> ExpertParts:
+        return ExpertParts(described(module["expert_0"].act))
 
     def attach(self, module: Any, block: Any, experts: ExpertsFunction) -> None:
         def forward(x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:  # chosen: [T, 1, E]
@@ -158,12 +158,12 @@ class Nllb(Switch):
     def parameters(self, module: Any) -> list[str]:
         return [name for name in super().parameters(module) if name.startswith("expert_")]
 
-    def spec(self, module: Any) -> ExpertSpec:
+    def parts(self, module: Any) -> ExpertParts:
         up, down = (
             torch.stack([getattr(expert, name).bias for expert in self._each(module)])
             for name in self.projections
         )
-        return ExpertSpec(described(module["expert_0"].act), up, down)
+        return ExpertParts(described(module["expert_0"].act), up, down)
 
     def attach(self, module: Any, block: Any, experts: ExpertsFunction) -> None:
         def forward(x: Tensor, _mask: Tensor, probabilities: Tensor) -> Tensor:

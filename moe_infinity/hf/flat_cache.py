@@ -13,9 +13,10 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from moe_infinity.hf.piece_cache import Piece
+from moe_infinity.kernels.heads import LatentHeads, can_cut
 from moe_infinity.kernels.matrix import WeightBuffer
+from moe_infinity.kernels.paged import attend_latent
 from moe_infinity.layers.attention import Scoring, attend
-from moe_infinity.layers.latent import LatentAttention
 from moe_infinity.layers.linear import Sharded, resident_weights
 from moe_infinity.state.batch import Batch
 
@@ -42,7 +43,6 @@ class FlatCache:
     def __init__(self, batch: Batch, piece_tokens: int) -> None:
         self.batch, self._piece_tokens = batch, piece_tokens
         self.shared: dict[int, Any] = {}  # by `Piece.at`: keys and values that layers pass on
-        self.computed: set[object] = set()  # layers whose work an earlier one has done
 
     def get_seq_length(self, *_: object, **__: object) -> int:
         return 0
@@ -78,22 +78,33 @@ class Expansion:
 
     def __init__(self, module: Any) -> None:
         self.stock, self._layer = module.expand_kv, getattr(module, "kv_b_proj", None)
-        self._kept: LatentAttention | None = None
+        self._kept: LatentHeads | None = None
+        # What the C core allocates: a base, and bytes for each position of a prefill.
+        self.scratch: tuple[int, int] | None = None
 
     def __call__(self, latent: Tensor, rotary: Tensor) -> Any:
         return (latent, rotary) if hasattr(latent, _STORED_AS) else self.stock(latent, rotary)
 
-    def native(self, heads: int, key_width: int) -> LatentAttention | None:
+    def attend(self, batch: Batch, layer: int, query: Tensor, how: Scoring) -> Tensor:
+        latents, rotary = batch.memory.attention[layer]
+        heads = batch.native and self._heads(query.shape[1], query.shape[3] - rotary.width)
+        if not heads:
+            return attend(batch, layer, query, how, self.stock)
+        self.scratch = self.scratch or heads.scratch_bytes(rotary.width)
+        scoring = how.scale, how.sinks, how.softcap
+        return attend_latent(query, heads, latents, rotary, batch.reach(layer), *scoring)
+
+    def _heads(self, heads: int, key_width: int) -> LatentHeads | None:
         """Weights whose heads cannot be told apart where they lie are copied for each call."""
         if self._kept or self._layer is None or self._layer.bias is not None:
             return self._kept
         weights = resident_weights([self._layer])
-        if weights and LatentAttention.takes(weights, heads, key_width):
-            self._kept = LatentAttention(weights, heads, key_width)
+        if weights and can_cut(weights, heads, key_width):
+            self._kept = LatentHeads(weights, heads, key_width)
             return self._kept
         if isinstance(getattr(self._layer.weight, "backing", None), Sharded):
             return None
-        return LatentAttention(WeightBuffer.of(self._layer.weight.clone()), heads, key_width)
+        return LatentHeads(WeightBuffer.of(self._layer.weight.clone()), heads, key_width)
 
 
 def _flat_attention(
@@ -115,11 +126,7 @@ def _flat_attention(
     how = Scoring(query.shape[-1] ** -0.5 if scaling is None else scaling, s_aux, softcap)
     if (expansion := getattr(module, "expand_kv", None)) is None:
         return attend(batch, layer, query, how), None
-    if batch.native and (
-        latent := expansion.native(query.shape[1], query.shape[3] - value.shape[3])
-    ):
-        return latent(batch, layer, query, how), None
-    return attend(batch, layer, query, how, expansion.stock), None
+    return expansion.attend(batch, layer, query, how), None
 
 
 def _flat_mask(**arguments: Any) -> MaskRequest:

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_infinity.gpu.device import Gpu
 from moe_infinity.hf.flat import FlatModel, narrowed
-from moe_infinity.hf.trial import PROMPTS, failure_is_an_answer, lone_batch, noise
+from moe_infinity.hf.trial import PROMPTS, failure_is_an_answer, layer_of, lone_batch, noise
 from moe_infinity.state.kinds import LayerState
 from moe_infinity.state.layout import StateLayout
 
@@ -17,15 +16,15 @@ _LOUD = 2.0**16  # a norm undoes this, and a layer without one has no bound
 _MARGIN = 4  # the largest of a dozen draws is all but never a quarter of their deviation
 
 
-def float16_where_safe(model: Any, flat: FlatModel, hidden: int, gpu: Gpu | None) -> StateLayout:
+def float16_where_safe(model: Any, flat: FlatModel, hidden: int) -> StateLayout:
     """The other layers get bfloat16.
 
     A normed input is `sqrt(hidden)` long. So no input makes a projection larger than that many
     times its deviation on noise, and a layer is safe if its states on noise leave so much room.
     """
-    batch = lone_batch(flat, PROMPTS[0], gpu)
+    batch = lone_batch(flat, PROMPTS[0])
     with contextlib.ExitStack() as hooks, failure_is_an_answer():
-        for layer in {model.get_submodule(_layer_of(path)) for path in flat.ways}:
+        for layer in {model.get_submodule(layer_of(path)) for path in flat.ways}:
             hooks.enter_context(layer.register_forward_pre_hook(_feed_noise))
         flat.run(batch, [0])
     most = torch.finfo(torch.float16).max / (_MARGIN * math.sqrt(hidden))
@@ -35,11 +34,6 @@ def float16_where_safe(model: Any, flat: FlatModel, hidden: int, gpu: Gpu | None
         return torch.float16 if all(0 < float(x) <= most for x in peaks) else torch.bfloat16
 
     return StateLayout([narrowed(state, kv_type(state)) for state in flat.survey.states])
-
-
-def _layer_of(mixer: str) -> str:
-    parts = mixer.split(".")
-    return ".".join(parts[: 1 + [part.isdecimal() for part in parts].index(True)])
 
 
 def _feed_noise(_: object, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

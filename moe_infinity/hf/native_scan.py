@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from moe_infinity.hf.flat_cache import FlatCache
-from moe_infinity.hf.piece_cache import CONV, SCAN, state_name
 from moe_infinity.hf.survey import Mixer
 from moe_infinity.kernels.native import NativeKernels
-from moe_infinity.kernels.recurrent import Rule, Scan
 from moe_infinity.layers.linear import resident_weights
-from moe_infinity.state.batch import Batch
+from moe_infinity.model.ops import Op, Rule, Scan
+from moe_infinity.model.spec import ModelSpec
+from moe_infinity.runtime.native import NativeProgram
+from moe_infinity.runtime.program import Inputs, Runtime, Weights
 
 _COMMON_PARTS = {"conv1d", "norm", "out_proj", "A_log", "dt_bias"}
 _LONGEST_RUN = 128  # channels
@@ -35,14 +36,14 @@ def _common(module: Any) -> dict[str, Any]:
     }
 
 
-def _delta_net(module: Any, columns: list[Tensor]) -> Scan:
+def _delta_net(module: Any, columns: list[Tensor]) -> dict[str, Any]:
     if len(columns) == 2:  # Qwen3-Next has the parts of each key head together
         ordered = module.fix_query_key_value_ordering(*(x[None, None] for x in columns))
         query, key, value, *rest = (x.flatten() for x in ordered)
         columns = [torch.cat([query, key, value]), *rest]
     (channels, gates, betas, steps), width = columns, module.head_v_dim
-    return Scan(
-        Rule.DELTA,
+    return dict(
+        rule=Rule.DELTA,
         heads=module.num_v_heads,
         groups=module.num_k_heads,
         key_width=module.head_k_dim,
@@ -57,12 +58,12 @@ def _delta_net(module: Any, columns: list[Tensor]) -> Scan:
     )
 
 
-def _mamba(module: Any, columns: list[Tensor]) -> Scan:
+def _mamba(module: Any, columns: list[Tensor]) -> dict[str, Any]:
     heads, width = module.num_heads, module.head_dim
     gates, channels, steps = columns[0].split([heads * width, module.conv_dim, heads])
     least, most = module.time_step_limit
-    return Scan(
-        Rule.MAMBA_2,
+    return dict(
+        rule=Rule.MAMBA_2,
         heads=heads,
         groups=module.n_groups,
         key_width=module.ssm_state_size,
@@ -80,7 +81,7 @@ def _mamba(module: Any, columns: list[Tensor]) -> Scan:
 
 
 # By a mixer's own parts, its projections first: how to describe it, from their outputs' columns.
-_KNOWN: dict[tuple[str, ...], Callable[[Any, list[Tensor]], Scan]] = {
+_KNOWN: dict[tuple[str, ...], Callable[[Any, list[Tensor]], dict[str, Any]]] = {
     ("in_proj_qkvz", "in_proj_ba"): _delta_net,
     ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"): _delta_net,
     ("in_proj", "D"): _mamba,
@@ -96,26 +97,32 @@ def has_known_parts(module: nn.Module) -> bool:
     return _known_as(module) is not None
 
 
-def scan_states(batch: Batch, layer: int) -> tuple[Tensor, Tensor]:
-    """All the slots of a layer's convolution, and of its scan."""
-    tensors = batch.memory.tensors
-    return tensors[layer, state_name(CONV, 0)], tensors[layer, state_name(SCAN, 0)]
-
-
 class NativeScan:
     """A mixer's `forward`, for a flat batch."""
 
-    def __init__(self, module: Any, mixer: Mixer) -> None:
-        self._stock, self._module, self.layer = module.forward, module, mixer.states[0].layer
+    def __init__(self, module: Any, path: str, mixer: Mixer) -> None:
+        self._stock, self._module, self._path = module.forward, module, path
+        self._layer, self.weights = mixer.states[0].layer, Weights()
         self._parts, self._kernels = _known_as(module) or (), NativeKernels()
         self.projections = [getattr(module, name) for name in self._parts if "proj" in name]
         unbiased = all(each.bias is None for each in self.projections)
         self._together = resident_weights(self.projections) if unbiased else None
 
     @functools.cached_property
-    def scan(self) -> Scan:
+    def _program(self) -> NativeProgram:
         widths = [each.out_features for each in self.projections]
-        return _KNOWN[self._parts](self._module, list(torch.arange(sum(widths)).split(widths)))
+        fields = _KNOWN[self._parts](self._module, list(torch.arange(sum(widths)).split(widths)))
+        for name, value in fields.items():
+            if isinstance(value, Tensor):
+                fields[name] = f"{self._path}.{name}"
+                self.weights[fields[name]] = value.contiguous()
+        spec = ModelSpec(sum(widths), (Scan(self._layer, **fields),))
+        return NativeProgram(spec, Runtime(self._kernels, weights=self.weights))
+
+    @property
+    def op(self) -> Op:
+        """Its `weights` are there once this is asked for."""
+        return self._program.spec.ops[0]
 
     def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         cache = kwargs.get("cache")
@@ -125,5 +132,5 @@ class NativeScan:
             projected = self._kernels.linear(hidden_states, self._together)
         else:
             projected = torch.cat([each(hidden_states) for each in self.projections], dim=-1)
-        mixed = self.scan(projected, cache.batch.slots, *scan_states(cache.batch, self.layer))
+        mixed = self._program.run(Inputs(cache.batch, projected[0]))[None]
         return self._module.out_proj.forward(mixed)

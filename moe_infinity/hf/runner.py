@@ -13,6 +13,7 @@ from moe_infinity.cache.routes import RouteRecorder, Routes
 from moe_infinity.distributed.ranks import Ranks
 from moe_infinity.hf.flat import FlatModel
 from moe_infinity.kernels import native
+from moe_infinity.runtime.program import Inputs, Program
 from moe_infinity.state.batch import Batch, Segment
 from moe_infinity.state.memory import StateMemory
 
@@ -44,13 +45,13 @@ class Runner:
         streams: int = 0,
     ) -> tuple[T, Routes]:
         """With `stock_mixers`, torch has work that is worth its threads."""
-        self._pager.begin_step(tokens, sequences, streams)
         start = self._clock()
         kind = "memory" if tokens <= _MEMORY_BOUND_TOKENS else "compute"
         threads = native.own_threads(not stock_mixers)
         self._busy_until = math.inf
         try:
-            with threads, self._ranks.in_step(), self._recorder.recording() as routes:
+            step = self._pager.step(tokens, sequences, streams)
+            with step, threads, self._ranks.in_step(), self._recorder.recording() as routes:
                 output = forward()
         finally:
             self._busy_until = time.monotonic() + _BETWEEN_STEPS
@@ -70,15 +71,17 @@ class Step:
 @dataclass(frozen=True)
 class FlatRunner:
     model: FlatModel
+    program: Program | None  # of the whole model; without one, transformers' forward pass leads
     runner: Runner
 
     def run(self, step: Step, memory: StateMemory) -> tuple[Tensor, Routes]:
         """The wanted tokens' logits, and all tokens' routes."""
-        batch = Batch(step.segments, memory)
-        return self.runner.run(
-            lambda: self.model.run(batch, step.wanted),
-            batch.bounds[-1],
-            len(step.segments),
-            self.model.has_stock_mixers,
-            batch.singles,
-        )
+        batch, program = Batch(step.segments, memory), self.program
+
+        def forward() -> Tensor:
+            if program is None:
+                return self.model.run(batch, step.wanted)
+            return program.run(Inputs(batch, wanted=step.wanted))
+
+        counts = len(batch.tokens), len(step.segments)
+        return self.runner.run(forward, *counts, self.model.has_stock_mixers, batch.singles)

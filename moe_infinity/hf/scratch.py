@@ -83,7 +83,7 @@ def measure(
         rise = max(b - a for a, b in zip(near, far, strict=False))
         return max(far), max(0, rise) // (_FAR - _NEAR)
 
-    mixers = tuple(
+    measured = (
         _mixer_bytes(
             flat.survey.mixers[path],
             flat.ways[path],
@@ -95,7 +95,20 @@ def measure(
         )
         for path in firsts
     )
+    mixers = tuple(map(_with_latent_scratch, map(model.get_submodule, firsts), measured))
     return runs[piece, _NEAR].peak // piece, mixers
+
+
+def _with_latent_scratch(mixer: Any, measured: MixerBytes) -> MixerBytes:
+    """torch does not see what the C core allocates."""
+    base, position = getattr(vars(mixer).get("expand_kv"), "scratch", None) or (0, 0)
+    position += measured.prefill_position
+    return replace(
+        measured,
+        decode=measured.decode + base,
+        prefill=measured.prefill + base,
+        prefill_position=position,
+    )
 
 
 def _mixer_bytes(

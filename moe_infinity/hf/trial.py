@@ -64,13 +64,27 @@ def failure_is_an_answer() -> Iterator[None]:
         log.debug("A trial failed", exc_info=True)
 
 
-def lone_batch(flat: FlatModel, tokens: list[int], gpu: Gpu | None = None) -> Batch:
+def lone_batch(flat: FlatModel, tokens: list[int]) -> Batch:
     """One new sequence, in float32 memory of its own."""
     layout = StateLayout(flat.survey.states)
     table = PageTable(layout.pools)
     state = table.new()
     table.extend(state, len(tokens))
-    return Batch([Segment(tokens, 0, state.spans)], StateMemory(layout, table.tops, gpu))
+    return Batch([Segment(tokens, 0, state.spans)], StateMemory(layout, table.tops, flat.gpu))
+
+
+def far_batch(flat: FlatModel, shapes: Shapes) -> Batch:
+    """Some families scale their queries, from some thousands of positions on."""
+    batch = lone_batch(flat, PROMPTS[1])
+    offset = max(0, min(shapes.context or 0, shapes.steady_length) - len(batch.tokens))
+    batch.positions = [offset + at for at in batch.positions]
+    return batch
+
+
+def layer_of(path: str) -> str:
+    """The path of the layer that a module is in."""
+    parts = path.split(".")
+    return ".".join(parts[: 1 + [part.isdecimal() for part in parts].index(True)])
 
 
 def flatten(model: Any, shapes: Shapes, gpu: Gpu | None) -> FlatModel:
@@ -91,7 +105,8 @@ def flatten(model: Any, shapes: Shapes, gpu: Gpu | None) -> FlatModel:
     in_c, mixers = gpu is None and native.available(), surveys[0].mixers.items()
     options = {path: ways_for(model.get_submodule(path), mixer, in_c) for path, mixer in mixers}
     while all(options.values()):
-        flat = FlatModel(model, surveys[0], {p: x[0] for p, x in options.items()}, shapes.piece)
+        ways = {path: each[0] for path, each in options.items()}
+        flat = FlatModel(model, surveys[0], ways, shapes.piece, gpu)
         trial = _Trial(model, surveys, jittered, gpu)
         if trial.passes(flat):
             return flat
@@ -100,9 +115,9 @@ def flatten(model: Any, shapes: Shapes, gpu: Gpu | None) -> FlatModel:
             raise NotFlatError("a trial batch did not give its own logits")
         # Its likes are spared the same failure.
         kind, failed = _kind(model, surveys[0], trial.suspect), options[trial.suspect][0]
-        for path, ways in options.items():
-            if _kind(model, surveys[0], path) == kind and ways[0] == failed:
-                del ways[0]
+        for path, each in options.items():
+            if _kind(model, surveys[0], path) == kind and each[0] == failed:
+                del each[0]
     name = next(type(model.get_submodule(path)).__name__ for path, x in options.items() if not x)
     raise NotFlatError(f"{name} gave other results in chunks than whole")
 

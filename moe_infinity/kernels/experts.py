@@ -1,39 +1,16 @@
 """What an expert does around its two projections."""
 
-import dataclasses
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from enum import IntEnum
-from functools import cached_property
+from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moe_infinity.kernels import abi
-from moe_infinity.kernels.matrix import WeightBuffer
+from moe_infinity.model.ops import Activation, Function
 
-SHARED = -2  # in place of an expert's number
-
-
-class Function(IntEnum):
-    """The numbers are those of csrc/core.h."""
-
-    SOFTMAX = -1  # only for a router's scores
-    SILU = 0
-    GELU_TANH = 1
-    GELU = 2
-    RELU = 3
-    RELU_SQUARED = 4
-    SIGMOID = 5
-    SQRT_SOFTPLUS = 6
-
-    def of(self, x: Tensor) -> Tensor:
-        return _FUNCTIONS[self](x)
-
-
-_FUNCTIONS: dict[Function, Callable[[Tensor], Tensor]] = {
+FUNCTIONS: dict[Function, Callable[[Tensor], Tensor]] = {
     Function.SOFTMAX: lambda x: x.softmax(dim=-1),
     Function.SILU: F.silu,
     Function.GELU_TANH: lambda x: F.gelu(x, approximate="tanh"),
@@ -45,31 +22,19 @@ _FUNCTIONS: dict[Function, Callable[[Tensor], Tensor]] = {
 }
 
 
-@dataclass(frozen=True)
-class Activation:
-    """The default is SwiGLU."""
+def activate(a: Activation, x: Tensor) -> Tensor:
+    if not a.gated:
+        return _function_of(a, x)
+    gate, up = (x[..., ::2], x[..., 1::2]) if a.interleaved else x.chunk(2, dim=-1)
+    if a.up_limit < math.inf or a.up_offset:
+        up = up.clamp(-a.up_limit, a.up_limit) + a.up_offset
+    return _function_of(a, gate) * up
 
-    function: Function = Function.SILU
-    gated: bool = True  # its input is a gate, which the function takes, and an `up` to multiply by
-    interleaved: bool = False  # the two alternate, where otherwise all gates come first
-    sharpness: float = 1  # SiLU is x * sigmoid(sharpness * x)
-    limit_before: float = math.inf  # the most that goes into the function
-    limit_after: float = math.inf  # and that comes out
-    up_limit: float = math.inf  # on both sides
-    up_offset: float = 0
 
-    def __call__(self, x: Tensor) -> Tensor:
-        if not self.gated:
-            return self._of(x)
-        gate, up = (x[..., ::2], x[..., 1::2]) if self.interleaved else x.chunk(2, dim=-1)
-        if self.up_limit < math.inf or self.up_offset:
-            up = up.clamp(-self.up_limit, self.up_limit) + self.up_offset
-        return self._of(gate) * up
-
-    def _of(self, x: Tensor) -> Tensor:
-        x = _at_most(x, self.limit_before)
-        y = self.function.of(x) if self.sharpness == 1 else x * torch.sigmoid(self.sharpness * x)
-        return _at_most(y, self.limit_after)
+def _function_of(a: Activation, x: Tensor) -> Tensor:
+    x = _at_most(x, a.limit_before)
+    y = FUNCTIONS[a.function](x) if a.sharpness == 1 else x * torch.sigmoid(a.sharpness * x)
+    return _at_most(y, a.limit_after)
 
 
 def _at_most(x: Tensor, limit: float) -> Tensor:
@@ -77,33 +42,19 @@ def _at_most(x: Tensor, limit: float) -> Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class ExpertSpec:
-    """The C core runs it if it `is_described`. Biases are contiguous float32."""
+class ExpertParts:
+    """What a layer's experts have in common. The C core runs them if it `is_described`."""
 
-    activate: Callable[[Tensor], Tensor] = dataclasses.field(default_factory=Activation)
+    activation: Activation | Callable[[Tensor], Tensor] = field(default_factory=Activation)
     up_bias: Tensor | None = None  # [E, outputs]
     down_bias: Tensor | None = None  # [E, H]
     finish: Callable[[Tensor, Tensor], Tensor] | None = None  # (outputs, their experts)
+    on_host: "ExpertParts | None" = None  # a copy, if these are on a GPU
 
     @property
     def is_described(self) -> bool:
-        return isinstance(self.activate, Activation)
+        return isinstance(self.activation, Activation) and self.finish is None
 
-    @cached_property
-    def described(self) -> bytes:
-        assert isinstance(self.activate, Activation)
-        up, down = (None if x is None else x.data_ptr() for x in (self.up_bias, self.down_bias))
-        activation = abi.Activation(**dataclasses.asdict(self.activate))
-        return bytes(abi.ExpertSpec(activation=activation, up_bias=up, down_bias=down))
-
-
-@dataclass(frozen=True, eq=False)
-class SharedExpert:
-    """Every token passes through it. It has the routed experts' activation, and no bias."""
-
-    up: WeightBuffer
-    down: WeightBuffer
-
-    @cached_property
-    def as_expert(self) -> bytes:
-        return self.up.unbiased + self.down.unbiased
+    def activate(self, x: Tensor) -> Tensor:
+        a = self.activation
+        return activate(a, x) if isinstance(a, Activation) else a(x)

@@ -1,14 +1,13 @@
-"""Products in which each head has a matrix of its own, cut from the rows of one layer."""
+"""Latent attention's matrices for each head, cut from the rows of one layer."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from torch import Tensor
-
-from moe_infinity.kernels import abi
+from moe_infinity.kernels.abi import Structs, ffi
 from moe_infinity.kernels.matrix import BufferMatrix, WeightBuffer
-from moe_infinity.kernels.native import allocated, core, require, rows_of
+from moe_infinity.kernels.native import core, require
 
-_LINEAR_BYTES = len(bytes(abi.Linear()))
+_CHUNK, _FAR = 128, 1 << 20  # tokens
 
 
 def _find(weights: WeightBuffer, outputs: range) -> tuple[BufferMatrix, range | None] | None:
@@ -24,38 +23,41 @@ def _find(weights: WeightBuffer, outputs: range) -> tuple[BufferMatrix, range | 
     return None
 
 
-def can_cut(weights: WeightBuffer, each: Sequence[range]) -> bool:
-    return all(_find(weights, outputs) for outputs in each)
+def _head_rows(weights: WeightBuffer, heads: int, key_size: int) -> list[list[range]]:
+    """Each head's keys, and each one's values."""
+    each = weights.outputs // heads
+    starts = range(0, weights.outputs, each)
+    return [[range(at + a, at + b) for at in starts] for a, b in ((0, key_size), (key_size, each))]
 
 
-class HeadMatrices:
-    def __init__(self, weights: WeightBuffer, each: Sequence[range], flip: bool = False) -> None:
-        """`each` has every head's outputs of the layer, which `can_cut` must allow. With `flip`,
-        they are its inputs."""
-        found = [at for outputs in each if (at := _find(weights, outputs))]
-        require(len(found) == len(each), "rows that are a matrix by themselves")
-        self._weights, self._heads, sizes = weights, len(each), (weights.inputs, len(each[0]))
-        self.inputs, self.outputs = reversed(sizes) if flip else sizes
-        start = weights.buffer.data_ptr()
-        self._matrices = [placed.describe(start, rows, flip) for placed, rows in found]
-        self.described = b"".join(
-            bytes(abi.Linear(matrices=m, count=1, outputs=self.outputs)) for m in self._matrices
-        )
+def can_cut(weights: WeightBuffer, heads: int, key_size: int) -> bool:
+    return all(_find(weights, x) for each in _head_rows(weights, heads, key_size) for x in each)
 
-    def __call__(self, x: Tensor, first: int = 0) -> Tensor:
-        """[T, n, inputs] -> [T, n, outputs], for n heads from `first`."""
-        x = rows_of(x)
-        tokens, count, inputs = x.shape
-        require(inputs == self.inputs and first + count <= self._heads, "inputs for its heads")
-        y = x.new_empty(tokens, count, self.outputs)
-        status = core().linear_each(
-            layers=self.described[first * _LINEAR_BYTES :],
-            count=count,
-            x=x.data_ptr(),
-            token_stride=x.stride(0),
-            layer_stride=x.stride(1),
-            tokens=tokens,
-            y=y.data_ptr(),
-        )
-        allocated(status)
-        return y
+
+class LatentHeads:
+    """`key_size` is without the rotary part. `can_cut` must allow it."""
+
+    def __init__(self, weights: WeightBuffer, heads: int, key_size: int) -> None:
+        require(can_cut(weights, heads, key_size), "rows that are a matrix by themselves")
+        self._weights, self._structs = weights, Structs()
+        self.heads, self.key_size = heads, key_size
+        self.rank, self.value_size = weights.inputs, weights.outputs // heads - key_size
+        keys, values = _head_rows(weights, heads, key_size)
+        # Of the C core's `latent_heads`.
+        self.fields = {
+            "heads": heads,
+            "keys": self._matrices(keys),
+            "absorb": self._matrices(keys, flip=True),
+            "values": self._matrices(values),
+        }
+
+    def scratch_bytes(self, rotary_size: int) -> tuple[int, int]:
+        """That attention takes: a base, and bytes for each position of a prefill."""
+        described = ffi.new("latent_heads *", self.fields | {"rotary_size": rotary_size})
+        base, far = (core().moe_plan_latent(described, (_CHUNK, 1, n, n)) for n in (0, _FAR))
+        return base, far // _FAR
+
+    def _matrices(self, each: Sequence[range], flip: bool = False) -> Any:
+        found = (at for outputs in each if (at := _find(self._weights, outputs)))
+        start = self._weights.buffer.data_ptr()
+        return self._structs.new("matrix[]", [x.describe(start, rows, flip) for x, rows in found])

@@ -1,13 +1,12 @@
 """A weight matrix as encoded bytes. The cache moves them; only the kernels know what they mean."""
 
-import ctypes
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 
-from moe_infinity.kernels import abi
+from moe_infinity.kernels.abi import ffi, pointer
 from moe_infinity.kernels.encodings import (
     FLOAT_ENCODINGS,
     FLOAT_TYPES,
@@ -125,8 +124,10 @@ class BufferMatrix:
     def parts(self, buffer: torch.Tensor) -> list[torch.Tensor]:
         return [buffer[at : at + size] for at, size in zip(self.offsets, self.sizes, strict=True)]
 
-    def describe(self, address: int, rows: range | None = None, flip: bool = False) -> bytes:
-        """The C core's `matrix` struct, for a buffer at `address`: of all stored rows, or of some
+    def describe(
+        self, address: int, rows: range | None = None, flip: bool = False
+    ) -> dict[str, Any]:
+        """The C core's `matrix`, for a buffer at `address`: of all stored rows, or of some
         that `can_cut` allows. With `flip`, its inputs and outputs change places."""
         m, rows = self.matrix, rows or range(self.matrix.rows)
         parts = {name: address + at for name, at in zip(PARTS, self.offsets, strict=False)}
@@ -143,7 +144,13 @@ class BufferMatrix:
         elif rows.start and "scales" in parts:
             parts["scales"] += replace(m, rows=rows.start).part_sizes()[1]
         parts["data"] += rows.start * m.row_bytes
-        return bytes(abi.Matrix(**fields, **parts))
+        return fields | {name: pointer(at) for name, at in parts.items()}
+
+    def describe_paged(self) -> dict[str, Any]:
+        """The C core's `paged_matrix`. A grid is the one part that lies outside the buffer."""
+        fields, grid = self.describe(0), grid_of(self.matrix.encoding)
+        inside = [name in fields and (grid is None or name != "scales") for name in PARTS]
+        return {"matrix": fields, "in_slot": sum(x << bit for bit, x in enumerate(inside))}
 
     def can_cut(self, rows: range) -> bool:
         """Whether these stored rows are a matrix by themselves."""
@@ -161,10 +168,11 @@ class WeightBuffer:
     placed: tuple[BufferMatrix, ...]
 
     @cached_property
-    def described(self) -> bytes:
+    def described(self) -> Any:
+        """The C core's `matrix[]`."""
         if max(placed.end for placed in self.placed) > len(self.buffer):
             raise ValueError("a matrix reaches past the end of its buffer")
-        return b"".join(placed.describe(self.buffer.data_ptr()) for placed in self.placed)
+        return ffi.new("matrix[]", [x.describe(self.buffer.data_ptr()) for x in self.placed])
 
     @cached_property
     def inputs(self) -> int:
@@ -184,29 +192,13 @@ class WeightBuffer:
     def as_sensitive(self) -> "WeightBuffer":
         return WeightBuffer(self.buffer, tuple(replace(p, sensitive=True) for p in self.placed))
 
-    def as_linear(self, bias: torch.Tensor | None = None) -> Any:
-        """The C core's `linear` struct. It points into this object and the float32 `bias`."""
-        address = None if bias is None else bias.data_ptr()
-        return abi.Linear(
-            matrices=self.described, count=len(self.placed), outputs=self.outputs, bias=address
-        )
-
-    @cached_property
-    def unbiased(self) -> bytes:
-        return bytes(self.as_linear())
+    def as_linear(self, bias: torch.Tensor | None = None) -> dict[str, Any]:
+        """The C core's `linear`. It points into this object and the float32 `bias`."""
+        sizes = {"count": len(self.placed), "outputs": self.outputs}
+        return sizes | {"matrices": self.described, "bias": pointer(bias)}
 
     @cached_property
     def halves(self) -> tuple["WeightBuffer", "WeightBuffer"]:
         """An expert's projections before the activation, and the one after it."""
         up, down = self.placed[:-1], self.placed[-1:]
         return WeightBuffer(self.buffer, up), WeightBuffer(self.buffer, down)
-
-    @cached_property
-    def as_expert(self) -> bytes:
-        """The C core's `expert` struct."""
-        return b"".join(half.unbiased for half in self.halves)
-
-    @cached_property
-    def expert_address(self) -> int:
-        """Where `as_expert` lies."""
-        return ctypes.c_void_p.from_buffer(ctypes.c_char_p(self.as_expert)).value or 0

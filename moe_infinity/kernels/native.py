@@ -9,19 +9,17 @@ import importlib.util
 import itertools
 import logging
 import os
-from array import array
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from moe_infinity.kernels.abi import Core
+from moe_infinity.kernels.abi import ffi, pointer
 from moe_infinity.kernels.decode import decode
-from moe_infinity.kernels.experts import SHARED, ExpertSpec, SharedExpert
 from moe_infinity.kernels.matrix import BufferMatrix, MatrixFormat, WeightBuffer
-from moe_infinity.kernels.reference import Kernels, mix
-from moe_infinity.kernels.router import Router
+from moe_infinity.kernels.reference import Kernels
 
 log = logging.getLogger(__name__)
 
@@ -29,11 +27,18 @@ _OMP_PAUSE_SOFT = 1
 
 
 @functools.cache
-def core() -> Core:
+def core() -> Any:
+    """The functions and constants of csrc/moe.h."""
     spec = importlib.util.find_spec("moe_infinity.kernels._core")
     if spec is None or spec.origin is None:
         raise OSError("it was not built; install a C compiler and reinstall this package")
-    return Core(spec.origin)
+    return open_core(spec.origin)
+
+
+def open_core(path: str) -> Any:
+    library = ffi.dlopen(path, ffi.RTLD_NODELETE)  # its threads outlive the handle
+    library.moe_use_isa(0)
+    return library
 
 
 @functools.cache
@@ -48,8 +53,8 @@ def available() -> bool:
 
 def instruction_sets() -> list[str]:
     """Those that this CPU runs. The first is in use."""
-    names = (core().isa_name(index=index) for index in itertools.count())
-    return [name.decode() for name in itertools.takewhile(bool, names)]
+    names = (core().moe_isa_name(index) for index in itertools.count())
+    return [ffi.string(name).decode() for name in itertools.takewhile(bool, names)]
 
 
 @contextlib.contextmanager
@@ -64,13 +69,13 @@ def _setting(function: str, value: bool) -> Iterator[None]:
 
 def narrowing(allowed: bool) -> contextlib.AbstractContextManager[None]:
     """Inside, this thread's products may round their activations to bfloat16 or int8."""
-    return _setting("narrow", allowed)
+    return _setting("moe_narrow", allowed)
 
 
 def own_threads(taken: bool) -> contextlib.AbstractContextManager[None]:
     """Inside, torch computes on this thread alone, and the C core's own pool has the others. Unlike
     OpenMP's, it never waits for a thread that has no work."""
-    return _setting("take_threads", taken)
+    return _setting("moe_take_threads", taken)
 
 
 def release_threads() -> None:
@@ -79,7 +84,7 @@ def release_threads() -> None:
     With more workers than cores, even idle ones, libgomp sleeps at every barrier where it would
     have spun. That costs a fifth of a decode step.
     """
-    if available() and (pause := getattr(core().library, "omp_pause_resource_all", None)):
+    if available() and (pause := getattr(core(), "omp_pause_resource_all", None)):
         pause(_OMP_PAUSE_SOFT)
 
 
@@ -93,16 +98,12 @@ os.register_at_fork(
 def compute_alone() -> None:
     """From now on the calling thread, which is one of a pool, starts no team of its own."""
     torch.get_num_threads()  # or torch would set the thread's count at its first operation
-    if available() and (limit := getattr(core().library, "omp_set_num_threads", None)):
+    if available() and (limit := getattr(core(), "omp_set_num_threads", None)):
         limit(1)
 
 
 def floats(x: Tensor) -> Tensor:
     return x if x.dtype is torch.float32 and x.is_contiguous() else x.float().contiguous()
-
-
-def address(x: Tensor | None) -> int | None:
-    return None if x is None else x.data_ptr()
 
 
 def require(condition: bool, what: str) -> None:
@@ -133,118 +134,30 @@ class NativeKernels(Kernels):
             bias = floats(bias)
             require(bias.numel() == weights.outputs, "one bias per output")
         y = x.new_empty(*leading, weights.outputs)
-        status = self._core.linear(
-            layer=weights.unbiased if bias is None else bytes(weights.as_linear(bias)),
-            x=x.data_ptr(),
-            stride=inputs,
-            tokens=x.numel() // inputs,
-            y=y.data_ptr(),
-        )
-        allocated(status)
+        layer, tokens = ffi.new("linear *", weights.as_linear(bias)), x.numel() // inputs
+        allocated(self._core.moe_linear(layer, pointer(x), tokens, pointer(y)))
         return y
-
-    def experts(
-        self,
-        spec: ExpertSpec,
-        x: Tensor,
-        routes: Tensor,
-        ready: Mapping[int, WeightBuffer],
-        outputs: Tensor,
-        shares: Tensor | None = None,
-        shared: SharedExpert | None = None,
-    ) -> Tensor | None:
-        if not spec.is_described:
-            return super().experts(spec, x, routes, ready, outputs, shares, shared)
-        x, routes = floats(x), routes.long().contiguous()
-        (tokens, top_k), (_, columns, hidden) = routes.shape, outputs.shape
-        up = shared.up if shared else next(iter(ready.values()))
-        require(x.shape == (tokens, hidden) and hidden == up.inputs, "a row of x for each route")
-        require(len(outputs) == tokens and columns >= top_k + bool(shared), "outputs of [T, K, H]")
-        require(floats(outputs) is outputs, "contiguous float32 outputs")
-        mixed = None
-        if shares is not None:
-            require(shares.shape == (tokens, columns), "one share per output")
-            shares, mixed = floats(shares), None if spec.finish else torch.empty_like(x)
-        experts: Mapping[int, SharedExpert | WeightBuffer] = ready
-        if shared:
-            experts = {SHARED: shared, **ready}
-        status = self._core.experts(
-            experts=b"".join([each.as_expert for each in experts.values()]),
-            ids=array("q", experts).tobytes(),
-            count=len(experts),
-            spec=spec.described,
-            x=x.data_ptr(),
-            routes=routes.data_ptr(),
-            shares=address(shares),
-            tokens=tokens,
-            top_k=top_k,
-            columns=columns,
-            outputs=outputs.data_ptr(),
-            mixed=address(mixed),
-        )
-        allocated(status)
-        if spec.finish and shares is not None:
-            routed = outputs[:, :top_k]
-            routed.copy_(spec.finish(routed.flatten(0, 1), routes.flatten()).view(routed.shape))
-            return mix(outputs, shares)
-        return mixed
-
-    def route(self, router: Router, x: Tensor) -> tuple[Tensor, Tensor]:
-        x = rows_of(x)
-        tokens, hidden = x.shape
-        require(hidden == router.weight.shape[1], "as many inputs as the router has")
-        routes = x.new_empty(tokens, router.top_k, dtype=torch.int64)
-        shares = x.new_empty(tokens, router.top_k + router.shared)
-        status = self._core.route(
-            router=router.described,
-            x=x.data_ptr(),
-            stride=x.stride(0),
-            tokens=tokens,
-            routes=routes.data_ptr(),
-            shares=shares.data_ptr(),
-        )
-        allocated(status)
-        return routes, shares
 
 
 def best_kernels() -> Kernels:
     return NativeKernels() if available() else Kernels()
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """`weight` is contiguous float32."""
-    x, width = floats(x), weight.numel()
-    require(x.shape[-1] == width, "one norm weight per feature")
-    y = torch.empty_like(x)
-    core().rms_norm(
-        x=x.data_ptr(),
-        weight=weight.data_ptr(),
-        eps=eps,
-        y=y.data_ptr(),
-        rows=x.numel() // width,
-        width=width,
-    )
-    return y
-
-
-def add_scaled(total: Tensor, x: Tensor, scale: float) -> Tensor:
-    """In place, and rounded as the C core does it between two layers."""
-    x = floats(x)
-    require(floats(total) is total and x.numel() == total.numel(), "a float32 sum of equal parts")
-    core().add_scaled(y=total.data_ptr(), x=x.data_ptr(), scale=scale, n=x.numel())
-    return total
+def describe_rows(table: MatrixFormat) -> dict[str, Any]:
+    """The C core's `matrix`, for rows of a table of one part, wherever they lie."""
+    return BufferMatrix(replace(table, rows=1), (0,), (table.row_bytes,)).describe(0)
 
 
 def row_decoder(table: MatrixFormat) -> Callable[[Tensor], Tensor]:
     """From a uint8 [n, bytes in a row] to float32 [n, cols], for a table of one part."""
     if not available():
         return lambda data: decode(replace(table, rows=len(data)), [data])
-    like = BufferMatrix(replace(table, rows=1), (0,), (table.row_bytes,)).describe(0)
+    like = ffi.new("matrix *", describe_rows(table))
 
     def decode_rows(data: Tensor) -> Tensor:
         require(data.is_contiguous() and data.shape[1] == table.row_bytes, "whole rows")
         rows = torch.empty(len(data), table.cols, dtype=torch.float32)
-        core().decode(like=like, data=data.data_ptr(), rows=len(data), to=rows.data_ptr())
+        core().moe_decode(like, pointer(data), len(data), pointer(rows))
         return rows
 
     return decode_rows
@@ -254,5 +167,5 @@ def pack(weights: Tensor, rows: int, cols: int) -> Tensor | None:
     """The packed form of a bfloat16 matrix's bytes, or None if it would be no smaller."""
     require(weights.is_contiguous() and weights.nbytes == 2 * rows * cols, "a bfloat16 matrix")
     out = torch.empty(weights.nbytes, dtype=torch.uint8)
-    size = core().pack(weights=weights.data_ptr(), rows=rows, cols=cols, out=out.data_ptr())
+    size = core().moe_pack(pointer(weights), rows, cols, pointer(out))
     return out[:size] if size else None

@@ -6,9 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from moe_infinity.kernels import abi
+from moe_infinity.kernels.abi import ffi, pointer
 from moe_infinity.kernels.encodings import FLOAT_ENCODINGS
-from moe_infinity.kernels.native import address, allocated, core, floats, require, rows_of
+from moe_infinity.kernels.heads import LatentHeads
+from moe_infinity.kernels.native import allocated, core, floats, require, rows_of
 
 PAGE_SIZE = 16  # as in csrc/ops/attention.h
 
@@ -22,22 +23,18 @@ class Pages:
         require(self.page_size == PAGE_SIZE and tensor.stride(3) == 1, "whole pages of rows")
 
     @cached_property
-    def struct(self) -> Any:
+    def described(self) -> dict[str, Any]:
         x = self.tensor
         page, head, position = (stride * x.element_size() for stride in x.stride()[:3])
-        return abi.Pages(
-            data=x.data_ptr(),
-            type=FLOAT_ENCODINGS[x.dtype],
-            heads=self.heads,
-            width=self.width,
-            page_stride=page,
-            head_stride=head,
-            position_stride=position,
-        )
-
-    @cached_property
-    def described(self) -> bytes:
-        return bytes(self.struct)
+        return {
+            "data": pointer(x),
+            "type": FLOAT_ENCODINGS[x.dtype],
+            "heads": self.heads,
+            "width": self.width,
+            "page_stride": page,
+            "head_stride": head,
+            "position_stride": position,
+        }
 
 
 @dataclass(frozen=True)
@@ -49,29 +46,29 @@ class Reach:
     starts: Tensor  # int64 [T]: the first position that a token sees
     ends: Tensor  # int64 [T]: one past its own
 
-    @cached_property
-    def tokens(self) -> int:
-        return len(self.ends)
+    def describe(self) -> dict[str, Any]:
+        """The C core's `attention_metadata`, without its `places`."""
+        pointers = {x: pointer(getattr(self, x)) for x in ("tables", "bounds", "starts", "ends")}
+        return pointers | {"table_stride": self.tables.shape[1]}
 
-    @cached_property
-    def described(self) -> bytes:
-        pointers = {x: getattr(self, x).data_ptr() for x in ("tables", "bounds", "starts", "ends")}
-        sequences, most_pages = self.tables.shape
-        return bytes(abi.Reach(**pointers, table_stride=most_pages, sequences=sequences))
+    def as_arguments(self) -> tuple[Any, dict[str, int]]:
+        """That, and the C core's `step_size`."""
+        (sequences, pages), tokens = self.tables.shape, len(self.ends)
+        size = {"tokens": tokens, "sequences": sequences, "context": pages * PAGE_SIZE}
+        size["prefill_context"] = size["context"] * (tokens > sequences)
+        return ffi.new("attention_metadata *", self.describe()), size
 
 
 def store(pages: Pages, x: Tensor, places: Tensor) -> None:
     """Write x[1, heads, T, D] to the int64 `places`: each a page times its size plus a position."""
-    x, tokens = rows_of(x), places.numel()
+    x, tokens, target = rows_of(x), places.numel(), ffi.new("pages *", pages.described)
     require(x.shape == (1, pages.heads, tokens, pages.width), "one place per token")
-    core().store(
-        pages=pages.described,
-        x=x.data_ptr(),
-        head_stride=x.stride(1),
-        token_stride=x.stride(2),
-        places=places.data_ptr(),
-        tokens=tokens,
-    )
+    core().moe_store(target, pointer(x), x.stride(1), x.stride(2), pointer(places), tokens)
+
+
+def _sinks(sinks: Tensor | None, heads: int) -> Tensor | None:
+    require(sinks is None or sinks.numel() == heads, "one sink per head")
+    return None if sinks is None else floats(sinks)
 
 
 def attend(
@@ -87,24 +84,50 @@ def attend(
     """[1, T, heads, D]"""
     query = rows_of(query)
     _, heads, tokens, width = query.shape
-    key_width = keys.width + (shared_keys.width if shared_keys else 0)
-    require(width == key_width and tokens == reach.tokens, "a query per token, as wide as a key")
+    key_width, sinks = keys.width + (shared_keys.width if shared_keys else 0), _sinks(sinks, heads)
+    require(width == key_width and tokens == len(reach.ends), "a query per token, as wide as a key")
     require(keys.heads == values.heads and heads % keys.heads == 0, "whole groups of heads")
-    if sinks is not None:
-        sinks = floats(sinks)
-        require(sinks.numel() == heads, "one sink per head")
-    attention = abi.Attention(
-        keys=keys.struct,
-        shared_keys=shared_keys.struct if shared_keys else abi.Pages(),
-        values=values.struct,
-        queries=query.data_ptr(),
-        sinks=address(sinks),
-        heads=heads,
-        head_stride=query.stride(1),
-        token_stride=query.stride(2),
-        scale=scale,
-        softcap=softcap or 0,
-    )
     out = query.new_empty(1, tokens, heads, values.width)
-    allocated(core().attend(attention=bytes(attention), reach=reach.described, out=out.data_ptr()))
+    fields = {
+        "keys": keys.described,
+        "shared_keys": shared_keys.described if shared_keys else {},
+        "values": values.described,
+        "queries": pointer(query),
+        "sinks": pointer(sinks),
+        "heads": heads,
+        "head_stride": query.stride(1),
+        "token_stride": query.stride(2),
+        "out_stride": heads * values.width,
+        "scale": scale,
+        "softcap": softcap or 0,
+    }
+    attention = ffi.new("attention *", fields)
+    allocated(core().moe_attend(attention, *reach.as_arguments(), pointer(out)))
+    return out
+
+
+def attend_latent(
+    query: Tensor,
+    matrices: LatentHeads,
+    latents: Pages,
+    rotary: Pages,
+    reach: Reach,
+    scale: float,
+    sinks: Tensor | None = None,
+    softcap: float | None = None,
+) -> Tensor:
+    """The same, where `matrices` make the keys and values. A key ends in its `rotary` part."""
+    queries = floats(query[0].transpose(0, 1))
+    tokens, heads, width = queries.shape
+    shape = len(reach.ends), matrices.heads, matrices.key_size + rotary.width
+    require((tokens, heads, width) == shape, "a query per token, as wide as a key")
+    require(
+        (latents.heads, latents.width, rotary.heads) == (1, matrices.rank, 1), "pages of latents"
+    )
+    sinks, out = _sinks(sinks, heads), queries.new_empty(1, tokens, heads, matrices.value_size)
+    scoring = {"sinks": pointer(sinks), "scale": scale, "softcap": softcap or 0}
+    described = ffi.new("latent_heads *", matrices.fields | scoring | {"rotary_size": rotary.width})
+    state = ffi.new("layer_state *", [latents.described, rotary.described])
+    step = *reach.as_arguments(), pointer(queries), pointer(out)
+    allocated(core().moe_attend_latent(described, state, *step))
     return out

@@ -73,7 +73,7 @@ def attend(
         return paged.attend(query, keys, values, reach, how.scale, how.sinks, how.softcap)
     outputs, done, gpu = [], 0, batch.memory.gpu
     if batch.singles and gpu and expand is None and how.softcap is None:
-        done, reach = batch.singles, batch.reach(layer, 0, batch.singles)
+        done, reach = batch.singles, batch.reach(layer, batch.singles)
         outputs.append(
             gpu.kernels.attend(query[:, :, :done], keys, values, reach, how.scale, how.sinks)
         )

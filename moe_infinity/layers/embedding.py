@@ -1,7 +1,7 @@
 """Embedding tables, which stay on disk."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -24,21 +24,21 @@ class DiskTable:
     def _decode(self) -> Callable[[Tensor], Tensor]:
         return row_decoder(self.stored.matrix)
 
-    def lookup(self, ids: Tensor) -> Tensor:
-        table, wanted = self.stored.matrix, ids.flatten().tolist()
-        index = {row: at for at, row in enumerate(dict.fromkeys(wanted))}
+    def read_rows(self, ids: Sequence[int]) -> Tensor:
+        """As they are stored: a uint8 [len(ids), bytes in a row]."""
+        table, index = self.stored.matrix, {row: at for at, row in enumerate(dict.fromkeys(ids))}
         for row in index:
             if not 0 <= row < table.rows:
                 raise RequestError(f"token id {row} is outside the vocabulary of {table.rows}")
         data = torch.empty(len(index), table.row_bytes, dtype=torch.uint8)
         self.source.read_rows(self.stored.parts[0], list(index), data)
-        rows = self._decode(data)
-        if len(index) < len(wanted):
-            rows = rows[[index[row] for row in wanted]]
-        return rows.view(*ids.shape, table.cols)
+        return data if len(index) == len(ids) else data[[index[row] for row in ids]]
+
+    def lookup(self, ids: Sequence[int]) -> Tensor:
+        return self._decode(self.read_rows(ids))
 
     def embed(self, device: torch.device, dtype: torch.dtype, input: Tensor) -> Tensor:
-        return self.lookup(input).to(device, dtype)
+        return self.lookup(input.flatten().tolist()).view(*input.shape, -1).to(device, dtype)
 
     def matrix(self) -> Tensor:
         with self.source.reading():

@@ -88,10 +88,10 @@ class Streamed:
 
     def _each_piece(self, work: Callable[[WeightBuffer], Tensor]) -> list[Tensor]:
         keys, done = self.pager.directory.keys[self.layer], dict[int, Tensor]()
-        self.pager.note(self.layer, dict.fromkeys(keys, 1), 1)
+        self.pager.observe(self.layer)
         with self.pager.fetch(keys) as batches:
-            if self.pager.wants_guesses:
-                self.pager.look_ahead(self.layer)
+            if self.pager.cache.wants_prefetch:
+                self.pager.prefetch()
             for batch in batches:
                 done |= {key: work(piece) for key, piece in batch.items()}
         return [done[key] for key in keys]

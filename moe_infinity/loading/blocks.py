@@ -1,58 +1,96 @@
-"""Find the fastest right way to run each of a model's blocks, and say which it was."""
+"""Give each part of a model its program, and say what runs how."""
 
+import dataclasses
+import logging
 from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from moe_infinity.distributed.ranks import Ranks
+import torch
+from torch import nn
+
+from moe_infinity.hf.describe.model import describe_model
+from moe_infinity.hf.describe.moe import MoE, describe_blocks
+from moe_infinity.hf.describe.parts import Parts, is_norm
 from moe_infinity.hf.flat import FlatModel
-from moe_infinity.hf.native_blocks import NativeLayer, NativeMoE, NativeNorm
-from moe_infinity.hf.recognition import recognise_layers, recognise_norms
-from moe_infinity.hf.routing import recognise_block
-from moe_infinity.hf.shapes import Shapes
-from moe_infinity.kernels.router import Router
-from moe_infinity.loading.inventory import Inventory
+from moe_infinity.hf.programs import ProgramForBlock, ProgramForExperts, run_in_place_of
+from moe_infinity.loading.inventory import ExpertLayer
+from moe_infinity.loading.plan import Plan
+from moe_infinity.model import ops
+from moe_infinity.model.spec import ModelSpec
+from moe_infinity.runtime.executors import compile_spec
+from moe_infinity.runtime.program import Program, Runtime
+
+log = logging.getLogger(__name__)
 
 Blocks = dict[str, dict[str, int]]  # by class: how many of its modules run in each way
 
 
-def recognise(
-    model: Any, inventory: Inventory, flat: FlatModel | None, shapes: Shapes, ranks: Ranks
-) -> dict[str, Router]:
-    """Returns the routers that could be described, by the path of their experts."""
-    recognise_norms(model)
-    routers = {}
-    for moe in inventory.expert_layers:
-        if moe.router:
-            paths = moe.block, moe.path, moe.router.rpartition(".")[0]
-            block, experts, owner = map(model.get_submodule, paths)
-            weight, spec = model.get_parameter(moe.router), moe.family.spec(experts)
-            if router := recognise_block(block, experts, owner, weight, spec, ranks.size == 1):
-                routers[moe.path] = router
-    if flat is not None:
-        recognise_layers(model, flat, shapes)
-    return routers
+@dataclass(frozen=True)
+class Programs:
+    whole: Program | None  # for a flat batch; without one, transformers' forward pass leads
+    blocks: Blocks
 
 
-def count_blocks(
-    model: Any, inventory: Inventory, flat: FlatModel | None, native_kernels: bool
+def install_programs(
+    model: Any,
+    plan: Plan,
+    flat: FlatModel | None,
+    runtime: Runtime,
+    device: torch.device,
+    on_host: Mapping[str, nn.Module],
+) -> Programs:
+    """Until now the experts give zeros. With a GPU, `on_host` has copies of their modules."""
+    parts, ranks, whole = Parts(model, runtime, device), runtime.ranks, None
+    sites = {at: x for at, x in enumerate(plan.paged) if isinstance(x, ExpertLayer)}
+    moes = [_moe(model, at, site, runtime, on_host.get(site.path)) for at, site in sites.items()]
+    describe_blocks(parts, moes, plan.shapes.top_k)
+    executors: dict[nn.Module, str] = {}  # of every module that a program computes
+    for description in describe_model(parts, flat, moes, plan.shapes) if flat else ():
+        log.debug("Described as:\n%s", description.spec)
+        program = compile_spec(description.spec, runtime)
+        executors |= {x: program.executor for each in description.modules for x in each.modules()}
+        if description.is_whole:
+            whole = program
+        elif flat:
+            run_in_place_of(description.modules, program, flat)
+    for site, moe in zip(sites.values(), moes, strict=True):
+        block, experts = map(model.get_submodule, (moe.block, moe.path))
+        program = compile_spec(ModelSpec(moe.hidden, moe.routed_by_caller(ranks.size)), runtime)
+        site.attach(model, ProgramForExperts(program))
+        executors[experts] = program.executor
+        if moe.is_described and block not in executors:
+            program = compile_spec(
+                ModelSpec(moe.hidden, moe.as_ops(ranks.size, ranks.index)), runtime
+            )
+            block.forward = ProgramForBlock(block, program, moe.returns_tuple)
+            executors[block] = program.executor
+    return Programs(whole, _count(model, flat, moes, executors))
+
+
+def _moe(
+    model: Any, at: int, site: ExpertLayer, runtime: Runtime, on_host: nn.Module | None
+) -> MoE:
+    parts, down = site.family.parts(model.get_submodule(site.path)), site.units[0].shapes[-1]
+    runtime.weights[site.path] = dataclasses.replace(
+        parts, on_host=None if on_host is None else site.family.parts(on_host)
+    )
+    return MoE(
+        site.path, site.router, ops.Experts(at, site.path, site.experts, down.inputs), down.outputs
+    )
+
+
+def _count(
+    model: Any, flat: FlatModel | None, moes: list[MoE], executors: Mapping[nn.Module, str]
 ) -> Blocks:
-    ways: dict[str, str] = {}
-
-    def runs_as(path: str, kind: type) -> bool:
-        return isinstance(model.get_submodule(path).forward, kind)
-
-    for path, way in flat.ways.items() if flat else ():
-        ways[path] = "native" if runs_as(path.rpartition(".")[0], NativeLayer) else str(way)
-    for moe in inventory.expert_layers:
-        fused = native_kernels and moe.family.spec(model.get_submodule(moe.path)).is_described
-        ways[moe.block] = "native" if runs_as(moe.block, NativeMoE) else "stock"
-        ways[moe.path] = "native" if fused else "one by one"
-    for path, module in model.named_modules():
-        if "Norm" in type(module).__name__:
-            ways.setdefault(path, "native" if runs_as(path, NativeNorm) else "stock")
+    ways = {path: str(way) for path, way in flat.ways.items()} if flat else {}
+    ways |= {path: "stock" for moe in moes for path in (moe.block, moe.path)}
+    ways |= {path: "stock" for path, module in model.named_modules() if is_norm(module)}
     counts: dict[str, Counter[str]] = defaultdict(Counter)
-    for path, how in ways.items():
-        counts[type(model.get_submodule(path)).__name__][how] += 1
+    for path, way in ways.items():
+        module = model.get_submodule(path)
+        counts[type(module).__name__][executors.get(module, way)] += 1
     return {name: dict(each) for name, each in counts.items()}
 
 

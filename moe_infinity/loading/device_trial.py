@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_infinity.cache.slots import CacheStats
 from moe_infinity.distributed.ranks import Ranks
 from moe_infinity.errors import MemoryLimitError, MoEError
 from moe_infinity.gpu.device import DeviceError, Gpu
@@ -74,16 +73,15 @@ def _kind(placed: Sequence[BufferMatrix]) -> Hashable:
 def _try_paged(gpu: Gpu, pager: TieredPager) -> None:
     """These come by the copies that every expert will."""
     directory = pager.directory
-    for key in {_kind(x.placed): key for key, x in enumerate(directory.layouts)}.values():
-        with pager.fetch([key]) as copied:
+    for key in {_kind(x.placed): key for key, x in enumerate(pager.cache.layouts)}.values():
+        with pager.fetch([key], counted=False) as copied:
             weights = next(copied)[key]
-            with pager.host.fetch([key], CacheStats()) as read:
+            with pager.host.fetch([key], counted=False) as read:
                 original = next(read)[key]
                 is_expert = directory.layer_of[key] in directory.trace_rows
                 parts = (x.halves if is_expert else [x] for x in (weights, original))
                 for on_device, on_host in zip(*parts, strict=True):
                     _try_product(gpu, on_device, on_host, directory.units[key].name)
-    pager.cache.stats = CacheStats()
 
 
 def _try_product(gpu: Gpu, weights: WeightBuffer, on_host: WeightBuffer, name: str) -> None:

@@ -28,12 +28,9 @@ def too_small(limit: int, needed: int, what: str) -> MemoryLimitError:
 class ElasticCache(Protocol):
     slot_size: int
 
-    @property
-    def resident_bytes(self) -> int: ...
+    def settle(self) -> int: ...
 
     def slots_in(self, size: int) -> int: ...
-
-    def census(self) -> dict[str, int]: ...
 
     def resize(self, capacity: int) -> None: ...
 
@@ -93,8 +90,8 @@ class Budget:
         self.remeasure()
 
     def _measure(self) -> int:
-        loading = self._cache.census()["loading"] * self._cache.slot_size
-        return resident_bytes() - self._cache.resident_bytes + loading + self._pending
+        cached = self._cache.settle()
+        return resident_bytes() - cached + self._pending
 
     def remeasure(self, in_use: int = 0) -> None:
         """Follow the rest of the process as it changes size. `in_use` of `reserved` is resident."""

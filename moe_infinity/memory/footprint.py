@@ -1,6 +1,6 @@
 """How much memory sequences and steps take beside the weights. Plain numbers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol, Self
 
@@ -64,8 +64,12 @@ class Footprint:
     mixers: tuple[MixerBytes, ...]
     prefill_tokens: int  # the chunk that a long prompt is best cut into
     lone_prefill_tokens: int = 0  # a larger one, for when no stream would have to wait for it
+    # A program's own account of a step, in place of what `token_bytes` and `mixers` measure.
+    planned: Callable[[Sequence[Extent]], int] | None = None
 
     def step_bytes(self, extents: Sequence[Extent], logit_rows: int) -> int:
+        if self.planned:
+            return self.planned(extents) + logit_rows * self.logit_bytes
         tokens = sum(extent.tokens for extent in extents)
         mixing = max((mixer.step_bytes(extents) for mixer in self.mixers), default=0)
         return tokens * self.token_bytes + logit_rows * self.logit_bytes + mixing

@@ -4,13 +4,13 @@ import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from moe_infinity.kernels import native, paged
 from moe_infinity.kernels.matrix import ceil_div
-from moe_infinity.kernels.recurrent import Sequences
 from moe_infinity.state.kinds import KEYS
 from moe_infinity.state.memory import StateMemory
 from moe_infinity.state.paging import PAGE_SIZE, Paging
@@ -32,6 +32,15 @@ class Segment:
         return self.begin + len(self.tokens)
 
 
+class ScanMetadata(NamedTuple):
+    """Where the recurrent states are."""
+
+    bounds: list[int]  # [S + 1]: where each sequence's tokens begin
+    own: list[int]  # [S]: its slot
+    fresh: list[bool]  # [S]: whether it has no state yet
+    snapshots: list[int]  # [T]: a slot that also gets the state after this token, or -1
+
+
 class Batch:
     """A flat batch: many sequences' tokens in one row, with no padding. The segments of one token
     come first."""
@@ -40,13 +49,21 @@ class Batch:
         """Without `in_c`, torch does all that it would on a GPU."""
         self.segments, self.memory = segments, memory
         self._tensor = functools.partial(torch.tensor, device=memory.device)
-        self.input_ids = self._tensor([[token for s in segments for token in s.tokens]])
-        self.position_ids = self._tensor([[at for s in segments for at in range(s.begin, s.end)]])
+        self.tokens = [token for s in segments for token in s.tokens]
+        self.positions = [at for s in segments for at in range(s.begin, s.end)]
         self.bounds = list(itertools.accumulate((len(s.tokens) for s in segments), initial=0))
         self.singles = sum(len(s.tokens) == 1 for s in segments)
         self.native = in_c and memory.gpu is None and native.available()
         self._places: dict[int, Tensor] = {}
         self._reaches: dict[object, paged.Reach] = {}
+
+    @functools.cached_property
+    def input_ids(self) -> Tensor:
+        return self._tensor([self.tokens])
+
+    @functools.cached_property
+    def position_ids(self) -> Tensor:
+        return self._tensor([self.positions])
 
     def paging(self, layer: int, name: str = KEYS) -> Paging:
         layout = self.memory.layout
@@ -55,41 +72,49 @@ class Batch:
     def span(self, segment: Segment, layer: int, name: str) -> Span:
         return segment.spans[self.memory.layout.locations[layer, name].pool]
 
+    def place_list(self, layer: int) -> list[int]:
+        """Where each token's keys and values go, as a page times its size plus a position."""
+        pool = self.memory.layout.locations[layer, KEYS].pool
+        return [at for s in self.segments for at in _places(s.spans[pool], s.begin, s.end)]
+
     def places(self, layer: int) -> Tensor:
-        """[T]: where each token's keys and values go, as a page times its size plus a position."""
         pool = self.memory.layout.locations[layer, KEYS].pool
         if pool not in self._places:
-            places = [_places(s.spans[pool], s.begin, s.end) for s in self.segments]
-            self._places[pool] = self._tensor(list(itertools.chain.from_iterable(places)))
+            self._places[pool] = self._tensor(self.place_list(layer))
         return self._places[pool]
 
-    def reach(self, layer: int, first: int = 0, end: int | None = None) -> paged.Reach:
-        """What the tokens of segments [first, end) attend to."""
+    def seen(
+        self, layer: int, end: int | None = None
+    ) -> tuple[list[list[int]], list[int], list[int], list[int]]:
+        """What the tokens of the segments before `end` attend to, as the fields of a `Reach`."""
         pool = self.memory.layout.locations[layer, KEYS].pool
-        if (key := (pool, first, end)) not in self._reaches:
-            first_seen = self.paging(layer).first_seen
-            rows = [(s, s.spans[pool]) for s in self.segments[first:end]]
-            width = max(len(span.pages) for _, span in rows)
-            tokens = [(at, x.first * PAGE_SIZE) for s, x in rows for at in range(s.begin, s.end)]
-            bounds = self.bounds[first : first + len(rows) + 1]
-            self._reaches[key] = paged.Reach(
-                tables=self._tensor([x.pages + [0] * (width - len(x.pages)) for _, x in rows]),
-                bounds=self._tensor([at - bounds[0] for at in bounds]),
-                starts=self._tensor([first_seen(at) - skipped for at, skipped in tokens]),
-                ends=self._tensor([at + 1 - skipped for at, skipped in tokens]),
-            )
+        first_seen, rows = (
+            self.paging(layer).first_seen,
+            [(s, s.spans[pool]) for s in self.segments[:end]],
+        )
+        width = max(len(span.pages) for _, span in rows)
+        tokens = [(at, x.first * PAGE_SIZE) for s, x in rows for at in range(s.begin, s.end)]
+        return (
+            [x.pages + [0] * (width - len(x.pages)) for _, x in rows],
+            self.bounds[: len(rows) + 1],
+            [first_seen(at) - skipped for at, skipped in tokens],
+            [at + 1 - skipped for at, skipped in tokens],
+        )
+
+    def reach(self, layer: int, end: int | None = None) -> paged.Reach:
+        if (key := (self.memory.layout.locations[layer, KEYS].pool, end)) not in self._reaches:
+            self._reaches[key] = paged.Reach(*map(self._tensor, self.seen(layer, end)))
         return self._reaches[key]
 
     @functools.cached_property
-    def slots(self) -> Sequences:
-        """Where the recurrent states are."""
+    def slots(self) -> ScanMetadata:
         pool = next(at for at, x in enumerate(self.memory.layout.pools) if x.paging.in_place)
         after = ((s, at + 1) for s in self.segments for at in range(s.begin, s.end))
-        return Sequences(
-            bounds=self._tensor(self.bounds),
-            own=self._tensor([s.spans[pool].pages[0] for s in self.segments]),
-            fresh=self._tensor([int(s.begin == 0) for s in self.segments]),
-            snapshots=self._tensor([s.snapshots.get(length, -1) for s, length in after]),
+        return ScanMetadata(
+            bounds=self.bounds,
+            own=[s.spans[pool].pages[0] for s in self.segments],
+            fresh=[s.begin == 0 for s in self.segments],
+            snapshots=[s.snapshots.get(length, -1) for s, length in after],
         )
 
     def store(self, layer: int, keys: Tensor, values: Tensor) -> None:

@@ -14,6 +14,7 @@ import torch
 from moe_infinity.state.paging import PAGE_SIZE, InPlace, Paging, Sliding
 
 KEYS, VALUES = "keys", "values"
+CONV_STATE, SCAN_STATE = "conv:0", "scan:0"  # of a recurrent mixer that has one of each
 
 
 class Field(NamedTuple):

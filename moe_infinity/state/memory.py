@@ -1,14 +1,17 @@
 """The tensors behind the page table."""
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from moe_infinity.gpu.device import Gpu
+from moe_infinity.kernels.abi import ffi, pointer
 from moe_infinity.kernels.paged import Pages
 from moe_infinity.memory.arena import Arena
-from moe_infinity.state.kinds import KEYS, VALUES
+from moe_infinity.state.kinds import CONV_STATE, KEYS, SCAN_STATE, VALUES
 from moe_infinity.state.layout import StateLayout
 from moe_infinity.state.table import Changes
 
@@ -37,6 +40,18 @@ class StateMemory:
             for (layer, name), keys in self.tensors.items()
             if name == KEYS
         }
+
+    @functools.cached_property
+    def described(self) -> Any:
+        """The C core's `layer_state[]`."""
+        states = ffi.new("layer_state[]", 1 + max(layer for layer, _ in self.tensors))
+        for layer, (keys, values) in self.attention.items():
+            states[layer].keys, states[layer].values = keys.described, values.described
+            states[layer].pool = self.layout.locations[layer, KEYS].pool
+        for (layer, name), x in self.tensors.items():
+            if field := {CONV_STATE: "conv", SCAN_STATE: "scan"}.get(name):
+                setattr(states[layer], field, (pointer(x), x.stride(0)))
+        return states
 
     def page(self, pool: int, page: int) -> Tensor:
         """Its bytes."""

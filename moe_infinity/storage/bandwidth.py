@@ -10,7 +10,9 @@ import torch
 
 from moe_infinity.memory.arena import Arena
 from moe_infinity.memory.units import MIB
-from moe_infinity.storage.reader import ALIGNMENT, LOADERS, FileReader
+from moe_infinity.storage.reader import ALIGNMENT, FileReader
+
+_READERS = 4
 
 
 def disk_bandwidth(path: Path, read_size: int = 2 * MIB, seconds: float = 1) -> float:
@@ -26,9 +28,9 @@ def disk_bandwidth(path: Path, read_size: int = 2 * MIB, seconds: float = 1) -> 
             total += len(buffer)
         return total
 
-    with contextlib.closing(FileReader([path])) as reader, ThreadPoolExecutor(LOADERS) as pool:
+    with contextlib.closing(FileReader([path])) as reader, ThreadPoolExecutor(_READERS) as pool:
         start = time.perf_counter()
-        return sum(pool.map(read, range(LOADERS))) / (time.perf_counter() - start)
+        return sum(pool.map(read, range(_READERS))) / (time.perf_counter() - start)
 
 
 def memory_bandwidth(size: int = 512 * MIB) -> float:

@@ -12,7 +12,6 @@ from moe_infinity.errors import StorageError
 log = logging.getLogger(__name__)
 
 ALIGNMENT = 4096  # of a direct read's offset, size and buffer, on any device
-LOADERS = 4  # threads that read at once
 _READ_AHEAD = 128 << 10  # the most that Linux is sure to fetch for one piece of advice
 
 
@@ -28,6 +27,15 @@ class Stamp(NamedTuple):
     @classmethod
     def of(cls, stat: os.stat_result) -> Self:
         return cls(stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+
+
+class OpenFile(NamedTuple):
+    """For the C core's readers."""
+
+    direct: int  # a descriptor, or -1
+    buffered: int
+    stamp: Stamp  # at which they may read it
+    wants_digests: bool = False  # of what they read first
 
 
 class FileReader:
@@ -53,6 +61,9 @@ class FileReader:
 
     def stamp(self, path: Path) -> Stamp:
         return Stamp.of(os.fstat(self._buffered[path]))
+
+    def open_file(self, path: Path) -> OpenFile:
+        return OpenFile(self._direct.get(path, -1), self._buffered[path], self.stamp(path))
 
     def has_open(self, path: Path, descriptor: int) -> bool:
         """Whether `descriptor` is the file that we read, and not one that has replaced it."""

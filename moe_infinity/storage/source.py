@@ -3,10 +3,10 @@
 import contextlib
 import functools
 import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -20,8 +20,8 @@ from moe_infinity.memory.arena import Arena
 from moe_infinity.memory.units import round_up
 from moe_infinity.storage.access import Readers
 from moe_infinity.storage.identity import Identity
-from moe_infinity.storage.reader import ALIGNMENT, FileReader
-from moe_infinity.storage.watch import Watch
+from moe_infinity.storage.reader import ALIGNMENT, FileReader, OpenFile
+from moe_infinity.storage.watch import Digests, Watch
 
 _STREAM_BUFFER = 64 << 10
 
@@ -59,17 +59,51 @@ class Layout:
     placed: tuple[BufferMatrix, ...]
 
 
+class Extent(NamedTuple):
+    """Aligned blocks of a file, whose first `needed` bytes go to `at` in a unit's buffer."""
+
+    path: Path
+    offset: int
+    size: int
+    needed: int
+    at: int
+
+
+class ReadPlan(NamedTuple):
+    """How to read a unit while all is well. One that takes more than reading has no extents."""
+
+    extents: Sequence[Extent] = ()
+    checksummed: int = 0  # bytes of the buffer
+    checksum: int = 0
+
+
 class Source(Protocol):
     def layout(self, unit: LoadUnit) -> Layout: ...
 
     def read(self, unit: LoadUnit, buffer: Tensor) -> None:
         """Fill an aligned uint8 buffer as `layout` says, or raise StorageError. Thread-safe."""
 
+    def plan(self, unit: LoadUnit) -> ReadPlan: ...
+
+    def open_files(self) -> dict[Path, OpenFile]:
+        """Those of the plans."""
+
+    def also_read(self, digests: Digests) -> None:
+        """Take note of someone who follows the plans."""
+
 
 def _blocks(span: Span) -> tuple[int, int]:
     """The offset and size of the aligned blocks that cover a span."""
     begin = span.offset - span.offset % ALIGNMENT
     return begin, round_up(span.offset + span.size, ALIGNMENT) - begin
+
+
+def _extents(unit: LoadUnit) -> Iterator[tuple[Span, Extent]]:
+    at = 0
+    for span in (span for stored in unit.matrices for span in stored.parts):
+        begin, size = _blocks(span)
+        yield span, Extent(span.path, begin, size, span.offset + span.size - begin, at)
+        at += size
 
 
 def layout_in_place(unit: LoadUnit) -> Layout:
@@ -124,17 +158,24 @@ class CheckpointSource:
         if unit.columns is not None:
             self._read_columns(replace(unit, columns=None), unit.columns, buffer[: unit.size])
             return
-        view, at = buffer.numpy().data, 0
-        spans = [span for stored in unit.matrices for span in stored.parts]
-        for span in spans:
-            begin, size = _blocks(span)
-            blocks, end = view[at : at + size], span.offset + span.size - begin
-            fill = functools.partial(self.reader.read, span.path, begin, blocks, end)
+        for span, (path, begin, size, end, at) in _extents(unit):
+            blocks = buffer.numpy().data[at : at + size]
+            fill = functools.partial(self.reader.read, path, begin, blocks, end)
             self._watch.read(span, {0: blocks[end - span.size : end]}, fill)
-            at += size
         if any(stored.shuffle for stored in unit.matrices):
             for stored, placed in zip(unit.matrices, layout_in_place(unit).placed, strict=True):
                 stored.put_in_order(placed.parts(buffer)[0])
+
+    def plan(self, unit: LoadUnit) -> ReadPlan:
+        if unit.columns is not None or any(stored.shuffle for stored in unit.matrices):
+            return ReadPlan()
+        return ReadPlan([extent for _, extent in _extents(unit)])
+
+    def open_files(self) -> dict[Path, OpenFile]:
+        return self._watch.open_files()
+
+    def also_read(self, digests: Digests) -> None:
+        self._watch.also_read.append(digests)
 
     def _read_columns(self, whole: LoadUnit, columns: range, buffer: Tensor) -> None:
         layout = layout_in_place(whole)

@@ -5,17 +5,18 @@ import itertools
 import logging
 import os
 import threading
-from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 
 from torch import Tensor
 
 from moe_infinity.errors import CheckpointChangedError, StorageError
 from moe_infinity.storage.bandwidth import disk_bandwidth
 from moe_infinity.storage.build import Build
-from moe_infinity.storage.reader import ALIGNMENT, LOADERS, FileReader
+from moe_infinity.storage.reader import ALIGNMENT, FileReader, OpenFile
 from moe_infinity.storage.records import encode_into
-from moe_infinity.storage.source import Layout, LoadUnit
-from moe_infinity.storage.store_format import Record, checksum
+from moe_infinity.storage.source import Extent, Layout, LoadUnit, ReadPlan
+from moe_infinity.storage.store_format import checksum
+from moe_infinity.storage.watch import Digests
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,6 @@ class Store:
     """
 
     def __init__(self, build: Build) -> None:
-        self._verified: dict[str, object] = {}  # unit -> the files' stamps at the time
         self._repairing = threading.Lock()
         index, *others = build.run()
         self._paths, self._origin = build.paths, build.origin
@@ -36,39 +36,38 @@ class Store:
         self._records = index.records
         speeds = [disk_bandwidth(path, seconds=0.5) for path in self._paths] if others else [1.0]
         self._cuts = [x / sum(speeds) for x in itertools.accumulate(speeds, initial=0.0)]
-        self._helpers = ThreadPoolExecutor(LOADERS * max(1, len(others)), "moe-disk")
         self._reader = FileReader(self._paths)
 
     def layout(self, unit: LoadUnit) -> Layout:
         return self._records[unit.name].layout
 
-    def read(self, unit: LoadUnit, buffer: Tensor) -> None:
-        """A unit is checked on its first read, and again whenever a file has been written to."""
+    def plan(self, unit: LoadUnit) -> ReadPlan:
+        """The C core checks a unit on its first read, and again once a file has been written to."""
         record = self._records[unit.name]
-        view = buffer.numpy().data[: record.layout.size]
+        cuts = [round(cut * record.layout.size / ALIGNMENT) * ALIGNMENT for cut in self._cuts]
+        extents = [
+            Extent(path, record.offset + begin, end - begin, end - begin, begin)
+            for path, (begin, end) in zip(self._paths, itertools.pairwise(cuts), strict=True)
+            if begin < end
+        ]
+        return ReadPlan(extents, record.layout.size, record.checksum)
+
+    def open_files(self) -> dict[Path, OpenFile]:
+        return {path: self._reader.open_file(path) for path in self._paths}
+
+    def also_read(self, digests: Digests) -> None:
+        """Records have checksums, so there is nothing to learn."""
+
+    def read(self, unit: LoadUnit, buffer: Tensor) -> None:
+        plan = self.plan(unit)
+        view = buffer.numpy().data[: plan.checksummed]
         try:
-            self._read(record, view)
-            stamps = list(map(self._reader.stamp, self._paths))
-            if self._verified.get(unit.name) != stamps and checksum(view) != record.checksum:
+            for path, offset, size, needed, at in plan.extents:
+                self._reader.read(path, offset, view[at : at + size], needed)
+            if checksum(view) != plan.checksum:
                 raise StorageError(f"{' or '.join(map(str, self._paths))} fails its checksum")
-            self._verified[unit.name] = stamps
         except StorageError as damage:
             self._repair(unit, buffer[: len(view)], damage)
-
-    def _read(self, record: Record, view: memoryview) -> None:
-        cuts = [round(cut * len(view) / ALIGNMENT) * ALIGNMENT for cut in self._cuts]
-        own, *rest = [
-            (path, record.offset + begin, view[begin:end], end - begin)
-            for path, (begin, end) in zip(self._paths, itertools.pairwise(cuts), strict=True)
-        ]
-        futures = [self._helpers.submit(self._reader.read, *share) for share in rest]
-        try:
-            self._reader.read(*own)
-        finally:
-            if futures:
-                wait(futures)
-        for future in futures:
-            future.result()
 
     def _repair(self, unit: LoadUnit, buffer: Tensor, damage: StorageError) -> None:
         record, data = self._records[unit.name], buffer.numpy().data
@@ -89,5 +88,4 @@ class Store:
                         os.pwrite(file.fileno(), data, record.offset)
 
     def close(self) -> None:
-        self._helpers.shutdown()
         self._reader.close()

@@ -7,7 +7,7 @@ with a sample of the rest. If those are the same, the model still holds nothing 
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,11 +17,15 @@ from moe_infinity.checkpoint.tensors import Span
 from moe_infinity.errors import CheckpointChangedError, StoppedError, StorageError
 from moe_infinity.memory.arena import Arena
 from moe_infinity.memory.units import MIB, round_up
-from moe_infinity.storage.reader import ALIGNMENT, FileReader, Stamp
+from moe_infinity.storage.reader import ALIGNMENT, FileReader, OpenFile, Stamp
 
 _CHUNK = 4 * MIB
 _SAMPLES, _LEAST_SAMPLES, _SAMPLE_SIZE = 256, 4, 32 << 10  # in all, for each file, and of each
 _TICK = 0.02  # seconds; a write within one tick of the last leaves the stamp as it is
+_LEAST_CHECKSUMMED = 256  # bytes: the C core pads what is shorter with zeros
+
+# For a file: the offset, size and 64-bit XXH3 of each part that has been read.
+Digests = Callable[[Path], Iterable[tuple[int, int, int]]]
 
 
 @dataclass
@@ -39,6 +43,7 @@ class Watch:
 
     def __init__(self, reader: FileReader, paths: Sequence[Path]) -> None:
         self.bytes_checked = 0
+        self.also_read: list[Digests] = []  # by others than `read`
         self._reader, self._failure = reader, ""
         self._lock, self._hashing = threading.Lock(), threading.Lock()
         self._files = {path: _File(path, self._settled_stamp(path)) for path in paths}
@@ -60,6 +65,12 @@ class Watch:
                 self._reader.announce(path, offset, _SAMPLE_SIZE)
         for sample in samples:
             self.read_rows(sample, {0: memoryview(bytearray(sample.size))})
+
+    def open_files(self) -> dict[Path, OpenFile]:
+        return {
+            path: self._reader.open_file(path)._replace(stamp=x.stamp, wants_digests=not x.digest)
+            for path, x in self._files.items()
+        }
 
     def size_of(self, path: Path) -> int:
         return self._files[path].stamp.size
@@ -137,13 +148,21 @@ class Watch:
                 hasher.update(chunk)
             return hasher
 
+        def checksum(offset: int, size: int) -> int:
+            hasher = xxhash.xxh3_64()
+            for chunk in self._chunks(Span(file.path, offset, size), buffer):
+                hasher.update(chunk)
+            hasher.update(bytes(max(0, _LEAST_CHECKSUMMED - size)))
+            return hasher.intdigest()
+
         if file.digest is not None:
             return digest(0, file.stamp.size).hexdigest() == file.digest
         left = file.seen_digest
         for (offset, size), seen in sorted(file.seen.items()):
             for row in (row for row, was_read in enumerate(seen) if was_read):
                 left ^= digest(offset + row * size, size).intdigest()
-        return not left
+        others = (part for digests in self.also_read for part in digests(file.path))
+        return not left and all(checksum(offset, size) == known for offset, size, known in others)
 
     def _chunks(self, span: Span, buffer: memoryview) -> Iterator[memoryview]:
         end = span.offset + span.size

@@ -1,33 +1,32 @@
-"""The eviction policies that ours is measured against, behind its interface."""
+"""The eviction policies that ours is measured against. A visit is the keys that one layer needs."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence, Set
 
-from moe_infinity.cache.policy import ActivationPolicy
+import numpy as np
+from numpy.typing import NDArray
 
 
-class Lru(ActivationPolicy):
-    def __init__(self, layer_of: Sequence[int]) -> None:
-        self._order: dict[int, None] = {}  # least recently used first
+class Lru:
+    def __init__(self, visits: Sequence[Set[int]]) -> None:
+        self._visits = visits
+        self._order: dict[int, None] = {}  # the cached keys, least recently used first
 
-    def begin_step(self, tokens: int, sequences: int) -> None:
-        pass
+    def misses(self, capacity: int) -> int:
+        """From an empty cache."""
+        count, cached = 0, self._order
+        for keys in self._visits:
+            self._observe(keys)
+            for key in sorted(keys - cached.keys()):
+                if len(cached) == capacity:
+                    spare = self._choose(other for other in cached if other not in keys)
+                    del cached[next(iter(cached)) if spare is None else spare]
+                cached[key], count = None, count + 1
+        return count
 
-    def suggest(self, chances: Sequence[float], steps: float) -> None:
-        pass
-
-    def observe(self, layer: int, counts: Mapping[int, int], tokens: int) -> None:
-        for key in counts.keys() & self._order.keys():
+    def _observe(self, keys: Set[int]) -> None:
+        for key in keys & self._order.keys():
             self._order[key] = self._order.pop(key)
-
-    def add(self, key: int) -> None:
-        self._order[key] = None
-
-    def evict(self, spared: Container[int]) -> int | None:
-        key = self._choose(key for key in self._order if key not in spared)
-        if key is not None:
-            del self._order[key]
-        return key
 
     def _choose(self, keys: Iterable[int]) -> int | None:
         return next(iter(keys), None)
@@ -36,13 +35,13 @@ class Lru(ActivationPolicy):
 class Lfu(Lru):
     """Counts are kept for experts that are not cached too, which is its stronger form."""
 
-    def __init__(self, layer_of: Sequence[int]) -> None:
-        super().__init__(layer_of)
+    def __init__(self, visits: Sequence[Set[int]]) -> None:
+        super().__init__(visits)
         self._uses: Counter[int] = Counter()
 
-    def observe(self, layer: int, counts: Mapping[int, int], tokens: int) -> None:
-        super().observe(layer, counts, tokens)
-        self._uses.update(counts.keys())
+    def _observe(self, keys: Set[int]) -> None:
+        super()._observe(keys)
+        self._uses.update(keys)
 
     def _choose(self, keys: Iterable[int]) -> int | None:
         return min(keys, key=self._uses.__getitem__, default=None)
@@ -51,8 +50,8 @@ class Lfu(Lru):
 class Belady(Lru):
     """Knows the future: the bound for any policy."""
 
-    def __init__(self, visits: Iterable[Iterable[int]]) -> None:
-        super().__init__(())
+    def __init__(self, visits: Sequence[Set[int]]) -> None:
+        super().__init__(visits)
         self._uses: dict[int, deque[float]] = defaultdict(deque)
         for time, keys in enumerate(visits):
             for key in keys:
@@ -60,9 +59,16 @@ class Belady(Lru):
         for uses in self._uses.values():
             uses.append(float("inf"))
 
-    def observe(self, layer: int, counts: Mapping[int, int], tokens: int) -> None:
-        for key in counts:
+    def _observe(self, keys: Set[int]) -> None:
+        for key in keys:
             self._uses[key].popleft()
 
     def _choose(self, keys: Iterable[int]) -> int | None:
         return max(keys, key=lambda key: self._uses[key][0], default=None)
+
+
+def belady_reads(routes: NDArray[np.int64], slots: int) -> float:
+    """The fewest experts that any policy could read for each of [steps, layers, k]."""
+    keys = routes + (routes.max() + 1) * np.arange(routes.shape[1])[:, None]
+    visits = [set(row) for step in keys.tolist() for row in step]
+    return Belady(visits).misses(slots) / len(routes)

@@ -1,8 +1,7 @@
 """Record a model's routing once, then run eviction policies over it at any cache size."""
 
 import io
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,10 +14,10 @@ from rich.progress import track
 
 from moe_infinity.cache import trace
 from moe_infinity.cache.history import PREDICTION_STEPS
-from moe_infinity.cache.policy import ActivationPolicy
 from moe_infinity.errors import ConfigError, StorageError
 from moe_infinity.loading.model import LoadedModel
 from moe_perf.policies import Belady, Lfu, Lru
+from moe_perf.simulation import SimulatedCache
 
 VERSION = 1
 Routes = NDArray[np.int64]  # [tokens, layers, K], each as layer * experts + expert
@@ -101,37 +100,23 @@ class Recording:
 
 
 def hit_rate(
-    recording: Recording,
-    policy: ActivationPolicy,
-    capacity: int,
-    streams: int = 1,
-    book: trace.TraceBook | None = None,
+    recording: Recording, capacity: int, streams: int, book: trace.TraceBook | None = None
 ) -> float:
-    """From an empty cache, with no prefetch. `book` has the traces of earlier requests."""
-    cached, hits, wanted = set[int](), 0, 0
+    """Our cache's, from empty, with no prefetch. `book` has the traces of earlier requests."""
+    cache = SimulatedCache(recording.layers, recording.experts, capacity)
     for routes, prompts in recording.steps(streams):
-        policy.begin_step(len(routes), len(prompts) or len(routes))
+        cache.begin_step(len(routes), len(prompts) or len(routes))
         for layer in range(recording.layers):
-            counts = Counter(routes[:, layer].ravel().tolist())
-            policy.observe(layer, counts, len(routes))
-            missing = counts.keys() - cached
-            hits, wanted = hits + len(counts) - len(missing), wanted + len(counts)
-            for key in sorted(missing):
-                if len(cached) == capacity:
-                    victim = policy.evict(counts)
-                    cached.discard(policy.evict(()) if victim is None else victim)
-                cached.add(key)
-                policy.add(key)
+            cache.visit(layer, routes[:, layer])
         for prompt in prompts if book else ():
             shares: Any = book and book.predict(recording.trace_of(prompt))
-            policy.suggest((shares.ravel() * prompt.shape[2]).tolist(), PREDICTION_STEPS / streams)
-    return hits / wanted
+            cache.suggest((shares.ravel() * prompt.shape[2]).tolist(), PREDICTION_STEPS / streams)
+    return cache.hit_rate
 
 
 def sweep(recording: Recording, shares: Sequence[float], streams: int) -> dict[str, list[float]]:
     """Each policy's hit rate on the held-out requests, with each share of the experts cached."""
     seen, held_out = recording.part(0), recording.part(1)
-    layer_of = [layer for layer in range(seen.layers) for _ in range(seen.experts)]
     book = trace.TraceBook(seen.layers, seen.experts, len(seen.requests), None)
     for request in seen.requests:
         book.add(seen.trace_of(*request))
@@ -140,15 +125,16 @@ def sweep(recording: Recording, shares: Sequence[float], streams: int) -> dict[s
         for routes, _ in held_out.steps(streams)
         for layer in range(seen.layers)
     ]
-    policies: dict[str, tuple[Callable[[], ActivationPolicy], trace.TraceBook | None]] = {
-        "LRU": (lambda: Lru(layer_of), None),
-        "LFU": (lambda: Lfu(layer_of), None),
-        "ours": (lambda: ActivationPolicy(layer_of), None),
-        "ours with traces": (lambda: ActivationPolicy(layer_of), book),
-        "Belady": (lambda: Belady(visits), None),
-    }
-    sizes = [max(1, round(share * len(layer_of))) for share in shares]
+    sizes = [max(1, round(share * seen.layers * seen.experts)) for share in shares]
+    wanted = sum(map(len, visits))
+
+    def rates(policy: type[Lru]) -> list[float]:
+        return [(wanted - policy(visits).misses(size)) / wanted for size in sizes]
+
     return {
-        name: [hit_rate(held_out, make(), size, streams, traces) for size in sizes]
-        for name, (make, traces) in policies.items()
+        "LRU": rates(Lru),
+        "LFU": rates(Lfu),
+        "ours": [hit_rate(held_out, size, streams) for size in sizes],
+        "ours with traces": [hit_rate(held_out, size, streams, book) for size in sizes],
+        "Belady": rates(Belady),
     }

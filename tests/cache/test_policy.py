@@ -1,14 +1,17 @@
 """Eviction and lookahead, on made-up routing."""
 
-import sys
+import contextlib
+import time
 
 import numpy as np
+import pytest
 import torch
 
 from harness import shrink_cache
+from made_up import paged
 from moe_infinity import MoE
-from moe_infinity.cache.policy import ActivationPolicy
-from moe_infinity.cache.prefetch import Lookahead, is_worth_reading
+from moe_infinity.kernels.matrix import WeightBuffer
+from moe_infinity.kernels.native import core
 from moe_perf.replay import Recording, sweep
 from tiny import save_tiny
 
@@ -45,9 +48,9 @@ def test_a_prompt_s_scan_leaves_a_stream_its_experts(tmp_path):
         pager, layers = x._model.pager, x._model.generator.module.model.layers
 
         def step(routes, sequences):
-            pager.begin_step(len(routes), sequences, streams=1)
-            for layer in layers:
-                layer.mlp.experts(torch.ones(len(routes), 44), routes, torch.ones(routes.shape))
+            with pager.step(len(routes), sequences, streams=1):
+                for layer in layers:
+                    layer.mlp.experts(torch.ones(len(routes), 44), routes, torch.ones(routes.shape))
 
         stream, prompt = torch.tensor([[0, 1]]), torch.arange(2, 64).repeat(4).view(-1, 2)
         step(stream, 1)
@@ -58,38 +61,56 @@ def test_a_prompt_s_scan_leaves_a_stream_its_experts(tmp_path):
         assert pager.counts().misses == before
 
 
-def test_lookahead_depth_follows_precision():
-    lookahead = Lookahead(cached={100})
-    for used, expected in (({101, 102}, [100, 101, 102]), ({101, 102, 103}, [100, 101, 102, 103])):
-        for _ in range(100):
-            chosen = lookahead.choose(1, 100, range(100, 104), [[0, 1, 2, 3, 4]], idle=9)
-            lookahead.score(1, used)
-        assert chosen == expected
+def experts(count, size=1):
+    return [WeightBuffer.of(torch.ones(size, 1024))] * count
 
 
-def test_a_slow_disk_is_given_only_sure_guesses():
-    assert [is_worth_reading(0.75, idle) for idle in (0, 0.5, 1)] == [False, False, True]
-    assert is_worth_reading(0.99, idle=0)
-    assert not is_worth_reading(0.6, idle=9)
+def use(cache, *keys):
+    with cache.fetch(keys) as batches:
+        list(batches)
 
 
-def test_bookkeeping_does_not_grow_with_the_number_of_experts():
-    def lines_run(experts):
-        policy, count = ActivationPolicy([layer for layer in range(8) for _ in range(experts)]), [0]
-        for key in range(8 * experts):
-            policy.add(key)
+def chosen_after(cache, outcomes, pause=0):
+    """Which of the second layer's experts 0 to 3 are prefetched, once those predictions have had
+    these outcomes. Each layer takes so long."""
+    for used in outcomes:
+        cache.observe(0, torch.tensor([[0]]))
+        cache.prefetch(1, torch.tensor([[0, 1, 2, 3]]))
+        chosen = [key - 8 for key in cache.expected()]
+        cache.expect([])
+        time.sleep(pause)
+        cache.observe(1, torch.tensor([used]))
+    return chosen
 
-        def tracer(*_):
-            count[0] += 1
-            return tracer
 
-        sys.settrace(tracer)
-        for step in range(50):
-            policy.begin_step(1, 1)
-            for layer in range(8):
-                policy.observe(layer, {layer * experts + step % 16: 1}, 1)
-                policy.add(policy.evict(()))
-        sys.settrace(None)
-        return count[0]
+@contextlib.contextmanager
+def never_loading(seconds):
+    """A cache that has measured its disk, has key 8, and from then on reads nothing."""
+    with paged(experts(8), experts(8), slots=10, delays=[seconds] * 16) as found:
+        use(cache := found.pager.cache, 8)
+        core().moe_cache_close(cache._state)
+        yield cache
 
-    assert lines_run(2048) < 1.2 * lines_run(16)
+
+def test_prefetching_goes_as_deep_as_predictions_are_right():
+    with never_loading(0) as cache:
+        assert chosen_after(cache, [[1, 2]] * 300) == [0, 1, 2]
+        assert chosen_after(cache, [[1, 2, 3]] * 300) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(("read", "layer", "expected"), [(0, 0.3, [0, 1, 2]), (0.2, 0, [0, 1])])
+def test_a_slow_disk_is_given_only_sure_predictions(read, layer, expected):
+    outcomes = [[1, 2], [1, 2], [1, 2], [1]] * 60
+    with never_loading(read) as cache:
+        chosen_after(cache, outcomes)
+        chosen_after(cache, outcomes[:1], layer)
+        assert chosen_after(cache, outcomes[:1]) == expected
+
+
+def test_experts_of_different_sizes_waste_no_memory():
+    with paged(experts(40, 3), experts(40), experts(40), slots=1) as found:
+        cache, half = found.pager.cache, 100 * 4096
+        cache.resize(cache.slots_in(half))
+        for key in range(20):
+            use(cache, key, 40 + key, 80 + key)
+        assert sum(cache.layouts[key].size for key in range(120) if cache.has(key)) == half

@@ -7,6 +7,7 @@ import torch
 from harness import PROMPTS, Job, engine_for, greedy, wait_for
 from moe_infinity import MoE, MoEError
 from moe_infinity.cache.trace import ANSWER, PROMPT, read_traces
+from moe_infinity.memory.budget import Budget
 
 
 def test_traces_count_each_request_and_keep_the_newest(checkpoint, stock, tmp_path):
@@ -30,9 +31,20 @@ def test_traces_warm_the_cache(checkpoint, tmp_path):
     with MoE(checkpoint, config) as cold:
         greedy(cold, [7], 2)
     with MoE(checkpoint, config) as warm:
-        wait_for(lambda: warm.stats()["prefetches"] == cold.stats()["misses"] > 0)
+        wait_for(lambda: warm.stats()["bytes_filled"] == cold.stats()["bytes_read"] > 0)
         greedy(warm, [7], 2)
         assert warm.stats()["misses"] == 0
+
+
+@pytest.mark.parametrize("slots", [32, 12])
+def test_an_idle_cache_fills_itself(checkpoint, slots, monkeypatch):
+    monkeypatch.setattr(Budget, "_resize", lambda budget: budget._cache.resize(slots))
+    with MoE(checkpoint) as model:
+        cache = model._model.pager.cache
+        wait_for(lambda: cache.census()["cached"] == slots)
+        assert cache.settle() == len(cache.memory())
+        greedy(model, PROMPTS[0])
+        assert (model.stats()["misses"] == 0) == (slots == 32)
 
 
 def test_a_file_that_is_not_this_model_s_traces_is_named_and_kept(checkpoint, tmp_path):

@@ -5,10 +5,11 @@ import time
 
 import pytest
 
-from harness import Job, assert_idle, engine_for, random_prompts, wait_for
+from harness import Job, assert_idle, engine_for, fail_planned_reads, random_prompts, wait_for
 from moe_infinity.engine.params import SamplingParams
 from moe_infinity.engine.room import Room
 from moe_infinity.errors import CancelledError, MemoryLimitError, RequestError, StorageError
+from moe_infinity.storage.source import CheckpointSource
 from moe_infinity.text.frontend import Frontend
 from moe_infinity.text.tokenizer import Tokenizer
 from tiny import byte_tokenizer, save_tiny
@@ -36,6 +37,7 @@ def requests(draw, frontend):
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_every_request_ends_once_with_its_own_tokens_or_a_clear_error(kind, tmp_path, monkeypatch):
     draw, fits, faults = random.Random(kind), Room.fits, random.Random(0)
+    fail_planned_reads(monkeypatch)
     with engine_for(save_tiny(tmp_path, FAMILIES[kind]), slots=12, max_batch_size=5) as engine:
         asked = list(
             requests(
@@ -43,14 +45,14 @@ def test_every_request_ends_once_with_its_own_tokens_or_a_clear_error(kind, tmp_
             )
         )
         alone = [Job(engine, prompt, **options | {"n": 1}).answers() for prompt, options in asked]
-        cache, load = engine.model.pager.cache, engine.model.pager.cache._load
+        read = CheckpointSource.read
 
-        def flaky(key, buffer):
+        def flaky(*arguments):
             if faults.random() < 0.004:
                 raise StorageError("a bad sector")
-            load(key, buffer)
+            read(*arguments)
 
-        monkeypatch.setattr(cache, "_load", flaky)
+        monkeypatch.setattr(CheckpointSource, "read", flaky)
         monkeypatch.setattr(Room, "fits", lambda *a: fits(*a) and max(a[1]) <= 20)
         jobs = []
         for prompt, options in asked:

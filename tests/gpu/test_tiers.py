@@ -8,7 +8,16 @@ import pytest
 import stand_in
 import torch
 
-from harness import GRANITE, PROMPTS, Job, assert_close, engine_for, greedy, wait_for
+from harness import (
+    GRANITE,
+    PROMPTS,
+    Job,
+    assert_close,
+    engine_for,
+    fail_planned_reads,
+    greedy,
+    wait_for,
+)
 from moe_infinity import MoE, MoEError
 from moe_infinity.gpu import tiers
 from moe_infinity.gpu.split import Speeds, keep_on_host
@@ -184,6 +193,7 @@ def test_a_read_error_crosses_both_tiers(device, cramp, checkpoint, stock, monke
         raise OSError(errno.EIO, "Input/output error")
 
     cramp(speeds=speeds)
+    fail_planned_reads(monkeypatch)
     with MoE(checkpoint) as model:
         with monkeypatch.context() as patch:
             patch.setattr("moe_infinity.storage.reader.FileReader.read", broken)

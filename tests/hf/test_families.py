@@ -117,7 +117,9 @@ def test_family_matches_transformers(family, tmp_path, monkeypatch):
         else:
             assert together == stock.generate(**batch, eos_token_id=None)[:, -4:].tolist()
         assert (model.stats()["misses"] > 0) == (family not in DENSE)
-        assert "one by one" not in str(model.stats()["blocks"])
+        assert ("torch" in str(model.stats()["blocks"])) == (
+            family == "ergo"
+        )  # a norm in each expert
         assert_idle(model)
 
         with contextlib.closing(Engine(shrink_cache(model)._model)) as engine:

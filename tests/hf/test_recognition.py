@@ -6,11 +6,8 @@ import pytest
 import torch
 from transformers.models.mixtral import modeling_mixtral as mixtral
 
-from harness import PROMPTS, Job, assert_close, engine_for, greedy, random_prompts, shrink_cache
+from harness import PROMPTS, Job, assert_close, engine_for, greedy, random_prompts
 from moe_infinity import MoE
-from moe_infinity.cache.slots import ExpertCache
-from moe_infinity.hf import native_stack
-from moe_infinity.hf.native_model import NativeModel
 from tiny import load_stock, save_tiny
 
 IDS = torch.tensor([PROMPTS[0]])
@@ -69,42 +66,22 @@ def test_a_scan_that_restarts_at_each_chunk_is_carried(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "family", ["qwen3_moe", "qwen3_next", "qwen3_5_moe_text", "gpt_oss", "glm4_moe", "granitemoe"]
+    "family",
+    [
+        "qwen3_moe",
+        "qwen3_next",
+        "qwen3_5_moe_text",
+        "gpt_oss",
+        "glm4_moe",
+        "granitemoe",
+        "granitemoehybrid",
+        "minimax_m2",
+    ],
 )
 def test_the_usual_families_run_natively_throughout(family, tmp_path):
     with MoE(save_tiny(tmp_path, family)) as model:
-        blocks = model.stats()["blocks"]
-    assert all(list(ways) == ["native"] for name, ways in blocks.items() if "Gated" not in name)
-
-
-@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss", "glm4_moe", "qwen3_next"])
-def test_layers_in_one_call_give_the_bits_and_counts_of_one_by_one(family, tmp_path, monkeypatch):
-    folder, fetches, fetch = save_tiny(tmp_path, family), [], ExpertCache.fetch
-    monkeypatch.setattr(ExpertCache, "fetch", lambda *args: fetches.append(1) or fetch(*args))
-
-    def run(most_tokens):
-        monkeypatch.setattr(native_stack, "MOST_STACKED_TOKENS", most_tokens)
-        with MoE(folder, {"prefetch": False}) as model:
-            logits = [model(ids).logits for ids in (IDS[:, :2], IDS)]  # some experts are absent
-            fetches.clear()
-            logits.append(model(IDS).logits)
-            fetched = len(fetches)
-            logits += [shrink_cache(model, 5)(IDS).logits for _ in range(2)]
-            return torch.cat(logits, 1), model.stats()["hits"] + model.stats()["misses"], fetched
-
-    at_once, one_by_one = run(64), run(0)
-    assert at_once[0].equal(one_by_one[0])
-    assert at_once[1] == one_by_one[1]
-    assert at_once[2] == 0 < one_by_one[2]
-
-
-@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss", "qwen3_next", "deepseek_v2"])
-def test_a_plain_model_decodes_without_its_own_forward(family, tmp_path):
-    stock = load_stock(save_tiny(tmp_path, family))
-    expected = greedy(stock, PROMPTS[0][:1])
-    with MoE(tmp_path) as model:
-        model._model.generator.module.model.forward = None
-        assert greedy(model, PROMPTS[0][:1]) == expected
+        assert model._model.flat.runner.program
+        assert all(list(ways) == ["native"] for ways in model.stats()["blocks"].values())
 
 
 def test_a_faint_cap_on_logits_keeps_the_model_s_own_forward(checkpoint, monkeypatch):
@@ -118,7 +95,8 @@ def test_a_faint_cap_on_logits_keeps_the_model_s_own_forward(checkpoint, monkeyp
 
     monkeypatch.setattr(mixtral.MixtralForCausalLM, "forward", capped)
     with MoE(checkpoint) as model:
-        assert not isinstance(model._model.flat.runner.model.shortcut, NativeModel)
+        assert model._model.flat.runner.program is None
+        assert model.stats()["blocks"]["MixtralAttention"] == {"native": 4}
 
 
 def test_layers_with_something_between_them_stay_apart(checkpoint, monkeypatch):
@@ -139,7 +117,7 @@ def test_layers_with_something_between_them_stay_apart(checkpoint, monkeypatch):
         ("glm4_moe_lite", {}),
     ],
 )
-def test_latent_layers_decode_natively_after_a_stock_prefill(family, options, tmp_path):
+def test_latent_layers_run_natively(family, options, tmp_path):
     stock = load_stock(save_tiny(tmp_path, family, **options))
     with engine_for(tmp_path) as engine:
         blocks = engine.stats()["blocks"]
@@ -147,10 +125,9 @@ def test_latent_layers_decode_natively_after_a_stock_prefill(family, options, tm
         assert Job(engine, *PROMPTS).answers() == [greedy(stock, prompt) for prompt in PROMPTS]
 
 
-def test_latent_attention_never_expands_the_past_in_full(tmp_path, monkeypatch):
-    stock = load_stock(
-        save_tiny(tmp_path, "deepseek_v3", num_attention_heads=6, num_key_value_heads=6)
-    )
+@pytest.mark.parametrize("family", ["deepseek_v3", "axk1"])  # only the first is described
+def test_latent_attention_never_expands_the_past_in_full(tmp_path, family):
+    stock = load_stock(save_tiny(tmp_path, family, num_attention_heads=6, num_key_value_heads=6))
     (prompt,) = random_prompts(400)
     expected = greedy(stock, prompt)
     with engine_for(tmp_path) as engine:
@@ -159,3 +136,17 @@ def test_latent_attention_never_expands_the_past_in_full(tmp_path, monkeypatch):
                 module.expand_kv.stock = None
         assert Job(engine, prompt[:300], max_tokens=1).wait()
         assert Job(engine, prompt, PROMPTS[1]).answers()[0] == expected
+
+
+def test_a_layer_with_no_description_leaves_its_neighbours_native(checkpoint, monkeypatch):
+    def forward(layer, *args, **kwargs):
+        return real(layer, *args, **kwargs) * (1.5 if layer.self_attn.layer_idx == 1 else 1)
+
+    real = mixtral.MixtralDecoderLayer.forward
+    monkeypatch.setattr(mixtral.MixtralDecoderLayer, "forward", forward)
+    with engine_for(checkpoint, slots=3) as engine:
+        assert engine.stats()["blocks"]["MixtralAttention"] == {"native": 3, "paged attention": 1}
+        assert engine.batching == "continuous batching"
+        assert Job(engine, *PROMPTS).answers() == [
+            greedy(load_stock(checkpoint), p) for p in PROMPTS
+        ]

@@ -5,9 +5,6 @@
 
 #include <stdio.h>
 
-const char *moe_isa_name(int64_t);
-void moe_use_isa(int64_t);
-
 static void *take(size_t size) {
     void *data = malloc(size);
     if (fread(data, 1, size, stdin) != size) exit(0);
@@ -29,7 +26,7 @@ int main(int count, char **arguments) {
         int64_t n = tokens * outputs_of(m);
         float *x = take(4 * tokens * inputs_of(m)), *y = malloc(16 * n);
         moe_narrow(head[2]);
-        moe_linear(&(linear){m, 1, outputs_of(m), 0}, x, inputs_of(m), tokens, y);
+        moe_linear(&(linear){m, 1, outputs_of(m), 0}, x, tokens, y);
         /* Then the other kernels, on the product. */
         const activation swiglu = plain(SILU, 1);
         cpu.vectors->activate(&swiglu, y, y, y + n, n);

@@ -1,21 +1,19 @@
 """The C core for other CPUs and under sanitizers."""
 
-import os
 import struct
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from harness import ROOT, assert_close, run
+from harness import CSRC, ROOT, assert_close
 from matrices import place, random_matrix
-from moe_infinity.kernels import abi
+from moe_infinity.kernels.abi import ffi, pointer
 from moe_infinity.kernels.encodings import Encoding, grid_of
 from moe_infinity.kernels.reference import Kernels
-
-CSRC = ROOT / "moe_infinity" / "csrc"
 
 
 def compile_core(folder, compiler, flags, *linking):
@@ -63,11 +61,11 @@ def unrounded(tokens, inputs):
 def recorded(weights, x, narrow):
     """One case for replay_linear.c. A grid goes after the weights."""
     (placed,), buffer = weights.placed, weights.buffer.numpy().tobytes()
-    matrix = abi.Matrix.from_buffer_copy(placed.describe(0))
+    matrix = ffi.new("matrix *", placed.describe(0))
     if (grid := grid_of(placed.matrix.encoding)) is not None:
-        matrix.scales, buffer = len(buffer), buffer + grid.numpy().tobytes()
+        matrix.scales, buffer = pointer(len(buffer)), buffer + grid.numpy().tobytes()
     head = struct.pack("3q", len(x), len(buffer), narrow)
-    return head + bytes(matrix) + buffer + x.numpy().tobytes()
+    return head + bytes(ffi.buffer(matrix)) + buffer + x.numpy().tobytes()
 
 
 @pytest.mark.parametrize(
@@ -113,39 +111,43 @@ def test_other_instruction_sets(tmp_path, names, compiler, flags, emulator):
                 assert_close(ours, reference, 1e-4)
 
 
-def test_the_core_under_address_and_undefined_behaviour_sanitizers(tmp_path):
-    flags = ["-O0", "-fopenmp", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    library = compile_core(tmp_path, "gcc", flags, "-shared")
+EVERY_OP = ("tests/runtime/test_programs.py::test_the_c_core_equals_the_torch_executor",)
+KERNELS = (
+    "tests/kernels/test_kernels.py",
+    "tests/kernels/test_recurrent.py",
+    "tests/storage/test_fuzz.py",
+    "tests/engine/test_engine.py::test_eos_min_tokens_and_stop_tokens",
+)
+
+
+@pytest.mark.parametrize(
+    ("sanitizers", "runtime", "tests"),
+    [
+        ("address,undefined", "libasan.so", (*EVERY_OP, *KERNELS)),
+        ("thread", "libtsan.so", EVERY_OP),
+    ],
+    ids=["address", "thread"],
+)
+def test_the_core_under_a_sanitizer(tmp_path, sanitizers, runtime, tests):
+    flags = ["-O0", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"]
+    library = compile_core(tmp_path, "gcc", [*flags, "-fopenmp"], "-shared")
     runtimes = [
         subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
-        for name in ("libasan.so", "libstdc++.so")
+        for name in (runtime, "libstdc++.so")
     ]
     script = (
         "import sys, pytest; from moe_infinity.kernels import native; "
-        "core = native.Core(sys.argv[1]); native.core = lambda: core; "
+        "core = native.open_core(sys.argv[1]); native.core = lambda: core; "
         "best = native.instruction_sets()[:1]; native.instruction_sets = lambda: best; "
         "sys.exit(pytest.main(sys.argv[2:]))"
     )
-    tests = (
-        "tests/kernels/test_kernels.py",
-        "tests/kernels/test_recurrent.py",
-        "tests/storage/test_fuzz.py",
-        "tests/engine/test_engine.py::test_eos_min_tokens_and_stop_tokens",
+    settings = [f"LD_PRELOAD={' '.join(runtimes)}", "ASAN_OPTIONS=detect_leaks=0"]
+    settings.append("TSAN_OPTIONS=halt_on_error=1 ignore_noninstrumented_modules=1")
+    options = "-q", "-s", "-p", "no:cacheprovider", "-k", "not (200-320 or 17-1088)"
+    # ThreadSanitizer cannot map its memory under the randomisation of newer kernels.
+    command = "setarch", "-R", "env", *settings, sys.executable, "-c", script, library
+    done = subprocess.run(
+        [*command, *options, *tests], capture_output=True, text=True, cwd=ROOT, timeout=400
     )
-    environment = os.environ | {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
-    done = run(
-        "python",
-        "-c",
-        script,
-        library,
-        "-q",
-        "-s",
-        "-p",
-        "no:cacheprovider",
-        "-k",
-        "not (200-320 or 17-1088)",
-        *tests,
-        env=environment,
-        cwd=ROOT,
-    )
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
     assert " passed" in done.stdout

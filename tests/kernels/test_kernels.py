@@ -6,18 +6,24 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness import assert_close
+from made_up import paged as paged_experts
+from made_up import run_ops
 from matrices import as_bytes, place, random_matrix
 from moe_infinity.kernels import native, paged
 from moe_infinity.kernels.decode import decode
 from moe_infinity.kernels.encode import encode
 from moe_infinity.kernels.encodings import FLOAT_TYPES, Encoding
-from moe_infinity.kernels.experts import Activation, ExpertSpec, Function, SharedExpert
-from moe_infinity.kernels.heads import HeadMatrices
+from moe_infinity.kernels.experts import ExpertParts
+from moe_infinity.kernels.heads import LatentHeads
 from moe_infinity.kernels.matrix import BufferMatrix, MatrixFormat, WeightBuffer
 from moe_infinity.kernels.reference import Kernels
-from moe_infinity.kernels.router import Router
+from moe_infinity.kernels.router import route
 from moe_infinity.layers.attention import Scoring, allowed_by
+from moe_infinity.layers.linear import Resident
 from moe_infinity.loading.model import computing
+from moe_infinity.model import ops
+from moe_infinity.model.ops import Activation, Function
+from moe_infinity.runtime.reference import TorchProgram
 from moe_infinity.state.paging import Paging, Sliding
 
 ENCODINGS = [encoding for encoding in Encoding if encoding is not Encoding.E8M0]
@@ -25,9 +31,9 @@ ENCODINGS = [encoding for encoding in Encoding if encoding is not Encoding.E8M0]
 
 @pytest.fixture(scope="module", params=native.instruction_sets())
 def kernels(request):
-    native.core().use_isa(native.instruction_sets().index(request.param))
+    native.core().moe_use_isa(native.instruction_sets().index(request.param))
     yield native.NativeKernels()
-    native.core().use_isa(0)
+    native.core().moe_use_isa(0)
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS, ids=lambda encoding: encoding.name)
@@ -106,23 +112,34 @@ def test_experts_in_any_order(kernels, activation, encoding, hidden, width, piec
         return place(*(random_matrix(encoding, *shape) for shape in (*ups, (hidden, width))))
 
     torch.manual_seed(0)
-    experts, shared = [expert(width) for _ in range(5)], SharedExpert(*expert(2 * width).halves)
-    spec = ExpertSpec(activation, torch.randn(5, width << activation.gated), torch.randn(5, hidden))
-    x, routes, shares = torch.randn(19, hidden) / 4, torch.rand(19, 5).topk(3)[1], torch.rand(19, 4)
+    experts, (up, down) = [expert(width) for _ in range(5)], expert(2 * width).halves
+    biases = torch.randn(5, width << activation.gated), torch.randn(5, hidden)
+    shared = ops.Mlp(ops.Linear(("up",), up.outputs), activation, ops.Linear(("down",), hidden))
+    routing = ops.Route(0, ops.Router("router", 5, 3, shared=True))
+    x, weights = torch.randn(19, hidden) / 4, {"router": torch.randn(6, hidden)}
+    weights["parts"] = ExpertParts(activation, *biases)
 
-    def run(implementation, *arrivals):
-        outputs = torch.full((19, 4, hidden), torch.nan)
-        for batch in arrivals:
-            last, first = shares if batch is arrivals[-1] else None, batch is arrivals[0]
-            ready = {e: experts[e] for e in batch}
-            with native.narrowing(narrow):
-                mixed = implementation.experts(
-                    spec, x, routes, ready, outputs, last, shared if first else None
-                )
-        return mixed
+    def run(implementation, slots, delays=None, **options):
+        own = weights | {"up": Resident(implementation, up), "down": Resident(implementation, down)}
+        sequence = routing, ops.Experts(0, "parts", 5, width, shared)
+        with paged_experts(experts, slots=slots, delays=delays) as found, native.narrowing(narrow):
+            return run_ops(sequence, x, implementation, own, found, **options)
 
-    assert_close(run(kernels, range(5)), run(Kernels(), range(5)), 0.03 if narrow else 1e-5)
-    assert torch.equal(run(kernels, [4, 1], [3], [2, 0]), run(kernels, range(5)))
+    expected = run(Kernels(), 5, executor=TorchProgram)
+    assert_close(run(kernels, 1), expected, 0.03 if narrow else 1e-5)
+    assert torch.equal(run(kernels, 5, [0.004, 0, 0.004, 0.002, 0]), run(kernels, 1))
+
+
+def test_an_expert_with_more_tokens_than_a_wave_holds(kernels):
+    torch.manual_seed(0)
+    shapes = (2048, 64), (2048, 64), (64, 2048)
+    experts = [place(*(random_matrix(Encoding.BF16, *x) for x in shapes)) for _ in range(2)]
+    x, routes = torch.randn(700, 64) / 8, torch.tensor([[0, 0], [1, -1], [7, 0]] * 234)[:700]
+    sequence, weights = [ops.Route(0), ops.Experts(0, "parts", 2, 2048)], {"parts": ExpertParts()}
+    given = {"routes": routes, "routing_weights": torch.rand(700, 2)}
+    with paged_experts(experts, slots=2) as found:
+        expected = run_ops(sequence, x, Kernels(), weights, found, TorchProgram, **given)
+        assert_close(run_ops(sequence, x, kernels, weights, found, **given), expected, 1e-5)
 
 
 @pytest.mark.parametrize("narrow", [False, True])
@@ -141,15 +158,21 @@ def test_neither_packing_nor_threads_change_a_bit(kernels, narrow):
 
 
 @pytest.mark.parametrize("encoding", [Encoding.BF16, Encoding.PACKED, Encoding.INT4, Encoding.FP8])
-@pytest.mark.parametrize("flip", [False, True])
-def test_a_matrix_for_each_head(kernels, encoding, flip):
+@pytest.mark.parametrize("begin", [0, 40], ids=["expanded", "absorbed"])
+def test_latent_attention_cuts_a_matrix_for_each_head(kernels, encoding, begin):
     torch.manual_seed(0)
-    weights, each = place(random_matrix(encoding, 101, 128)), [range(16, 36), range(80, 100)]
-    whole = decode(weights.placed[0].matrix, weights.placed[0].parts(weights.buffer))
-    x = torch.randn(3, 2, 20 if flip else 128)
-    matrices = torch.stack([whole[rows] if flip else whole[rows].T for rows in each])
-    expected = torch.einsum("thi,hio->tho", x, matrices)
-    assert_close(HeadMatrices(weights, each, flip)(x), expected, 1e-5)
+    weights, end = place(random_matrix(encoding, 5 * 48, 128)), begin + 19
+    latents, rotary = (torch.randn(1, 1, 64, width) / 9 for width in (128, 6))
+    both = Kernels().linear(latents[0, 0, :end], weights).view(1, end, 5, 48).transpose(1, 2)
+    keys = torch.cat([both[..., :24], rotary[:, :, :end].expand(-1, 5, -1, -1)], dim=3)
+    query, how = torch.randn(1, 5, 19, 30), Scoring(0.1 / float(keys.std()), torch.randn(5))
+    expected = how.attend(query, keys, both[..., 24:], allowed_by(Paging(), begin, end, "cpu"))
+    pools = (paged.Pages(x.view(4, 1, 16, -1)) for x in (latents, rotary))
+    seen = torch.zeros(19, dtype=torch.int64), torch.arange(begin, end) + 1
+    reach = paged.Reach(torch.arange(4)[None], torch.tensor([0, 19]), *seen)
+    heads = LatentHeads(weights, 5, 24)
+    ours = paged.attend_latent(query, heads, *pools, reach, how.scale, how.sinks)
+    assert_close(ours, expected.transpose(1, 2), 1e-5)
 
 
 def test_packing_keeps_every_bit_pattern(kernels):
@@ -252,29 +275,37 @@ def test_kv_is_rounded_as_torch_rounds(dtype):
 def test_norm(kernels, width):
     torch.manual_seed(0)
     x, weight = torch.randn(40, width), torch.randn(width)
-    assert_close(native.rms_norm(x, weight, 1e-3), torch.rms_norm(x, [width], weight, 1e-3), 1e-6)
+    ours = run_ops([ops.Norm("weight", 1e-3)], x, kernels, {"weight": weight})
+    assert_close(ours, torch.rms_norm(x, [width], weight, 1e-3), 1e-6)
 
 
 @pytest.mark.parametrize(
     "rule",
     [
-        {"bias": torch.linspace(-1, 1, 25)},
-        {"normalise": False, "groups": 4, "top_groups": 2, "scale": 16, "shared": True},
+        {"bias": "bias"},
+        {"normalise": False, "groups": 4, "top_groups": 2, "scale": 16},
         {
             "scoring": Function.SIGMOID,
             "groups": 3,
             "group_best": 2,
-            "correction": torch.arange(24) / 99,
+            "correction": "correction",
         },
         {"scoring": Function.SQRT_SOFTPLUS, "scale": 1.5},
     ],
 )
 def test_routing(kernels, rule):
     torch.manual_seed(0)
-    router, x = Router(torch.randn(25, 77) / 9, 24, 4, **rule), torch.randn(120, 77)[::3]
-    (routes, shares), expected = kernels.route(router, x), router.route(x)
-    assert torch.equal(routes, expected[0])
-    assert_close(shares, expected[1], 1e-5)
+    router, x = ops.Router("weight", 24, 4, **rule), torch.randn(40, 77)
+    weights = {"weight": torch.randn(25, 77) / 9, "bias": torch.linspace(-1, 1, 25)}
+    weights |= {"correction": torch.arange(24) / 99, "parts": ExpertParts()}
+    shapes = (16, 77), (77, 8)
+    experts = [place(*(random_matrix(Encoding.F32, *x) for x in shapes)) for _ in range(24)]
+    sequence = ops.Route(0, router), ops.Experts(0, "parts", 24, 8)
+    with paged_experts(experts, slots=24) as found:
+        with found.recorder.recording() as routes:
+            ours = run_ops(sequence, x, kernels, weights, found)
+        assert_close(ours, run_ops(sequence, x, Kernels(), weights, found, TorchProgram), 1e-5)
+    assert routes.places(40).tolist() == route(router, weights, x)[0].tolist()
 
 
 def test_wrong_shapes_never_reach_c(kernels):

@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 import torch
 
-from harness import PROMPTS, Job, assert_idle, engine_for, greedy, shrink_cache
+from harness import PROMPTS, Job, assert_idle, engine_for, fail_planned_reads, greedy, shrink_cache
 from moe_infinity import MoE, MoEError
 from moe_infinity.config import Config
-from moe_infinity.loading import load
+from moe_infinity.loading import load, weights
 from moe_infinity.storage import build, store, store_format
 from tiny import save_tiny
 
@@ -178,7 +178,8 @@ def test_awkward_file_systems(packable, exact, monkeypatch, fault):
             raise OSError(errno.EINVAL, "Invalid argument")
         return real_open(path, flags, *rest, **options)
 
-    if fault == "short reads":
+    if fault == "short reads":  # tests/cache/simulation.c has those of the C core
+        fail_planned_reads(monkeypatch)
         monkeypatch.setattr(os, "preadv", lambda *arguments: min(real_read(*arguments), 5000))
     else:
         monkeypatch.setattr(os, "open", no_direct)
@@ -208,6 +209,7 @@ def test_a_checkpoint_replaced_while_in_use_changes_nothing(packable, exact, tmp
 
 def test_a_bad_sector_fails_only_the_requests_that_need_it(checkpoint, stock, monkeypatch):
     prompts, real_read = [[token] for token in range(3, 15)], os.preadv
+    fail_planned_reads(monkeypatch)
     with engine_for(checkpoint, slots=4) as engine:
         sector = (
             engine.model.plan.inventory.expert_layers[2].units[5].matrices[0].parts[0].offset + 4500
@@ -248,7 +250,7 @@ def test_version_1_files_still_open(tmp_path, monkeypatch):
     monkeypatch.setattr(store.Store, "_repair", None)
     for quantize in (None, "int8", "int4"):
         path = tmp_path / f"{quantize or 'lossless'}.store"
-        monkeypatch.setattr(load._Loader, "_store_paths", lambda _, path=path: [path])
+        monkeypatch.setattr(weights.Context, "store_paths", lambda _, path=path: [path])
         config = {"offload_path": tmp_path, "quantize": quantize, "dtype": "float32"}
         with MoE(
             tmp_path / "checkpoint", config | {"trace_path": tmp_path / "traces.npz"}

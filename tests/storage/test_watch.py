@@ -14,7 +14,7 @@ from moe_infinity import MoE
 from moe_infinity.checkpoint.locate import Checkpoint
 from moe_infinity.checkpoint.tensors import Span, StoredTensor
 from moe_infinity.errors import CheckpointChangedError
-from moe_infinity.loading import load, plan
+from moe_infinity.loading import load, plan, weights
 from moe_infinity.storage import build, watch
 from moe_infinity.storage.source import CheckpointSource
 
@@ -68,7 +68,8 @@ def test_a_store_is_not_repaired_from_a_twin(folder, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("module", "step"), [(load, "build_skeleton"), (load, "load_resident"), (build, "write_index")]
+    ("module", "step"),
+    [(load, "build_skeleton"), (weights, "load_resident"), (build, "write_index")],
 )
 def test_a_twin_copied_over_it_while_it_loads(folder, tmp_path, monkeypatch, module, step):
     twin, real = twin_of(folder, tmp_path / "twin"), getattr(module, step)

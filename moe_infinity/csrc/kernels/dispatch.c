@@ -56,7 +56,6 @@ static int usable(instruction_set *found) {
     return (int)(next - found);
 }
 
-/* They are numbered from the best. Null past the last. */
 const char *moe_isa_name(int64_t index) {
     instruction_set found[8];
     int count = usable(found);

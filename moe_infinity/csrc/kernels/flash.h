@@ -83,12 +83,11 @@ INLINE void weigh(const attention *a, float *scores, int64_t begin, int64_t end,
     }
 }
 
-static int attend(const attention_task *t) {
+static void attend(const attention_task *t, void *scratch) {
     const attention *a = t->attention;
-    const int64_t *starts = t->reach->starts + t->first_token, *ends = t->reach->ends + t->first_token;
+    const int64_t *starts = t->metadata->starts + t->first_token, *ends = t->metadata->ends + t->first_token;
     int64_t group = a->heads / a->keys.heads, rows = t->tokens * group, stride = result_stride(a);
-    float *scores = scratch(rows * (BLOCK * sizeof(float) + sizeof(vec) + 2 * sizeof(input)));
-    if (!scores) return 1;
+    float *scores = scratch;
     vec *totals = (vec *)(scores + rows * BLOCK);
     input *queries = (input *)(totals + rows), *shares = queries + rows;
     for (int64_t r = 0; r < rows; r++) {
@@ -126,6 +125,4 @@ static int attend(const attention_task *t) {
         }
     }
     for (int64_t r = 0; r < rows; r++) t->totals[r] = lane_sum(totals[r]);
-    free(scores);
-    return 0;
 }

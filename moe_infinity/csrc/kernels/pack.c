@@ -37,8 +37,6 @@ static int64_t choose_table(const uint8_t *weights, int64_t count, uint8_t table
 
 static uint8_t *put_u32(uint8_t *to, uint32_t value) { return (uint8_t *)memcpy(to, &value, 4) + 4; }
 
-/* Pack weights[rows, cols] into `out`, which is as large. Returns the size, or 0 for a matrix that
- * would not shrink or whose shape the format cannot hold. */
 int64_t moe_pack(const uint8_t *weights, int64_t rows, int64_t cols, uint8_t *out) {
     if (cols % BLOCK || cols >> 22) return 0;
     uint8_t table[16], index[256];

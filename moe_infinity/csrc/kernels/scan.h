@@ -4,7 +4,6 @@
 
 enum {
     SLAB = 2 * LANES,  /* columns of the delta rule's state that are scanned together */
-    SCAN_TOKENS = 32,  /* and for how many tokens */
     TOKENS_AHEAD = 4,  /* rows of activations are too far apart for the hardware to prefetch */
 };
 
@@ -16,8 +15,8 @@ INLINE void prefetch_floats(const float *p, int64_t n) {
 
 /* A causal convolution and SiLU, over one run of channels. The state is each one's last inputs. */
 static void convolve(const scan *s, int64_t sequence, int64_t run) {
-    const mixer *m = s->mixer;
-    const sequences *each = s->sequences;
+    const scan_op *m = s->mixer;
+    const scan_metadata *each = s->sequences;
     int64_t n = m->run, taps = m->taps, channel = run * n;
     float *state = slot(s->conv, each->own[sequence]) + channel * taps, before[taps][n];
     const float *window[taps];
@@ -92,14 +91,13 @@ INLINE void normalise(const float *x, float factor, int64_t n, float *to) {
 }
 
 /* The gated delta rule. A head's state is [key_width][value_width]. */
-static int scan_delta(const scan *s, int64_t sequence, int64_t head) {
-    const mixer *m = s->mixer;
-    const sequences *each = s->sequences;
+static void scan_delta(const scan *s, int64_t sequence, int64_t head, void *scratch) {
+    const scan_op *m = s->mixer;
+    const scan_metadata *each = s->sequences;
     int64_t rows = m->key_width, width = m->value_width, size = rows * width;
     int64_t group = head / (m->heads / m->groups), end = each->bounds[sequence + 1];
     float *state = slot(s->state, each->own[sequence]) + head * size;
-    vec(*slab)[2] = scratch(rows * (sizeof *slab + 2 * SCAN_TOKENS * sizeof(float)));
-    if (!slab) return 1;
+    vec(*slab)[2] = scratch;
     if (each->fresh[sequence]) memset(state, 0, size * sizeof(float));
     for (int64_t i = 0; i < size; i += LINE / sizeof(float)) __builtin_prefetch(state + i, 0, 2);
     for (int64_t t = each->bounds[sequence]; t < end;) {
@@ -129,8 +127,6 @@ static int scan_delta(const scan *s, int64_t sequence, int64_t head) {
         if (each->snapshots[t - 1] >= 0)
             memcpy(slot(s->state, each->snapshots[t - 1]) + head * size, state, size * sizeof(float));
     }
-    free(slab);
-    return 0;
 }
 
 /* `rows` rows of Mamba's state take in x, and give their products with c. */
@@ -156,8 +152,8 @@ INLINE quad mamba_rows(int rows, float *state, int64_t n, float decay, float ste
 /* Mamba-2. A head's state is [value_width][key_width]. As in transformers, a step is not clamped
  * for a sequence that adds one token to earlier ones. */
 static void scan_mamba(const scan *s, int64_t sequence, int64_t head) {
-    const mixer *m = s->mixer;
-    const sequences *each = s->sequences;
+    const scan_op *m = s->mixer;
+    const scan_metadata *each = s->sequences;
     int64_t n = m->key_width, rows = m->value_width, size = rows * n;
     int64_t group = head / (m->heads / m->groups), end = each->bounds[sequence + 1];
     int clamps = each->fresh[sequence] || end > each->bounds[sequence] + 1;

@@ -1,6 +1,7 @@
 /* Writes to the pages, and attention's division among threads. flash.h has the arithmetic. */
 #include "ops/attention.h"
 #include "kernels/scalar.h"
+#include "ops/ops.h"
 
 enum {
     MOST_ROWS = 192,   /* queries that share one reading of the keys and values */
@@ -32,7 +33,6 @@ static void store_tokens(const void *context, int64_t begin, int64_t end) {
         store_token(s->pages, s->x + t * s->token_stride, s->head_stride, s->places[t]);
 }
 
-/* Write x[head][t] to places[t]. Strides count floats. */
 void moe_store(const pages *p, const float *x, int64_t head_stride, int64_t token_stride,
                const int64_t *places, int64_t tokens) {
     parallel(store_tokens, &(storing){p, x, head_stride, token_stride, places}, tokens, 32, tokens);
@@ -46,16 +46,16 @@ typedef struct {
 typedef struct {
     item *items;
     float *out;
-    _Atomic int *failed;
+    thread_buffers buffers;
 } work;
 
 static int64_t group_size(const attention *a) { return a->heads / a->keys.heads; }
 
-static int give_memory(attention_task *t) {
-    int64_t rows = t->tokens * group_size(t->attention), stride = result_stride(t->attention);
-    t->results = scratch(rows * (stride + 2) * sizeof(float));
-    if (t->results) t->tops = t->results + rows * stride, t->totals = t->tops + rows;
-    return !t->results;
+static int64_t result_floats(const attention *a, int64_t count) { return count * (result_stride(a) + 2); }
+
+static void give_results(attention_task *t, float *memory) {
+    int64_t count = t->tokens * group_size(t->attention);
+    t->results = memory, t->tops = memory + count * result_stride(t->attention), t->totals = t->tops + count;
 }
 
 /* Weigh the parts' results against each other and the sink. */
@@ -65,7 +65,7 @@ static void merge(const item *parts, float *out) {
     int64_t group = group_size(a), width = a->values.width;
     for (int64_t row = 0; row < first->tokens * group; row++) {
         int64_t head = first->head * group + row % group;
-        float *y = out + ((first->first_token + row / group) * a->heads + head) * width;
+        float *y = out + (first->first_token + row / group) * a->out_stride + head * width;
         float sink = a->sinks ? a->sinks[head] : -INFINITY, top = sink, shares[parts->parts];
         for (int64_t i = 0; i < parts->parts; i++) top = MAX(top, parts[i].task.tops[row]);
         float total = expf(sink - top);
@@ -83,40 +83,40 @@ static void merge(const item *parts, float *out) {
 
 static void attend_items(const void *context, int64_t begin, int64_t end) {
     const work *w = context;
+    uint8_t *buffer = borrow(&w->buffers);
     for (item *it = w->items + begin; it < w->items + end; it++) {
-        if (give_memory(&it->task) || cpu.vectors->attend(&it->task)) *w->failed = 1;
-        else if (it->parts == 1) merge(it, w->out);
-        if (it->parts == 1) free(it->task.results);
+        int64_t count = it->task.tokens * group_size(it->task.attention);
+        if (it->parts == 1) give_results(&it->task, (float *)(buffer + round_up(attention_scratch(count), LINE)));
+        cpu.vectors->attend(&it->task, buffer);
+        if (it->parts == 1) merge(it, w->out);
     }
+    give_back(buffer);
 }
 
 static void merge_items(const void *context, int64_t begin, int64_t end) {
     const work *w = context;
-    for (item *it = w->items + begin; it < w->items + end; it++) {
-        if (it->parts == 1 || it->part) continue;
-        if (!*w->failed) merge(it, w->out);
-        for (int64_t i = 0; i < it->parts; i++) free(it[i].task.results);
-    }
+    for (item *it = w->items + begin; it < w->items + end; it++)
+        if (it->parts > 1 && !it->part) merge(it, w->out);
 }
 
-/* Counts the items, and writes them unless `items` is null. A sequence's longest come first. */
-static int64_t plan(const attention *a, const reach *r, item *items, int *any_split) {
-    int64_t count = 0, each = MAX(1, MOST_ROWS / group_size(a));
-    int64_t most_parts = ceil_div(DECODE_TASKS, r->sequences * a->keys.heads);
-    for (int64_t s = 0; s < r->sequences; s++) {
-        int64_t first = r->bounds[s], tokens = r->bounds[s + 1] - first;
-        const int64_t *table = r->tables + s * r->table_stride;
+static int64_t tokens_in_an_item(const attention *a) { return MAX(1, MOST_ROWS / group_size(a)); }
+
+/* Returns the number of items. A sequence's longest come first. */
+static int64_t divide(const attention *a, const attention_metadata *m, int64_t sequences, item *items) {
+    int64_t count = 0, each = tokens_in_an_item(a), most_parts = ceil_div(DECODE_TASKS, sequences * a->keys.heads);
+    for (int64_t s = 0; s < sequences; s++) {
+        int64_t first = m->bounds[s], tokens = m->bounds[s + 1] - first;
+        const int64_t *table = m->tables + s * m->table_stride;
         for (int64_t head = 0; head < a->keys.heads; head++) {
             for (int64_t t = first + (tokens - 1) / each * each; t >= first; t -= each) {
                 int64_t n = MIN(each, first + tokens - t);
-                int64_t begin = r->starts[t], end = r->ends[t + n - 1], base = begin / PAGE * PAGE;
+                int64_t begin = m->starts[t], end = m->ends[t + n - 1], base = begin / PAGE * PAGE;
                 int64_t span = ceil_div(end - base, tokens == 1 ? most_parts : 1);
                 span = round_up(MAX(span, LEAST_SPLIT), BLOCK);
                 int64_t parts = ceil_div(end - base, span);
-                *any_split |= parts > 1;
-                for (int64_t i = 0, at = base; i < parts; i++, at += span, count++) {
-                    attention_task task = {a, r, table, head, t, n, MAX(at, begin), MIN(at + span, end)};
-                    if (items) items[count] = (item){task, i, parts};
+                for (int64_t i = 0, at = base; i < parts; i++, at += span) {
+                    attention_task task = {a, m, table, head, t, n, MAX(at, begin), MIN(at + span, end)};
+                    items[count++] = (item){task, i, parts};
                 }
             }
         }
@@ -124,15 +124,17 @@ static int64_t plan(const attention *a, const reach *r, item *items, int *any_sp
     return count;
 }
 
-/* out[T][heads][D] */
-int moe_attend(const attention *a, const reach *r, float *out) {
-    int any_split = 0;
-    _Atomic int failed = 0;
-    work w = {malloc(plan(a, r, 0, &any_split) * sizeof(item)), out, &failed};
-    if (!w.items) return 1;
-    int64_t count = plan(a, r, w.items, &any_split);
-    parallel(attend_items, &w, count, 1, 1);
-    if (any_split) parallel(merge_items, &w, count, 1, count);
-    free(w.items);
-    return failed;
+void attend(const attention *a, const attention_metadata *m, step_size size, float *out, workspace w) {
+    int64_t group = group_size(a), each = tokens_in_an_item(a), longest = MIN(size.tokens, each) * group;
+    int64_t heads = size.sequences * a->keys.heads, part_floats = round_up(result_floats(a, group), LINE / 4);
+    int64_t parts = size.context <= LEAST_SPLIT ? 0 : MIN(2 * DECODE_TASKS, heads * ceil_div(size.context, LEAST_SPLIT));
+    work job = {TAKE(&w, item, size.tokens / each * a->keys.heads + heads + parts), out};
+    float *part_results = TAKE(&w, float, parts * part_floats), *next = part_results;
+    job.buffers = take_for_threads(&w, attention_scratch(longest) + LINE + result_floats(a, longest) * sizeof(float));
+    if (is_planning(w)) return;
+    int64_t count = divide(a, m, size.sequences, job.items);
+    for (item *it = job.items; it < job.items + count; it++)
+        if (it->parts > 1) give_results(&it->task, next), next += part_floats;
+    parallel(attend_items, &job, count, 1, 1);
+    if (next != part_results) parallel(merge_items, &job, count, 1, count);
 }

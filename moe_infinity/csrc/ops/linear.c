@@ -1,153 +1,126 @@
-/* Dense layers: prepare each token's activations once, and share the outputs among the threads. */
-#include "core.h"
+/* Dense layers: resident, streamed through the cache, or a matrix for each head. */
+#include "ops/ops.h"
 
-enum {
-    STRIP = 16,           /* outputs in the least item, while weights are streamed */
-    WIDE_STRIP = 64,      /* and while they are multiplied as panels */
-    MANY_TOKENS = 8,      /* from which the wide ones pay */
-    LONGEST_RUN = 1 << 22 /* weights times tokens: so long a thread may keep the others waiting */
-};
-
-static _Thread_local int64_t narrow;
-
-/* Whether the calling thread's products may narrow their activations. Returns what it was. */
-int64_t moe_narrow(int64_t allowed) {
-    int64_t before = narrow;
-    narrow = allowed;
-    return before;
+matrix in_its_slot(const paged_weights *weights, int64_t key, int64_t index) {
+    const paged_matrix *stored = &weights->units[key].matrices[index];
+    uint8_t *slot = weights->memory + moe_cache_offset(weights->cache, key);
+    matrix m = stored->matrix;
+    const uint8_t **parts[] = {&m.data, &m.scales, &m.zeros, &m.row_groups};
+    for (int i = 0; i < 4; i++)
+        if (stored->in_slot >> i & 1) *parts[i] = slot + (uintptr_t)*parts[i];
+    return m;
 }
 
-unsigned plan_products(const linear *layer, const input *x, float *const *y, int64_t tokens,
-                       product *to) {
+int for_each_ready(step *s, int64_t *keys, int64_t count, void (*work)(void *, const int64_t *, int64_t),
+                   void *context) {
+    cache *c = s->weights->cache;
+    for (int64_t ready; count; keys += ready, count -= ready) {
+        if (!(ready = moe_cache_next_ready(c, keys, count, 1))) {
+            s->failed_key = keys[0];
+            moe_cache_release(c, keys, count);
+            return LOAD_FAILED;
+        }
+        work(context, keys, ready);
+        moe_cache_release(c, keys, ready);
+    }
+    return DONE;
+}
+
+/* A layer on its way through its matrices. */
+typedef struct {
+    const linear *layer;
+    const paged_weights *weights;
+    int64_t tokens;
+    input *inputs;
+    float **outputs;
+    product *products;
+    matrix *matrices;
+} application;
+
+static int is_paged(const linear *layer, int64_t i) { return layer->keys && layer->keys[i] >= 0; }
+
+static application prepare(const linear *layer, const paged_weights *weights, rows x, int64_t tokens,
+                           rows y, workspace *w) {
+    int64_t n = inputs_of(layer->matrices), is_sensitive = 0;
+    for (int64_t i = 0; i < layer->count; i++) is_sensitive |= layer->matrices[i].sensitive;
+    application a = {layer, weights, tokens};
+    a.inputs = TAKE(w, input, tokens), a.outputs = TAKE(w, float *, tokens);
+    a.products = TAKE(w, product, layer->count), a.matrices = TAKE(w, matrix, layer->keys ? layer->count : 0);
+    uint8_t *memory = take(w, tokens * most_input_bytes(is_sensitive, n));
+    if (is_planning(*w)) return a;
     unsigned formats = 0;
+    for (int64_t i = 0; i < layer->count; i++) {
+        const matrix *m = &layer->matrices[i];
+        if (is_paged(layer, i)) { /* its encoding is that of the cache's present source */
+            a.matrices[i] = weights->units[layer->keys[i]].matrices->matrix;
+            a.matrices[i].sensitive = m->sensitive, m = &a.matrices[i];
+        }
+        formats |= formats_of(m, tokens);
+    }
+    prepare_inputs(formats, x.data, x.stride, n, tokens, memory, a.inputs);
+    for (int64_t t = 0; t < tokens; t++) a.outputs[t] = row(y, t);
+    return a;
+}
+
+/* By the matrices that have these keys; or, with none, by the resident ones. */
+static void multiply(void *context, const int64_t *keys, int64_t count) {
+    const application *a = context;
+    const linear *layer = a->layer;
+    product *next = a->products;
     for (int64_t i = 0, column = 0; i < layer->count; column += outputs_of(&layer->matrices[i++])) {
         const matrix *m = &layer->matrices[i];
-        int format = narrow ? cpu.vectors->narrow_format(m, tokens) : FLOATS;
-        to[i] = (product){m, tokens, x, y, column, layer->bias, format};
-        formats |= 1u << format;
-        if (m->sensitive && format > PAIRS) formats |= 1u << rest_of(format);
+        int is_wanted = !count && !is_paged(layer, i);
+        for (int64_t k = 0; k < count; k++) is_wanted |= keys[k] == layer->keys[i];
+        if (!is_wanted) continue;
+        if (count) {
+            a->matrices[i] = in_its_slot(a->weights, layer->keys[i], 0);
+            a->matrices[i].sensitive = m->sensitive, m = &a->matrices[i];
+        }
+        *next++ = (product){m, a->tokens, a->inputs, a->outputs, column, layer->bias, format_of(m, a->tokens)};
     }
-    return formats;
+    run_products(a->products, next - a->products);
 }
 
-int64_t input_bytes(unsigned formats, int64_t n) {
-    int64_t size = 0;
-    for (int format = PAIRS; format < FORMATS; format++)
-        if (formats >> format & 1) size += prepared_bytes(format, n);
-    return size;
+void apply_linear(const linear *layer, rows x, int64_t tokens, rows y, workspace w) {
+    application a = prepare(layer, 0, x, tokens, y, &w);
+    if (!is_planning(w)) multiply(&a, 0, 0);
 }
 
-input prepare_input(unsigned formats, const float *x, int64_t n, uint8_t *to) {
-    input prepared = {{(const uint8_t *)x}};
-    for (int format = PAIRS; format < FORMATS; format++) {
-        if (!(formats >> format & 1)) continue;
-        cpu.vectors->prepare(format, x, n, to);
-        prepared.as[format] = to, to += prepared_bytes(format, n);
+int apply_paged_linear(step *s, const linear *layer, rows x, int64_t tokens, rows y, workspace w) {
+    if (!layer->keys) return apply_linear(layer, x, tokens, y, w), DONE;
+    int64_t *keys = TAKE(&w, int64_t, layer->count), count = 0;
+    application a = prepare(layer, s->weights, x, tokens, y, &w);
+    if (is_planning(w)) return DONE;
+    cache *c = s->weights->cache;
+    const int64_t *layers = s->weights->layers;
+    for (int64_t i = 0; i < layer->count; i++) {
+        if (!is_paged(layer, i)) continue;
+        int64_t key = layer->keys[i];
+        if (!count || layers[key] != layers[keys[count - 1]]) moe_cache_observe(c, layers[key], 0, 0, 0);
+        keys[count++] = key;
     }
-    return prepared;
+    moe_cache_acquire(c, keys, count, 1);
+    if (moe_cache_wants_prefetch(c)) moe_cache_prefetch(c, 0, 0, 0, 0);
+    multiply(&a, 0, 0);
+    return for_each_ready(s, keys, count, multiply, &a);
 }
 
-static int64_t strip_of(const product *p) {
-    if (p->weights->transposed) return p->tokens < MANY_TOKENS ? 4 * WIDE_STRIP : WIDE_STRIP;
-    return p->tokens <= GROUP ? STRIP : WIDE_STRIP;
-}
-
-static int64_t strips_of(const product *p) {
-    return p->tokens ? ceil_div(outputs_of(p->weights), strip_of(p)) : 0;
-}
-
-static void multiply_strips(const void *products, int64_t begin, int64_t end) {
-    for (const product *p = products; end > 0; begin -= strips_of(p), end -= strips_of(p), p++) {
-        int64_t first = MAX(0, begin) * strip_of(p), last = MIN(end, strips_of(p)) * strip_of(p);
-        if (first < last) cpu.vectors->multiply(p, first, MIN(last, outputs_of(p->weights)));
+void apply_per_head(const matrix *matrices, int64_t heads, rows x, int64_t x_head, int64_t tokens, rows y,
+                    int64_t y_head, workspace w) {
+    int64_t n = inputs_of(matrices), copies = x_head ? heads : 1, each = tokens * most_input_bytes(0, n);
+    input *inputs = TAKE(&w, input, copies * tokens);
+    float **outputs = TAKE(&w, float *, heads * tokens);
+    product *products = TAKE(&w, product, heads);
+    uint8_t *memory = take(&w, copies * each);
+    if (is_planning(w)) return;
+    unsigned formats = 0;
+    for (int64_t h = 0; h < heads; h++) {
+        const matrix *m = &matrices[h];
+        formats |= formats_of(m, tokens);
+        for (int64_t t = 0; t < tokens; t++) outputs[h * tokens + t] = row(y, t) + h * y_head;
+        products[h] = (product){m, tokens, inputs + h % copies * tokens, outputs + h * tokens, 0, 0, format_of(m, tokens)};
     }
-}
-
-void run_products(const product *products, int64_t count) {
-    int64_t strips = 0, work = 1;
-    for (const product *p = products; p < products + count; p++) {
-        strips += strips_of(p);
-        work += p->weights->rows * p->weights->cols * ceil_div(p->tokens, MANY_TOKENS);
-    }
-    /* A run's first weights have not been prefetched, so it has at least a few strips. */
-    int64_t most = MAX(4, LONGEST_RUN * strips / work), least = work < 1 << 15 ? strips : 1;
-    parallel(multiply_strips, products, strips, least, most);
-}
-
-typedef struct {
-    const float *x;
-    int64_t stride, n;
-    unsigned formats;
-    uint8_t *memory;
-    input *inputs;
-} preparation;
-
-static void prepare_tokens(const void *context, int64_t begin, int64_t end) {
-    const preparation *p = context;
-    int64_t size = input_bytes(p->formats, p->n);
-    for (int64_t t = begin; t < end; t++)
-        p->inputs[t] = prepare_input(p->formats, p->x + t * p->stride, p->n, p->memory + t * size);
-}
-
-void *prepare_inputs(unsigned formats, const float *x, int64_t stride, int64_t n, int64_t tokens,
-                     input *inputs) {
-    uint8_t *memory = scratch(tokens * input_bytes(formats, n));
-    if (memory)
-        parallel(prepare_tokens, &(preparation){x, stride, n, formats, memory, inputs}, tokens,
-                 formats > 1 ? 4 : tokens, 64);
-    return memory;
-}
-
-/* y[T, count, outputs]: each of `count` equal layers on its own part of x[T, count, inputs].
- * Strides count floats. */
-int moe_linear_each(const linear *layers, int64_t count, const float *x, int64_t token_stride,
-                    int64_t layer_stride, int64_t tokens, float *y) {
-    int64_t matrices = 0, rows = count * tokens, failed = 0;
-    for (int64_t i = 0; i < count; i++) matrices += layers[i].count;
-    input *inputs = malloc(rows * (sizeof(input) + sizeof(float *)) + matrices * sizeof(product));
-    if (!inputs) return 1;
-    float **to = (float **)(inputs + rows);
-    product *products = memset(to + rows, 0, matrices * sizeof(product)), *next = products;
-    void *prepared[count];
-    for (int64_t i = 0; i < count; next += layers[i++].count) {
-        input *own = inputs + i * tokens;
-        for (int64_t t = 0; t < tokens; t++)
-            to[i * tokens + t] = y + (t * count + i) * layers->outputs;
-        unsigned formats = plan_products(&layers[i], own, to + i * tokens, tokens, next);
-        prepared[i] = prepare_inputs(formats, x + i * layer_stride, token_stride,
-                                     inputs_of(layers[i].matrices), tokens, own);
-        failed |= !prepared[i];
-    }
-    if (!failed) run_products(products, matrices);
-    for (int64_t i = 0; i < count; i++) free(prepared[i]);
-    free(inputs);
-    return (int)failed;
-}
-
-int moe_linear(const linear *layer, const float *x, int64_t stride, int64_t tokens, float *y) {
-    return moe_linear_each(layer, 1, x, stride, 0, tokens, y);
-}
-
-/* Rows at `data` of an encoding that keeps all of a row together, as floats. */
-void moe_decode(const matrix *like, const uint8_t *data, int64_t rows, float *to) {
-    matrix m = *like;
-    m.data = data;
-    for (int64_t row = 0; row < rows; row++) cpu.vectors->decode_row(&m, row, to + row * m.cols);
-}
-
-typedef struct {
-    const float *x, *weight;
-    float eps, *y;
-    int64_t width;
-} norm;
-
-static void norm_rows(const void *context, int64_t begin, int64_t end) {
-    const norm *n = context;
-    for (int64_t at = begin * n->width; at < end * n->width; at += n->width)
-        cpu.vectors->rms_norm(n->x + at, n->weight, n->eps, n->y + at, n->width);
-}
-
-void moe_rms_norm(const float *x, const float *weight, float eps, float *y, int64_t rows,
-                  int64_t width) {
-    parallel(norm_rows, &(norm){x, weight, eps, y, width}, rows, ceil_div(1 << 14, width), rows);
+    for (int64_t h = 0; h < copies; h++)
+        prepare_inputs(formats, x.data + h * x_head, x.stride, n, tokens, memory + h * each, inputs + h * tokens);
+    run_products(products, heads);
 }

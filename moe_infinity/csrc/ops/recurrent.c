@@ -1,5 +1,6 @@
 /* A recurrent mixer's division among threads. scan.h has the arithmetic. */
 #include "ops/recurrent.h"
+#include "ops/ops.h"
 
 static void convolve_runs(const void *context, int64_t begin, int64_t end) {
     const scan *s = context;
@@ -7,17 +8,25 @@ static void convolve_runs(const void *context, int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; i++) cpu.vectors->convolve(s, i / runs, i % runs);
 }
 
+typedef struct {
+    const scan *scan;
+    thread_buffers buffers;
+} scanning;
+
 static void scan_heads(const void *context, int64_t begin, int64_t end) {
-    const scan *s = context;
+    const scanning *work = context;
+    const scan *s = work->scan;
     int64_t heads = s->mixer->heads;
+    void *buffer = borrow(&work->buffers);
     for (int64_t i = begin; i < end; i++) {
-        if (s->mixer->kind == MAMBA_2) cpu.vectors->scan_mamba(s, i / heads, i % heads);
-        else if (cpu.vectors->scan_delta(s, i / heads, i % heads)) *s->failed = 1;
+        if (s->mixer->rule == MAMBA_2) cpu.vectors->scan_mamba(s, i / heads, i % heads);
+        else cpu.vectors->scan_delta(s, i / heads, i % heads, buffer);
     }
+    give_back(buffer);
 }
 
 static void gate(const scan *s, int64_t token, float *y) {
-    const mixer *m = s->mixer;
+    const scan_op *m = s->mixer;
     const activation gating = plain(SILU, 1);
     for (int64_t h = 0; h < m->heads; h++, y += m->value_width) {
         const float *z = s->projected + token * s->stride + m->gate_columns[h];
@@ -27,28 +36,25 @@ static void gate(const scan *s, int64_t token, float *y) {
 
 static void gate_and_norm(const void *context, int64_t begin, int64_t end) {
     const scan *s = context;
-    const mixer *m = s->mixer;
+    const scan_op *m = s->mixer;
     int64_t width = m->heads * m->value_width;
     for (int64_t t = begin; t < end; t++) {
         float *y = s->out + t * width;
-        if (m->kind == MAMBA_2) gate(s, t, y);
+        if (m->rule == MAMBA_2) gate(s, t, y);
         for (int64_t at = 0; at < width; at += m->norm_width)
             cpu.vectors->rms_norm(y + at, m->norm_weights + at, m->eps, y + at, m->norm_width);
-        if (m->kind == DELTA_RULE) gate(s, t, y);
+        if (m->rule == DELTA_RULE) gate(s, t, y);
     }
 }
 
-/* out[T][heads][value_width] from projected[T][stride] */
-int moe_scan(const mixer *m, const sequences *each, const slots *conv, const slots *state,
-             const float *projected, int64_t stride, float *out) {
-    int64_t tokens = each->bounds[each->sequences];
-    float *convolved = scratch(tokens * m->channels * sizeof(float));
-    if (!convolved) return 1;
-    _Atomic int failed = 0;
-    scan s = {m, each, *conv, *state, projected, stride, convolved, out, &failed};
-    parallel(convolve_runs, &s, each->sequences * (m->channels / m->run), 1, 8);
-    parallel(scan_heads, &s, each->sequences * m->heads, 1, 4);
-    if (!failed) parallel(gate_and_norm, &s, tokens, 2, 64);
-    free(convolved);
-    return failed;
+/* out[T][heads][value_width] */
+void run_scan(const scan_op *m, const layer_state *state, const scan_metadata *each, step_size size,
+              rows projected, float *out, workspace w) {
+    float *convolved = TAKE(&w, float, size.tokens * m->channels);
+    thread_buffers buffers = take_for_threads(&w, scan_scratch(m));
+    if (is_planning(w)) return;
+    scan s = {m, each, state->conv, state->scan, projected.data, projected.stride, convolved, out};
+    parallel(convolve_runs, &s, size.sequences * (m->channels / m->run), 1, 8);
+    parallel(scan_heads, &(scanning){&s, buffers}, size.sequences * m->heads, 1, 4);
+    parallel(gate_and_norm, &s, size.tokens, 2, 64);
 }

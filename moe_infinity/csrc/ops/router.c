@@ -1,11 +1,11 @@
-/* Choose each token's experts. router.py says what the fields mean. */
-#include "ops/layer.h"
+/* Choose each token's experts. */
+#include "ops/ops.h"
 
 enum { SOFTMAX = -1 }; /* a scoring, beside the functions of an activation */
 
 typedef struct {
     const router *router;
-    float *logits, *shares;
+    float *logits, *weights;
     int64_t *routes;
 } routing;
 
@@ -39,7 +39,6 @@ static void route_tokens(const void *context, int64_t begin, int64_t end) {
     float choice[r->experts];
     for (int64_t t = begin; t < end; t++) {
         float *scores = work->logits + t * r->logits.outputs, total = 1e-20f;
-        float *shares = work->shares + t * (r->top_k + r->shared);
         int64_t *routes = work->routes + t * r->top_k;
         if (r->scoring == SOFTMAX) cpu.vectors->softmax(scores, r->experts);
         else cpu.vectors->activate(&squash, scores, 0, scores, r->experts);
@@ -47,22 +46,20 @@ static void route_tokens(const void *context, int64_t begin, int64_t end) {
             choice[e] = r->correction ? scores[e] + r->correction[e] : scores[e];
         if (r->top_groups < r->groups) keep_best_groups(r, choice);
         top(choice, r->experts, r->top_k, routes);
-        for (int64_t k = 0; k < r->top_k; k++) total += shares[k] = scores[routes[k]];
-        for (int64_t k = 0; k < r->top_k; k++) shares[k] *= r->normalise ? r->scale / total : r->scale;
+        if (!work->weights) continue;
+        float *weights = work->weights + t * (r->top_k + r->shared);
+        for (int64_t k = 0; k < r->top_k; k++) total += weights[k] = scores[routes[k]];
+        for (int64_t k = 0; k < r->top_k; k++) weights[k] *= r->normalise ? r->scale / total : r->scale;
         int gated = r->logits.outputs > r->experts;
-        if (r->shared) shares[r->top_k] = gated ? 1 / (1 + expf(-scores[r->experts])) : 1;
+        if (r->shared) weights[r->top_k] = gated ? 1 / (1 + expf(-scores[r->experts])) : 1;
     }
 }
 
-/* routes[T, K], best first, and shares[T, K], with one more column for a shared expert. Activations
- * are never narrowed here: it would tip close choices. */
-int moe_route(const router *r, const float *x, int64_t stride, int64_t tokens, int64_t *routes,
-              float *shares) {
-    float *logits = scratch(tokens * r->logits.outputs * sizeof(float));
+/* Activations are never narrowed here: it would tip close choices. `weights` may be null. */
+void route(const router *r, rows x, int64_t tokens, int64_t *routes, float *weights, workspace w) {
+    float *logits = TAKE(&w, float, tokens * r->logits.outputs);
     int64_t narrow = moe_narrow(0);
-    int failed = !logits || moe_linear(&r->logits, x, stride, tokens, logits);
+    apply_linear(&r->logits, x, tokens, (rows){logits, r->logits.outputs}, w);
     moe_narrow(narrow);
-    if (!failed) parallel(route_tokens, &(routing){r, logits, shares, routes}, tokens, 8, 64);
-    free(logits);
-    return failed;
+    if (!is_planning(w)) parallel(route_tokens, &(routing){r, logits, weights, routes}, tokens, 8, 64);
 }

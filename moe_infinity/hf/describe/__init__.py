@@ -1,0 +1,1 @@
+"""From transformers' modules to a `ModelSpec`. Parts suggest ops, and a trial proves them."""

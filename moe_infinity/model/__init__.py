@@ -1,0 +1,1 @@
+"""What a model computes, as plain data. Nothing here imports torch."""

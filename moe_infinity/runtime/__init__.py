@@ -1,0 +1,1 @@
+"""Plan and run a `ModelSpec`: in the C core, or in torch."""
