@@ -1,4 +1,4 @@
-"""What agents and batches ask for: `python -m moe_perf.agents [NAME...]`, on the default model."""
+"""What agents and batches ask for, on the default model."""
 
 import asyncio
 import json
@@ -15,6 +15,7 @@ import jsonschema
 from moe_client import AsyncClient, Client, Completion
 from moe_infinity import LLM, SamplingParams
 from moe_infinity.config import Config, default_stores
+from moe_perf.compare import check_names
 from moe_perf.systems.served import serving
 from moe_perf.workloads import DEFAULT_MODEL, prompt_texts
 
@@ -141,11 +142,9 @@ def batch(count: int = 200, alone: int = 25, new: int = 16) -> None:
         report("LLM", lambda: answers(texts), lambda text: answers([text])[0])
 
 
-if __name__ == "__main__":
-    known: dict[str, Callable[[], None]] = {
-        "structure": structure,
-        "restart": restart,
-        "batch": batch,
-    }
-    for name in sys.argv[1:] or known:
+def main(parts: str = "structure,restart,batch") -> None:
+    """Schemas, a restart with prefixes on disk, and a batch."""
+    known: dict[str, Callable[[], None]] = {x.__name__: x for x in (structure, restart, batch)}
+    check_names(names := parts.split(","), known, "part")
+    for name in names:
         known[name]()

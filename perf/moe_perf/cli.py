@@ -1,6 +1,5 @@
 """`moe-perf`"""
 
-import contextlib
 import dataclasses
 import itertools
 import json
@@ -8,7 +7,7 @@ import logging
 import os
 import platform
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from transformers import AutoTokenizer
@@ -25,18 +24,17 @@ from moe_infinity.loading.load import load_checkpoint
 from moe_infinity.memory.cores import available_cores
 from moe_infinity.memory.units import mib
 from moe_infinity.storage.bandwidth import disk_bandwidth, memory_bandwidth
-from moe_perf import llama_build
+from moe_perf import agents, quality, ranks, scaling, scenarios, soak
 from moe_perf.analyzer import find_analyzer
-from moe_perf.cgroup import throttled
 from moe_perf.compare import CONTENDERS, Bench, Result, bench_contenders, check_names
 from moe_perf.limits import arithmetic_peak
 from moe_perf.load import LoadTest, Point, input_data
-from moe_perf.offload import ReplayBench, Resident, first_answer, rows_of
+from moe_perf.offload import PARTS, OffloadBench, measure, ratios
 from moe_perf.replay import Recording, sweep
-from moe_perf.replayed import read_routes, replayed_folder
 from moe_perf.report import chart, heat_map, print_table
 from moe_perf.results import Results
 from moe_perf.shapes import SHAPES, shape_folder
+from moe_perf.whole_model import read_routes
 from moe_perf.workloads import DEFAULT_MODEL, WORKLOADS, short_prompts
 
 log = logging.getLogger(__name__)
@@ -54,6 +52,8 @@ _FOR_SHAPES = {
 }
 
 app = new_app()
+for _module in (agents, quality, ranks, scaling, scenarios, soak):
+    app.command(_module.__name__.rpartition(".")[2])(explaining_errors(_module.main))
 
 
 def _split(text: str) -> list[str]:
@@ -166,61 +166,45 @@ def compare(
 @explaining_errors
 def offload(
     routes: Annotated[Path, typer.Option(help="A .npy of the experts chosen, [steps, layers, k].")],
-    gguf: Annotated[
-        str | None, typer.Option(help="Run this quantisation, such as Q4_K_M, in place of bf16.")
-    ] = None,
-    shares: Annotated[str, typer.Option(help="Of the experts, cached.")] = "0.06,0.12,0.25",
-    systems: Annotated[str, typer.Option(help="One of ours comes first.")] = "ours,llama.cpp",
+    systems: Annotated[str, typer.Option(help="The peers.")] = "llama.cpp",
     llama_cli: Annotated[
-        list[str] | None, typer.Option(help="NAME=COMMAND adds a `llama-cli` as a system.")
+        list[str] | None, typer.Option(help="NAME=COMMAND adds a `llama-cli` as a peer.")
     ] = None,
-    workloads: str = "decode128",
-    throttle: Annotated[str | None, typer.Option(help="Bytes a second, such as 500MB.")] = None,
-    offload_path: Annotated[list[Path] | None, typer.Option(help="May be repeated.")] = None,
+    limits: Annotated[str, typer.Option(help="The first is the main one.")] = "6GiB,3GiB",
+    throttle: Annotated[str, typer.Option(help="Bytes a second of the slow disk.")] = "500MB",
+    parts: Annotated[str, typer.Option(help="To measure.")] = ",".join(PARTS),
+    rounds: Annotated[int, typer.Option(min=1, help="Of the first four parts.")] = 3,
+    threads: int | None = None,
     output: Output = Path("results"),
-    start_up: Annotated[
-        bool, typer.Option(help="Also time a server's first answer while it builds its store.")
-    ] = False,
 ) -> None:
-    """Tokens/s under memory limits, on random weights that replay a real model's routing."""
-    peers, recording = bench_contenders(llama_cli or []), read_routes(routes)
-    names, kinds, known = (
-        [*_split(systems), *list(peers)[::3]],
-        _split(workloads),
-        CONTENDERS | peers,
+    """Tokens/s while paging a whole Qwen3-30B in Q4_K_M, whose weights replay real routing."""
+    added, recording = bench_contenders(llama_cli or []), read_routes(routes)
+    peers = [*_split(systems), *list(added)[::3]]
+    check_names(peers, CONTENDERS | added, "system")
+    check_names(_split(parts), PARTS, "part")
+    speed, *sizes = (
+        Config.parse(memory_limit=x).memory_limit or 0 for x in (throttle, *_split(limits))
     )
-    check_names(names, known, "system")
-    check_names(kinds, WORKLOADS, "workload")
-    if not (names and known[names[0]].is_ours) or names[0] == "ours-triton":
-        raise ConfigError("--systems must start with one of ours that runs in process")
-    cached, most = _numbers(shares), Config.parse(memory_limit=throttle).memory_limit
+    if not sizes:
+        raise ConfigError("--limits needs a size")
     folder = Results(output, ["offload.json"])
-    checkpoint = locate(replayed_folder(recording))
-    checkpoint = locate(llama_build.gguf(checkpoint, gguf)) if gguf else checkpoint
-    bench = ReplayBench(checkpoint, available_cores(), None, known, offload_path or ())
-    bench.routes = recording
-    for name in names:
-        bench.prepare(name)
-    (alone,) = bench.measure(names[0], ["decode128"], None)
-    if alone.rate is None:
-        raise MoEError(f"the resident run failed: {alone.failure}")
-    resident = Resident(alone.rate, alone.stats["budget"])
-    rows: list[list[str]] = []
-    results: list[dict[str, Any]] = []
-    disks, in_use = bench.disks(names[0]), [x for name in names for x in bench.disks(name)]
-    with throttled(in_use, most) if most else contextlib.nullcontext():
-        disk = sum(disk_bandwidth(x, resident.budget["slot_size"], seconds=3) for x in disks)
-        for share, kind in itertools.product(cached, kinds):
-            found = [bench.measure(name, [kind], resident.limit_for(share))[0] for name in names]
-            rows += rows_of(found, resident, recording, disk)
-            results += map(dataclasses.asdict, found)
-    columns = "", "memory", "system", "tokens/s", "of resident", "of Belady's limit", "our time"
-    print_table(columns, rows, f"In brackets, how many times faster ours is. Disk {disk:.2e} B/s")
-    if start_up:
-        limit = resident.limit_for(cached[-1])
-        building, plain = (first_answer(bench, limit, stored) for stored in (True, False))
-        print(f"First answer: {building:.1f} s while building a store, {plain:.1f} s with none")
-    folder.write_json("offload.json", {"disk": disk, "resident": alone.rate, "results": results})
+    bench = OffloadBench(recording, threads or available_cores(), CONTENDERS | added)
+    disk = disk_bandwidth(bench.whole.checkpoint.files[0], seconds=3)
+    measure(bench, _split(parts), peers, sizes, speed, rounds)
+    medians = bench.medians()
+    rows = [
+        (x, f"{medians[x]:.4g}", " ".join(f"{v:.4g}" for v in each))
+        for x, each in bench.figures.items()
+    ]
+    rows += [(name, why, "") for name, why in bench.failures.items()]
+    print_table(["tokens/s, unless it says", "median", "rounds"], rows, f"Disk {disk:.2e} B/s")
+    print_table(
+        ["", "of the medians"],
+        [(x, f"{v:.3g}") for x, v in ratios(medians, sizes[0], peers).items()],
+    )
+    folder.write_json(
+        "offload.json", {"disk": disk, "figures": bench.figures, "failures": bench.failures}
+    )
 
 
 def _limit_name(size: int | None) -> str:

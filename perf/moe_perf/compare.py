@@ -19,7 +19,7 @@ from typing import Any
 from moe_infinity.checkpoint.locate import Checkpoint
 from moe_infinity.config import Config, cache_folder, default_stores
 from moe_infinity.distributed.ranks import Ranks
-from moe_infinity.errors import ConfigError
+from moe_infinity.errors import ConfigError, MoEError
 from moe_infinity.gpu.device import Gpu, wants_gpu
 from moe_infinity.hf.tokenizer import load_tokenizer
 from moe_infinity.loading.load import load_checkpoint
@@ -35,13 +35,19 @@ log = logging.getLogger(__name__)
 
 _MOST_SECONDS = 3600
 
+Run = tuple[list[Batch], int]  # batches, one after another, and each one's new tokens
+
+
+class RunError(MoEError):
+    """Says why a system gave no figures."""
+
 
 @dataclass(frozen=True)
 class Contender:
     system: str  # a module of moe_perf.systems, and a class in it
     options: dict[str, Any] = field(default_factory=dict)  # our config keys
     gguf: str | None = None
-    command: tuple[str, ...] = ()  # a `llama-bench`, in place of a system
+    command: tuple[str, ...] = ()  # a `llama-bench` or a `llama-cli`
 
     @property
     def is_ours(self) -> bool:
@@ -58,7 +64,6 @@ CONTENDERS = {
     # What each part gives.
     "ours-no-prefetch": Contender("ours.InProcess", {"prefetch": False}),
     "ours-no-store": Contender("ours.InProcess", {"offload_path": None}),
-    "ours-lru": Contender("ours.WithLru"),
     # Lossy.
     "ours-int8": Contender("ours.InProcess", {"quantize": "int8"}),
     "ours-int4": Contender("ours.InProcess", {"quantize": "int4"}),
@@ -77,7 +82,7 @@ def bench_contenders(given: Iterable[str]) -> dict[str, Contender]:
         if not words or not shutil.which(words[0]):
             raise ConfigError(f"--llama-bench takes NAME=PATH, and {command!r} is no program")
         for suffix, kind in (("", "BF16"), ("-q8", "Q8_0"), ("-q4", "Q4_K_M")):
-            found[name + suffix] = Contender("", gguf=kind, command=words)
+            found[name + suffix] = Contender("llama_cli.LlamaCli", gguf=kind, command=words)
     return found
 
 
@@ -126,54 +131,60 @@ class Bench:
         contenders: Mapping[str, Contender] = CONTENDERS,
         offload_paths: Sequence[Path] = (),
     ) -> None:
-        self._contenders = contenders
+        self.contenders = contenders
         self._device: dict[str, Any] = {"device": "cpu"}
         if gpu_memory and wants_gpu(Config(device="cuda")):
             ratio = min(1, gpu_memory / Gpu(0).free_bytes())
             self._device = {"device": "cuda", "device_memory_ratio": ratio}
         self.checkpoint, self.threads = checkpoint, threads
-        self._tokenizer = load_tokenizer(checkpoint)
+        self.tokenizer = load_tokenizer(checkpoint)
         self._stores = [*offload_paths] or [default_stores()] * (not checkpoint.is_gguf)
         self._prepared: dict[str, Path] = {}
         self.demands: dict[str, Demand] = {}  # of our own systems
 
     def options(self, name: str) -> dict[str, Any]:
         store = {"offload_path": list(map(str, self._stores))} if self._stores else {}
-        return store | self._device | self._contenders[name].options
+        return store | self._device | self.contenders[name].options
 
     def prepare(self, name: str) -> Path:
         """Build what a system reads, outside any measurement. Returns what to give it."""
-        contender = self._contenders[name]
+        contender = self.contenders[name]
         if name not in self._prepared:
             files, folder = self.checkpoint.files, self.checkpoint.folder
             self._prepared[name] = files[0] if self.checkpoint.is_gguf else folder
             if contender.gguf:
                 self._prepared[name] = llama_build.gguf(self.checkpoint, contender.gguf)
             elif contender.is_ours:
-                loaded = load_checkpoint(self.checkpoint, Config.parse(self.options(name)))
+                config = Config.parse(self.options(name) | {"prefetch": False})
+                loaded = load_checkpoint(self.checkpoint, config)
                 with contextlib.closing(loaded):
                     self.demands[name] = Demand.of(loaded.plan)
         return self._prepared[name]
 
+    def weights(self, name: str) -> Path:
+        """The same, where a GGUF file leaves nothing to build for ours."""
+        is_ready = self.checkpoint.is_gguf and not self.contenders[name].gguf
+        return self.checkpoint.files[0] if is_ready else self.prepare(name)
+
     def disks(self, name: str) -> list[Path]:
         """A file on each disk that a system reads its experts from."""
-        weights, config = self.prepare(name), Config.parse(self.options(name))
-        if self._contenders[name].is_ours and (config.offload_path or config.quantize):
+        weights, config = self.weights(name), Config.parse(self.options(name))
+        if self.contenders[name].is_ours and (config.offload_path or config.quantize):
             return store_paths(self.checkpoint, config, Ranks())
         return [weights if weights.is_file() else self.checkpoint.files[0]]
 
     def prompts(self, kind: str) -> list[Batch]:
-        return WORKLOADS[kind].batches(self._tokenizer)
+        return WORKLOADS[kind].batches(self.tokenizer)
 
     def measure(self, name: str, workloads: Sequence[str], limit: int | None) -> list[Result]:
         """Under a limit each workload starts cold. Resident ones share a process."""
-        if self._contenders[name].command:
+        if self.contenders[name].command:
             return [self._by_command(name, kind, limit) for kind in workloads]
         groups = [[kind] for kind in workloads] if limit else [list(workloads)]
         return [result for kinds in groups for result in self._in_process(name, kinds, limit)]
 
     def _by_command(self, name: str, kind: str, limit: int | None) -> Result:
-        weights, words = self.prepare(name), self._contenders[name].command
+        weights, words = self.prepare(name), self.contenders[name].command
         command = llama_bench.command_for(words, weights, self.threads, WORKLOADS[kind])
         if command is None:
             return Result(name, kind, limit, None, failure="not measured")
@@ -185,29 +196,14 @@ class Bench:
         return Result(name, kind, limit, statistics.median(rates), rates)
 
     def _in_process(self, name: str, kinds: list[str], limit: int | None) -> list[Result]:
-        contender, weights = self._contenders[name], self.prepare(name)
         asked = {k: (self.prompts(k), WORKLOADS[k].new_tokens) for k in kinds}
         runs = [run for at, run in enumerate(asked.values()) if run not in [*asked.values()][:at]]
         # Resident systems first see enough text to have touched their experts.
-        warm_up = [] if limit else [[long_prompt(self._tokenizer, 256, seed=-100)]]
-        context = max(
-            len(batch) * (max(map(len, batch)) + new)
-            for batches, new in [*runs, (warm_up, 2)]
-            for batch in batches
-        )
-        streams = max(WORKLOADS[kind].streams for kind in kinds)
-        with tempfile.TemporaryDirectory(dir=cache_folder()) as scratch:
-            options, job_file = self.options(name), Path(scratch) / "job.json"
-            setup = Setup(str(weights), self.threads, limit, streams, context, scratch, options)
-            job = {"system": contender.system, "setup": dataclasses.asdict(setup)}
-            job_file.write_text(json.dumps(job | {"warm_up": warm_up, "runs": runs}))
-            drop_page_cache({*self.checkpoint.files, *self.disks(name)})
-            # Triton's own processes are not the engine's: there, only `memory_limit` binds.
-            command = [sys.executable, "-m", "moe_perf.systems", str(job_file)]
-            _, failure = _run(command, None if name == "ours-triton" else limit)
-            if failure is not None:
-                return [Result(name, kind, limit, None, failure=failure) for kind in kinds]
-            found = json.loads(job_file.with_name("result.json").read_bytes())
+        warm_up = [] if limit else [[long_prompt(self.tokenizer, 256, seed=-100)]]
+        try:
+            found = self.run(name, runs, limit, warm_up)
+        except RunError as failure:
+            return [Result(name, kind, limit, None, failure=str(failure)) for kind in kinds]
 
         def result(kind: str) -> Result:
             timings = found["timings"][runs.index(asked[kind])]
@@ -216,6 +212,35 @@ class Bench:
             return Result(name, kind, limit, *figures, stats=found["stats"])
 
         return [result(kind) for kind in kinds]
+
+    def run(
+        self,
+        name: str,
+        runs: Sequence[Run],
+        limit: int | None,
+        warm_up: Sequence[Batch] = (),
+        options: Mapping[str, Any] = {},
+    ) -> dict[str, Any]:
+        """In a process of its own. moe_perf.systems.__main__ has the result's keys."""
+        contender, weights = self.contenders[name], self.weights(name)
+        batches = [(batch, new) for each, new in [*runs, (warm_up, 2)] for batch in each]
+        context = max(len(batch) * (max(map(len, batch)) + new) for batch, new in batches)
+        streams = max(len(batch) for batch, _ in batches)
+        options = self.options(name) | dict(options)
+        options |= {"command": contender.command} if contender.command else {}
+        with tempfile.TemporaryDirectory(dir=cache_folder()) as scratch:
+            setup = Setup(str(weights), self.threads, limit, streams, context, scratch, options)
+            job = {"system": contender.system, "setup": dataclasses.asdict(setup)}
+            job_file = Path(scratch) / "job.json"
+            job_file.write_text(json.dumps(job | {"warm_up": warm_up, "runs": runs}))
+            drop_page_cache({*self.checkpoint.files, *self.disks(name)})
+            # Triton's own processes are not the engine's: there, only `memory_limit` binds.
+            command = [sys.executable, "-m", "moe_perf.systems", str(job_file)]
+            _, failure = _run(command, None if name == "ours-triton" else limit)
+            if failure is not None:
+                raise RunError(failure)
+            found: dict[str, Any] = json.loads(job_file.with_name("result.json").read_bytes())
+        return found
 
 
 def _run(command: list[str], limit: int | None) -> tuple[str, str | None]:

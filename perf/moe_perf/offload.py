@@ -1,115 +1,211 @@
-"""Offloading at a real model's size: replayed routing, beside the peers and both limits."""
+"""Offloading on a whole model, beside the peers, the resident speed and the disk's limit.
 
-import dataclasses
-import itertools
-import tempfile
-import time
-from collections.abc import Iterator, Sequence
+A run is the recording's steps, once: *cold* on a model that has just loaded, and then *warm*.
+"""
+
+import contextlib
+import logging
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from moe_client import Client
-from moe_infinity.config import Config, cache_folder
+from moe_infinity.checkpoint.locate import locate
 from moe_infinity.memory.units import MIB, mib
-from moe_perf.compare import Bench, Result, drop_page_cache
-from moe_perf.policies import Belady
-from moe_perf.replayed import Routes, token_for
-from moe_perf.systems.served import serving
-from moe_perf.workloads import WORKLOADS, Batch
+from moe_perf.cgroup import throttled
+from moe_perf.compare import Bench, Contender, Run, RunError
+from moe_perf.policies import belady_reads
+from moe_perf.whole_model import NARROW, WHOLE, Routes, model_file, token_for
 
+log = logging.getLogger(__name__)
+
+_IDLE_SECONDS = 30
+_NARROW_SHARE = 0.2  # of the experts, cached
 _WORKING_BYTES = 8 * MIB  # for one stream's KV and activations
+_STREAMS, _STREAM_TOKENS = 16, 24
+_CHAT, _TURN = 4096, 16  # tokens
 
 
-class ReplayBench(Bench):
-    """Each stream starts at another point of the recording."""
+@dataclass(frozen=True)
+class Pass:
+    """One run of one system."""
 
-    routes: Routes
+    times: list[float]
+    counters: dict[str, float]
+    stats: dict[str, Any]  # at the end of its process
 
-    def prompts(self, kind: str) -> list[Batch]:
-        steps, batches = len(self.routes), super().prompts(kind)
-        if WORKLOADS[kind].is_prefill:
-            return batches
-        starts = (steps * row // WORKLOADS[kind].streams for row in itertools.count())
-        return [
-            [[token_for(next(starts) + run, steps)] for _ in x] for run, x in enumerate(batches)
-        ]
+    @property
+    def rate(self) -> float:
+        """Steps a second, from the first token on."""
+        return (len(self.times) - 1) / (self.times[-1] - self.times[0])
 
+    @property
+    def busy_seconds(self) -> float:
+        return self.times[-1] - self.counters["stall_seconds"]
 
-def first_answer(bench: ReplayBench, limit: int, with_store: bool) -> float:
-    """Seconds from a server's start to the end of its first answer, with no store built yet."""
-    drop_page_cache(bench.checkpoint.files)
-    with tempfile.TemporaryDirectory(dir=cache_folder()) as stores:
-        config = Config.parse(memory_limit=limit, offload_path=stores if with_store else None)
-        start, model = time.perf_counter(), str(bench.checkpoint.folder)
-        with serving(model, config, settled=False) as server, Client(server.url) as client:
-            client.generate(bench.prompts("decode")[0][0], max_tokens=64, temperature=0)
-            return time.perf_counter() - start
+    @property
+    def serial_share(self) -> float:
+        """Of the time that did not wait for the disk, that in which one thread worked."""
+        return 1 - self.counters["shared_seconds"] / self.busy_seconds
 
 
-def belady_reads(routes: Routes, slots: int) -> float:
-    """The fewest experts that any policy could read for each token, from an empty cache."""
-    width = int(routes.max()) + 1
-    visits = [
-        [layer * width + e for e in row]
-        for step in routes.tolist()
-        for layer, row in enumerate(step)
-    ]
-    policy, cached, reads = Belady(visits), set[int](), 0
-    for keys in visits:
-        policy.observe(0, dict.fromkeys(keys, 1), 1)
-        for key in set(keys) - cached:
-            if len(cached) >= slots and (evicted := policy.evict(keys)) is not None:
-                cached.remove(evicted)
-            cached.add(key)
-            policy.add(key)
-            reads += 1
-    return reads / len(routes)
+class OffloadBench:
+    """`figures` has each one's value in every round."""
 
-
-@dataclasses.dataclass(frozen=True)
-class Resident:
-    """Our own run with every expert in memory."""
-
-    rate: float
-    budget: dict[str, int]
-
-    def limit_for(self, share: float) -> int:
-        cache = int(share * self.budget["experts"]) * self.budget["slot_size"]
-        return self.budget["fixed"] + _WORKING_BYTES + cache
-
-
-def rows_of(
-    results: Sequence[Result], resident: Resident, routes: Routes, disk: float
-) -> Iterator[list[Any]]:
-    """One limit's and one workload's. Ours is first."""
-    for result in results:
-        rate, ours = result.rate or 0, results[0].rate or 0
-        row = [WORKLOADS[result.workload].title, mib(result.limit or 0), result.system]
-        row.append(
-            result.failure or f"{rate:.1f}" + f" ({ours / rate:.2f}x)" * (result is not results[0])
+    def __init__(self, routes: Routes, threads: int, contenders: Mapping[str, Contender]) -> None:
+        self._routes, self._steps = routes, len(routes)
+        self.whole, self._narrow = (
+            Bench(locate(model_file(routes, widths)), threads, None, contenders)
+            for widths in (WHOLE, NARROW)
         )
-        yield [*row, *(_account(result, resident, routes, disk) if "hits" in result.stats else ())]
+        self._once: Run = [[[token_for(0, self._steps)]]], self._steps
+        self.figures: dict[str, list[float]] = defaultdict(list)
+        self.failures: dict[str, str] = {}
+
+    def _note(self, name: str, value: float) -> None:
+        log.info("%s: %.3g", name, value)
+        self.figures[name].append(value)
+
+    def _passes(
+        self, bench: Bench, name: str, runs: Sequence[Run], limit: int | None, **options: Any
+    ) -> list[Pass]:
+        found = bench.run(name, runs, limit, options=options)
+        each = zip(found["timings"], found["counters"], strict=True)
+        return [Pass(times, counters, found["stats"]) for (times,), counters in each]
+
+    def bookkeeping(self) -> None:
+        """On the narrow twin, where paging is nearly all that there is."""
+        _, resident = self._passes(self._narrow, "ours", [self._once] * 2, None)
+        budget = resident.stats["budget"]
+        cache = _NARROW_SHARE * resident.stats["bytes_read"]
+        limit = int(budget["fixed"] + _WORKING_BYTES + cache)
+        _, paging = self._passes(self._narrow, "ours", [self._once] * 2, limit)
+        for name, each in (("resident", resident), ("a fifth cached", paging)):
+            self._note(
+                f"narrow, {name}: ms a token, stalls aside", 1e3 * each.busy_seconds / self._steps
+            )
+
+    def resident(self) -> None:
+        first, warm = self._passes(self.whole, "ours", [self._once] * 2, None, idle=_IDLE_SECONDS)
+        self._note(f"no limit, after {_IDLE_SECONDS} s of idling: ours", first.rate)
+        self._note("resident: ours", warm.rate)
+        self._note("resident: serial share", warm.serial_share)
+
+    def paging(self, name: str, limit: int) -> None:
+        tokens = [token_for(step + 1, self._steps) for step in range(self._steps)]
+        text = {"prompt": self.whole.tokenizer.decode([0])}  # which is routed as step 0
+        text["answer"] = [self.whole.tokenizer.decode([token]) for token in tokens]
+        is_ours = self.whole.contenders[name].is_ours
+        try:
+            cold, warm = self._passes(
+                self.whole, name, [self._once] * 2, limit, **{} if is_ours else text
+            )
+        except RunError as error:
+            self.failures[f"{mib(limit)}: {name}"] = str(error)
+            return
+        self._note(f"{mib(limit)}, cold: {name}", cold.rate)
+        self._note(f"{mib(limit)}, warm: {name}", warm.rate)
+        if name == "ours":
+            hits, misses = warm.counters["hits"], warm.counters["misses"]
+            self._note(f"{mib(limit)}, warm: serial share", warm.serial_share)
+            self._note(f"{mib(limit)}, warm: stalled share", 1 - warm.busy_seconds / warm.times[-1])
+            self._note(f"{mib(limit)}, warm: hit rate", hits / (hits + misses))
+
+    def streams(self, name: str, limit: int) -> None:
+        """Each starts at another point of the recording."""
+        starts = [[token_for(self._steps * at // _STREAMS, self._steps)] for at in range(_STREAMS)]
+        (run,) = self._passes(self.whole, name, [([starts], _STREAM_TOKENS)], limit)
+        self._note(f"{mib(limit)}, {_STREAMS} streams: {name}", _STREAMS * run.rate)
+
+    def slow_disk(self, limit: int, bytes_per_second: int) -> None:
+        """Belady's limit is the speed of the fewest reads that fill an empty cache."""
+        for name in ("ours", "ours-no-prefetch"):
+            with throttled(self.whole.checkpoint.files, bytes_per_second):
+                (run,) = self._passes(self.whole, name, [self._once], limit)
+            self._note(f"{mib(limit)}, throttled, cold: {name}", run.rate)
+        size = run.counters["bytes_read"] / run.counters["misses"]
+        reads = belady_reads(self._routes, run.stats["budget"]["slots"])
+        self._note(
+            f"{mib(limit)}, throttled, cold: Belady's limit", bytes_per_second / size / reads
+        )
+
+    def appended_turn(self, limit: int) -> None:
+        chat = [token_for(step, self._steps) for step in range(_CHAT + _TURN)]
+        first, turn = self._passes(
+            self.whole, "ours", [([[chat[:_CHAT]]], 1), ([[chat]], 1)], limit
+        )
+        self._note(f"{mib(limit)}, prefill of {_CHAT}: ours", _CHAT / first.times[0])
+        name, counters = f"{mib(limit)}, a turn of {_TURN} after that", turn.counters
+        self._note(f"{name}: seconds", turn.times[0])
+        self._note(f"{name}: experts used", counters["hits"] + counters["misses"])
+        size = first.counters["bytes_read"] / (
+            first.counters["misses"] + first.counters["prefetches_used"]
+        )
+        self._note(
+            f"{name}: experts read", (counters["bytes_read"] - counters["bytes_filled"]) / size
+        )
+
+    def medians(self) -> dict[str, float]:
+        return {name: statistics.median(values) for name, values in self.figures.items()}
 
 
-def _account(result: Result, resident: Resident, routes: Routes, disk: float) -> list[str]:
-    stats, workload, rate = result.stats, WORKLOADS[result.workload], result.rate or 0
-    size, seconds = stats["budget"]["slot_size"], result.seconds or 0
-    spent = (
-        f"{stats['stall_seconds']:.1f} s of {seconds:.1f} stalled; "
-        f"disk {stats['bytes_read'] / disk / seconds:.0%} busy; hit rate {stats['hit_rate']:.2f}; "
-        f"{stats['prefetches_wasted']} of {stats['prefetches']} prefetches wasted"
-    )
-    if workload.is_prefill:
-        used = sum(len(set(layer.ravel())) for layer in routes.swapaxes(0, 1))
-        return [
-            "",
-            "",
-            f"{stats['bytes_read'] / size / used:.2f} reads of each expert in use; {spent}",
-        ]
-    if workload.streams > 1:
-        return ["", "", spent]
-    belady = disk / size / belady_reads(routes, stats["budget"]["slots"])
-    computing = seconds - stats["stall_seconds"]
-    spent += (
-        f"; the rest took {computing:.1f} s, and {workload.new_tokens / resident.rate:.1f} resident"
-    )
-    return [*(f"{rate / limit:.0%} of {limit:.1f}" for limit in (resident.rate, belady)), spent]
+def ratios(medians: Mapping[str, float], limit: int, peers: Sequence[str]) -> dict[str, float]:
+    """Those whose figures have been measured."""
+    under, narrow = mib(limit), "narrow, {}: ms a token, stalls aside".format
+    slow = f"{under}, throttled, cold: "
+
+    def over(above: str, below: str) -> Callable[[], float]:
+        return lambda: medians[above] / medians[below]
+
+    warm = f"{under}, warm: ours"
+    wanted = {
+        "ms that paging adds to a narrow token": lambda: (
+            medians[narrow("a fifth cached")] - medians[narrow("resident")]
+        ),
+        "warm, of resident": over(warm, "resident: ours"),
+        **{f"warm, speed-up over {peer}": over(warm, f"{under}, warm: {peer}") for peer in peers},
+        "cold, of warm": over(f"{under}, cold: ours", warm),
+        "after idling, of resident": over(
+            f"no limit, after {_IDLE_SECONDS} s of idling: ours", "resident: ours"
+        ),
+        "throttled, of Belady's limit": over(slow + "ours", slow + "Belady's limit"),
+        "throttled, speed-up from prefetch": over(slow + "ours", slow + "ours-no-prefetch"),
+    }
+    found = {}
+    for name, ratio in wanted.items():
+        with contextlib.suppress(KeyError):
+            found[name] = ratio()
+    return found
+
+
+PARTS = "bookkeeping", "resident", "paging", "throttled", "smaller", "streams", "turn"
+
+
+def measure(
+    bench: OffloadBench,
+    parts: Sequence[str],
+    peers: Sequence[str],
+    limits: Sequence[int],
+    throttle: int,
+    rounds: int,
+) -> None:
+    """The first four parts run in every round, and the rest once."""
+    limit, *smaller = limits
+    for _ in range(rounds):
+        if "bookkeeping" in parts:
+            bench.bookkeeping()
+        if "resident" in parts:
+            bench.resident()
+        for name in ("ours", *peers) if "paging" in parts else ():
+            bench.paging(name, limit)
+        if "throttled" in parts:
+            bench.slow_disk(limit, throttle)
+    for other in smaller if "smaller" in parts else ():
+        for name in ("ours", *peers):
+            bench.paging(name, other)
+    for name in ("ours", *peers) if "streams" in parts else ():
+        if not bench.whole.contenders[name].command:  # which has one stream
+            bench.streams(name, limit)
+    if "turn" in parts:
+        bench.appended_turn(limit)

@@ -1,4 +1,4 @@
-"""Each encoding's distance from the float32 model's predictions: `python -m moe_perf.quality`."""
+"""Each encoding's distance from the float32 model's predictions."""
 
 import importlib
 import sys
@@ -62,6 +62,7 @@ def _llama_logits(checkpoint: Checkpoint, kind: str, texts: list[Text]) -> list[
 
 @torch.no_grad()
 def main(model: str = DEFAULT_MODEL) -> None:
+    """Mean KL to the float32 model, for each encoding and for llama.cpp."""
     checkpoint, stock = locate(model), AutoModelForCausalLM.from_pretrained
     texts: list[Text] = []
     with MoE(model, {"dtype": "float32"}) as writer:
@@ -93,7 +94,3 @@ def main(model: str = DEFAULT_MODEL) -> None:
         rows.append([f"llama.cpp {kind}", f"{mean_kl(exact, found):.5f}", ""])
     columns = "mean KL", "to the float32 model", "to float32 arithmetic on the same weights"
     print_table(columns, rows, f"Over {sum(map(len, exact))} tokens")
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

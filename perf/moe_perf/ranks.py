@@ -1,10 +1,8 @@
-"""Decode on each rank, with one thread and one limit apiece.
-
-`torchrun --nproc-per-node N -m moe_perf.ranks [MODEL [LIMIT]]`; run it with 1 and with 2.
-"""
+"""Decode on each rank, with one thread and one limit apiece."""
 
 import os
 import statistics
+import subprocess
 import sys
 
 from transformers import AutoTokenizer
@@ -15,7 +13,17 @@ from moe_perf.systems.generate import Ours
 from moe_perf.workloads import DEFAULT_MODEL, WORKLOADS
 
 
-def main(model: str = DEFAULT_MODEL, limit: str = "1024MiB") -> None:
+def main(count: int = 2, model: str = DEFAULT_MODEL, limit: str = "1024MiB") -> None:
+    """Decode on so many ranks, and the time that each spends in collectives."""
+    if "RANK" in os.environ:
+        _decode(model, limit)
+        return
+    torchrun = sys.executable, "-m", "torch.distributed.run", "--standalone", "--no-python"
+    again = sys.executable, sys.argv[0], "ranks", f"--model={model}", f"--limit={limit}"
+    sys.exit(subprocess.run([*torchrun, f"--nproc-per-node={count}", *again]).returncode)
+
+
+def _decode(model: str, limit: str) -> None:
     workload, size = WORKLOADS["decode"], int(os.environ["WORLD_SIZE"])
     batches = workload.batches(AutoTokenizer.from_pretrained(model))
     options = {"tensor_parallel_size": size, "offload_path": default_stores()}
@@ -30,7 +38,3 @@ def main(model: str = DEFAULT_MODEL, limit: str = "1024MiB") -> None:
         f"of {seconds:.1f} s, {stats['collective_seconds']:.1f} in collectives "
         f"and {stats['stall_seconds']:.1f} waiting for the disk\n"
     )
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

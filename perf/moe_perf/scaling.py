@@ -1,4 +1,4 @@
-"""How decoding takes a busy machine and a deep context: `python -m moe_perf.scaling`."""
+"""How decoding takes a busy machine and a deep context."""
 
 import statistics
 import subprocess
@@ -45,7 +45,7 @@ class _Run:
         self.serial_share = 1 - (last[1] - first[1]) / (last[0] - first[0])
 
     def put(self, _: torch.Tensor) -> None:
-        self._marks.append((time.perf_counter(), native.core().shared_time() / 1e9))
+        self._marks.append((time.perf_counter(), native.core().moe_shared_time() / 1e9))
 
     def end(self) -> None:
         pass
@@ -85,6 +85,7 @@ def _depth() -> None:
     print_table(["attention", "tokens", "prefill, s", "a step, ms", "peak growth"], rows)
 
 
-if __name__ == "__main__":
+def main() -> None:
+    """Decode beside a busy process, and up to 32,768 tokens deep."""
     _sharing()
     _depth()

@@ -1,10 +1,9 @@
-"""The server's figures under a memory limit: `python -m moe_perf.scenarios [MODEL [LIMIT]]`."""
+"""The server's figures under a memory limit."""
 
 import asyncio
 import json
 import os
 import random
-import sys
 import tempfile
 import threading
 import time
@@ -133,6 +132,7 @@ def _baseline(model: str, config: Config, data: Path) -> float:
 
 
 def main(model: str = DEFAULT_MODEL, limit: str = "1536MiB") -> None:
+    """Streams, a second turn, overload and dead prefixes, through Triton."""
     config, tokenizer = Config.parse(memory_limit=limit), AutoTokenizer.from_pretrained(model)
     second_turn(model, config, tokenizer)
     dead_prefixes(model, config, tokenizer)
@@ -152,7 +152,3 @@ def main(model: str = DEFAULT_MODEL, limit: str = "1536MiB") -> None:
             print(f"At 5 x {most:.1f} requests/s: {dict(outcomes)}; peak {mib(peak)}")
         plain = _baseline(model, config, data)
         print(f"Concurrency 16: {ours:.2f} requests/s; a plain wrapper, {plain:.3f}")
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

@@ -1,7 +1,7 @@
-"""Mixed traffic for a long time: `python -m moe_perf.soak [MINUTES [MODEL [LIMIT [PAUSE]]]]`.
+"""Mixed traffic for a long time.
 
 There are plain requests, tools, schemas, batch files, readers that stall, and mistakes. Each user
-pauses for up to PAUSE seconds between requests. It fails unless every request ends as it should,
+pauses for up to `pause` seconds between requests. It fails unless every request ends as it should,
 and the engine is left idle and has stayed within its limit.
 """
 
@@ -130,8 +130,9 @@ async def _traffic(server: Server, port: int, seconds: float, pause: float) -> C
 
 
 def main(
-    minutes: str = "30", model: str = DEFAULT_MODEL, limit: str = "1536MiB", pause: str = "0"
+    minutes: float = 30, model: str = DEFAULT_MODEL, limit: str = "1536MiB", pause: float = 0
 ) -> None:
+    """Mixed traffic, which fails unless every request ends as it should, within the limit."""
     config = Config.parse(memory_limit=limit)
     with (
         serving(model, config) as server,
@@ -139,14 +140,10 @@ def main(
         app.serving(front, app.create_app(server.url, Access())),
     ):
         port = front.getsockname()[1]
-        outcomes = asyncio.run(_traffic(server, port, 60 * float(minutes), float(pause)))
+        outcomes = asyncio.run(_traffic(server, port, 60 * minutes, pause))
         time.sleep(10)  # for the last step, and its metrics
         names = "moe_kv_bytes", "moe_request_bytes", "moe_batch_size", "moe_queue_depth"
         held, peak = sum(map(server.endpoints.metric, names)), engine_memory(server)[1]
     print(f"{dict(outcomes)}; {'something is still held' if held else 'idle'}; peak {mib(peak)}")
     wrong = any(outcome.startswith("wrong") for outcome in outcomes)
     sys.exit(wrong or held > 0 or peak > (config.memory_limit or 0))
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

@@ -2,26 +2,28 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 
+import gguf
 import numpy as np
 import pytest
 import torch
 
 from harness import run
-from moe_infinity import MoEError
+from moe_infinity import MoE, MoEError
 from moe_infinity.cache.trace import TraceBook
 from moe_infinity.checkpoint.locate import locate
-from moe_perf import synthetic
+from moe_perf import offload
 from moe_perf.analyzer import find_analyzer
 from moe_perf.cgroup import Cgroup, delegate_memory, memory_cgroup
-from moe_perf.compare import Bench, Result
-from moe_perf.offload import belady_reads
+from moe_perf.compare import CONTENDERS, Bench, Contender, Result
+from moe_perf.policies import belady_reads
 from moe_perf.replay import Recording, sweep
-from moe_perf.replayed import replaying_model, token_for
 from moe_perf.results import Results
+from moe_perf.whole_model import NARROW, Stored, read_routes, token_for, write_model
 from tiny import save_byte_tokenizer
 
 
@@ -40,25 +42,45 @@ def test_compare(packable, tmp_path):
     assert (tmp_path / "compare.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_weights_replay_their_recording_and_early_guesses_are_often_wrong():
-    draw = np.random.default_rng(0)
-    routes = np.argsort(draw.random((16, 4, 32)))[:, :, :4]
-    sizes = {"hidden_size": 256, "moe_intermediate_size": 32, "num_experts": 32, "vocab_size": 99}
-    model = replaying_model(routes, model_type="qwen3_moe", norm_topk_prob=True, **sizes).float()
-    inputs, gates = [], [layer.mlp.gate for layer in model.model.layers]
-    hooks = [gate.register_forward_pre_hook(lambda _, x: inputs.append(x[0])) for gate in gates]
-    tokens = [token_for(step, 16) for step in range(17)]
-    assert model(torch.tensor([tokens[:16]])).logits[0].argmax(-1).tolist() == tokens[1:]
-    for hook in hooks:
-        hook.remove()
+ROUTES = np.argsort(np.random.default_rng(0).random((16, 4, 128)))[:, :, :4]
 
-    def agreement(layer, x):
-        chosen = (x.view(16, -1) @ gates[layer].weight.T).topk(4).indices.numpy()
-        return np.mean([np.isin(*pair) for pair in zip(chosen, routes[:, layer], strict=True)])
 
-    assert [agreement(layer, inputs[layer]) for layer in range(4)] == [1] * 4
-    assert 0.65 < np.mean([agreement(layer, inputs[layer - 1]) for layer in (1, 2, 3)]) < 0.9
-    assert belady_reads(routes, 128) == len({*(routes + 32 * np.arange(4)[:, None]).ravel()}) / 16
+@pytest.fixture(scope="module")
+def replaying(tmp_path_factory):
+    """In Q8_0, as the K-quants need llama.cpp's build."""
+    path, kind = tmp_path_factory.mktemp("replaying") / "model.gguf", gguf.GGMLQuantizationType.Q8_0
+    write_model(path, ROUTES, NARROW, lambda x, _: Stored(gguf.quantize(x, kind), kind))
+    return path
+
+
+def test_weights_replay_their_recording_and_early_predictions_are_often_wrong(replaying):
+    tokens, inputs = [token_for(step, 16) for step in range(17)], []
+    with MoE(replaying, prefetch=False) as model:
+        gates = [layer.mlp.gate for layer in model._model.generator.module.model.layers]
+        for gate in gates:
+            gate.register_forward_pre_hook(lambda _, x: inputs.append(x[0]))
+        logits = model(torch.tensor([tokens[:16]]), output_hidden_states=True).logits
+        assert logits[0].argmax(-1).tolist() == tokens[1:]
+
+        def agreement(layer, x):
+            chosen = (x.view(16, -1) @ gates[layer].weight.T).topk(4).indices.numpy()
+            return np.mean([np.isin(*pair) for pair in zip(chosen, ROUTES[:, layer], strict=True)])
+
+        assert [agreement(layer, inputs[layer]) for layer in range(4)] == [1] * 4
+        assert 0.65 < np.mean([agreement(layer, inputs[layer - 1]) for layer in (1, 2, 3)]) < 0.9
+    assert belady_reads(ROUTES, 512) == len({*(ROUTES + 128 * np.arange(4)[:, None]).ravel()}) / 16
+
+
+def test_offload_times_ours_and_refuses_a_peer_that_goes_astray(replaying, monkeypatch):
+    monkeypatch.setattr(offload, "model_file", lambda *_: replaying)
+    astray = Contender("llama_cli.LlamaCli", command=("echo", "some other answer"))
+    bench = offload.OffloadBench(ROUTES, 1, CONTENDERS | {"astray": astray})
+    offload.measure(bench, ["paging"], ["astray"], [1 << 30], throttle=0, rounds=1)
+    medians = bench.medians()
+    expected = medians["1024 MiB, cold: ours"] / medians["1024 MiB, warm: ours"]
+    assert offload.ratios(medians, 1 << 30, ["astray"]) == {"cold, of warm": expected}
+    assert medians["1024 MiB, warm: hit rate"] == 1
+    assert "its token 0 is b'so" in bench.failures["1024 MiB: astray"]
 
 
 def test_each_system_names_the_files_that_it_reads(packable, tmp_path):
@@ -71,10 +93,14 @@ def test_each_system_names_the_files_that_it_reads(packable, tmp_path):
     assert bench.disks("ours-no-store") == bench.disks("transformers") == [checkpoint.files[0]]
 
 
-def test_offload_refuses_to_measure_its_limits_on_a_peer(tmp_path):
-    np.save(tmp_path / "routes.npy", np.zeros((4, 8, 2), int))
-    flags = "--routes", tmp_path / "routes.npy", "--systems", "llama.cpp,ours"
-    assert "must start with one of ours" in run("moe-perf", "offload", *flags, check=False).stderr
+@pytest.mark.parametrize(
+    ("routes", "cause"),
+    [(np.zeros((4, 8)), "as [steps, layers, k]"), (np.zeros((5, 8, 2)), "5 steps, which does not")],
+)
+def test_offload_names_what_is_wrong_with_a_recording(tmp_path, routes, cause):
+    np.save(tmp_path / "routes.npy", routes)
+    with pytest.raises(MoEError, match=re.escape(cause)):
+        read_routes(tmp_path / "routes.npy")
 
 
 def test_rounds_are_pooled_and_a_failure_stands():
@@ -141,12 +167,6 @@ def test_results_replace_only_their_own_unedited_files(tmp_path):
     with pytest.raises(MoEError, match="in the way"):
         results.write("a.json", b"third")
     assert (tmp_path / "a.json").read_bytes() == b"second, with my notes"
-
-
-def test_a_synthetic_checkpoint_needs_a_new_folder(tmp_path):
-    np.save(tmp_path / "routes.npy", np.zeros((4, 8, 2), int))
-    with pytest.raises(SystemExit, match="exists"):
-        synthetic.main(tmp_path, tmp_path / "routes.npy")
 
 
 def test_replay_and_heat_map(checkpoint, tmp_path):

@@ -27,5 +27,8 @@ class System(Protocol):
         Returns, for each n, the seconds from the call until every prompt had its nth token.
         """
 
+    def counters(self) -> dict[str, float]:
+        """Any of its own, since its start."""
+
     def close(self) -> dict[str, Any]:
         """Returns any figures of its own."""

@@ -16,6 +16,11 @@ system: System = getattr(importlib.import_module(f"moe_perf.systems.{module}"), 
 )
 for batch in job["warm_up"]:
     system.run(batch, 2)
-timings = [[system.run(batch, new) for batch in batches] for batches, new in job["runs"]]
-result = {"timings": timings, "peak_bytes": peak_bytes(), "stats": system.close()}
+timings, counters = [], []
+for batches, new in job["runs"]:
+    before = system.counters()
+    timings.append([system.run(batch, new) for batch in batches])
+    counters.append({name: count - before[name] for name, count in system.counters().items()})
+result = {"timings": timings, "counters": counters, "peak_bytes": peak_bytes()}
+result["stats"] = system.close()
 job_file.with_name("result.json").write_text(json.dumps(result))

@@ -52,6 +52,9 @@ class Transformers:
         )
         return [at - start for at in clock.times[1:]]
 
+    def counters(self) -> dict[str, float]:
+        return {}
+
     def close(self) -> dict[str, Any]:
         return {}
 
@@ -73,11 +76,11 @@ class Accelerate(Transformers):
 class Ours(Transformers):
     def _load(self, setup: Setup) -> Any:
         # Not above, where it would add to the memory of the other systems here.
-        from moe_perf.systems.ours import make_resident
+        from moe_perf.systems.ours import wait_until_filled
 
         model = moe_infinity.MoE(setup.weights, setup.config)
         if setup.limit is None:
-            make_resident(model._model)
+            wait_until_filled(model._model)
         return model
 
     def close(self) -> dict[str, Any]:

@@ -69,5 +69,8 @@ class LlamaCpp:
             times.append(time.perf_counter() - start)
         return times
 
+    def counters(self) -> dict[str, float]:
+        return {}
+
     def close(self) -> dict[str, Any]:
         return {"build": llama.llama_print_system_info().decode()}

@@ -1,19 +1,18 @@
 """This project's engine, in process."""
 
+import dataclasses
 import threading
 import time
-from collections import deque
 from collections.abc import Sequence
 from typing import Any
-from unittest import mock
 
 from moe_infinity.config import Config
 from moe_infinity.engine.engine import Engine
 from moe_infinity.engine.params import SamplingParams
 from moe_infinity.engine.request import Prompt, Request
+from moe_infinity.kernels.native import core
 from moe_infinity.loading.load import load
 from moe_infinity.loading.model import LoadedModel
-from moe_perf.policies import Lru
 from moe_perf.systems import Setup
 
 
@@ -38,34 +37,33 @@ def run_greedy(
     return request, times
 
 
-def make_resident(model: LoadedModel) -> None:
-    """Read every expert, if they all fit. The peers load all of theirs at the start."""
-    cache, keys = model.pager.cache, range(len(model.pager.directory))
-    if cache.capacity >= len(keys):
-        with model.running(), cache.fetch(keys) as batches:
-            deque(batches, maxlen=0)
+def wait_until_filled(model: LoadedModel) -> None:
+    """The cache fills itself while idle. The peers load all of their weights at the start."""
+    before = -1
+    while before < (before := model.pager.counts().bytes_read):
+        time.sleep(0.5)
 
 
 class InProcess:
     def __init__(self, setup: Setup) -> None:
         start = time.perf_counter()
-        self._engine = Engine(load(setup.weights, Config.parse(setup.config)))
+        config = setup.config
+        idle = config.pop("idle", None)  # seconds, in place of all that it takes to be resident
+        self._engine = Engine(load(setup.weights, Config.parse(config)))
         self._load_seconds = time.perf_counter() - start
-        if setup.limit is None:
-            make_resident(self._engine.model)
+        if idle is not None:
+            time.sleep(idle)
+        elif setup.limit is None:
+            wait_until_filled(self._engine.model)
 
     def run(self, prompts: list[list[int]], new_tokens: int) -> list[float]:
         return run_greedy(self._engine, prompts, new_tokens)[1]
+
+    def counters(self) -> dict[str, float]:
+        shared = {"shared_seconds": core().moe_shared_time() / 1e9}
+        return dataclasses.asdict(self._engine.model.pager.counts()) | shared
 
     def close(self) -> dict[str, Any]:
         stats = self._engine.stats() | {"load_seconds": self._load_seconds}
         self._engine.close()
         return stats
-
-
-class WithLru(InProcess):
-    """For the ablation."""
-
-    def __init__(self, setup: Setup) -> None:
-        with mock.patch("moe_infinity.cache.pager.ActivationPolicy", Lru):
-            super().__init__(setup)

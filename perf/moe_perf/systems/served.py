@@ -56,6 +56,9 @@ class Triton:
             streams = await asyncio.gather(*map(stream, prompts))
         return [max(times) for times in zip(*streams, strict=True)]
 
+    def counters(self) -> dict[str, float]:
+        return {}
+
     def close(self) -> dict[str, Any]:
         self._running.close()
         return {}
