@@ -37,7 +37,7 @@ def _dtype_name(value: object) -> str:
 
 
 def _size(value: object) -> object:
-    """As people type it, or the doubt about it."""
+    """`ByteSize` reads as much of a text as it can, so it is given only what is all a size."""
     if not isinstance(value, str):
         return value
     if not (match := re.fullmatch(r"\s*([0-9][0-9.,]*|\.[0-9]+)\s*([A-Za-z]*|%)\s*", value)):
@@ -45,13 +45,9 @@ def _size(value: object) -> object:
     number, unit = match.groups()
     if unit == "%":
         raise ValueError("should be a size; for a share of the memory, set host_memory_ratio")
-    if re.fullmatch(r"[1-9][0-9]{0,2}(,[0-9]{3}){2,}", number):
-        number = number.replace(",", "")
-    elif re.fullmatch(r"[0-9]+,[0-9]{1,2}", number):
-        number = number.replace(",", ".")
-    elif "," in number or number.count(".") > 1:
+    if "," in number or number.count(".") > 1:
         whole, decimal = re.sub("[.,]", "", number), number.replace(",", ".")
-        raise ValueError(f"could mean {whole}{unit} or {decimal}{unit}; write one of those")
+        raise ValueError(f"could mean {whole}{unit} or {decimal}{unit}; write it without commas")
     if not unit and float(number) < _LEAST_BARE_SIZE:
         raise ValueError(f"has no unit, and would be bytes; write {number}MiB or {number}GiB")
     return number + unit + "B" * unit.lower().endswith("i")

@@ -12,9 +12,7 @@ from moe_infinity.errors import ConfigError
         ("1.5GiB", 3 << 29),
         ("12 GB", 12 * 10**9),
         (4096, 4096),
-        ("1,5GB", 15 * 10**8),
         ("2Gi", 2 << 30),
-        ("2,000,000,000", 2 * 10**9),
         ("2g", 2 * 10**9),
     ],
 )
@@ -28,6 +26,8 @@ def test_sizes(text, size):
         ({"memory_limt": 1}, "unknown config key 'memory_limt'.*'memory_limit'"),
         ({"memory_limit": "lots"}, "memory_limit.*lots"),
         ({"memory_limit": "1,536MiB"}, "could mean 1536MiB or 1.536MiB"),
+        ({"memory_limit": "1,5GB"}, "could mean 15GB or 1.5GB"),
+        ({"memory_limit": "2,000,000,000"}, "2000000000 or.*without commas"),
         ({"memory_limit": "50%"}, "host_memory_ratio"),
         ({"memory_limit": "2048"}, "no unit.*2048MiB"),
         ({"memory_limit": "2 GB RAM"}, "should be a size"),

@@ -2,7 +2,6 @@
 
 import codecs
 import contextlib
-import fcntl
 import json
 import os
 import re
@@ -12,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import jinja2
+from filelock import lock_descriptor
 
 from moe_client.names import STREAM_SUFFIX, VLLM_SUFFIX
 from moe_infinity.checkpoint.locate import find, from_hub_url, local_path
@@ -125,7 +125,7 @@ def convert(model: str, config: Config, output: Path) -> str:
 def _locked(folder: Path) -> Iterator[None]:
     lock = os.open(folder, os.O_RDONLY)
     try:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        lock_descriptor(lock)
         yield
     finally:
         os.close(lock)

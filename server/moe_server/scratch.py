@@ -1,12 +1,13 @@
 """What one server keeps in the temporary folder and in shared memory, and its removal."""
 
 import contextlib
-import fcntl
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+
+from filelock import lock_descriptor
 
 _PREFIX, _LOCK = "moe-serve-", "lock"
 
@@ -24,7 +25,7 @@ def scratch_folder() -> Iterator[Path]:
     folder = Path(tempfile.mkdtemp(prefix=_PREFIX))
     try:
         with (folder / "unlocked").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            lock_descriptor(lock.fileno())
             print(folder.name, end="", file=lock, flush=True)
             os.rename(lock.name, folder / _LOCK)
             yield folder
@@ -37,8 +38,8 @@ def _clear_abandoned() -> None:
         with contextlib.suppress(OSError):
             if path.parent.lstat().st_uid == os.getuid():
                 with path.open("rb") as lock:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    if lock.read(256) == os.fsencode(path.parent.name):
+                    is_abandoned = lock_descriptor(lock.fileno(), blocking=False)
+                    if is_abandoned and lock.read(256) == os.fsencode(path.parent.name):
                         _remove(path.parent)
 
 

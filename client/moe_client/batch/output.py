@@ -5,7 +5,6 @@ import json
 import os
 import re
 import shutil
-import sys
 import tempfile
 import time
 from array import array
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import IO
 
 import xxhash
+from filelock import lock_descriptor
 
 from moe_client.apis.base import Json
 from moe_client.errors import INVALID, ClientError
@@ -79,15 +79,14 @@ class Output:
             if path.exists() and not path.is_file():
                 raise ClientError(f"{path} is not a regular file; choose another --output")
             self._file: IO[bytes] = path.open("a+b")
-            _lock(self._file)
+            if not lock_descriptor(self._file.fileno(), blocking=False):
+                raise ClientError(f"another moe-client is writing {path}")
             self._read()
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except BlockingIOError:
-            raise ClientError(f"another moe-client is writing {self.path}") from None
         except OSError as error:
             raise ClientError(f"cannot write {self.path}: {error.strerror}") from None
 
@@ -170,7 +169,7 @@ class Output:
         target = self.path.resolve()
         with tempfile.TemporaryDirectory(prefix=f".{target.name:.99}", dir=target.parent) as aside:
             new = Path(aside, "records").open("a+b")  # noqa: SIM115 (it becomes the output)
-            _lock(new)
+            lock_descriptor(new.fileno())
             self._file.seek(0)
             for line in filter(bytes.strip, self._file):
                 if not (mark := _mark_in(json.loads(line))) or mark.number not in numbers:
@@ -197,10 +196,3 @@ class Output:
     def close(self) -> None:
         with contextlib.suppress(OSError):  # `write` has said so
             self._file.close()
-
-
-def _lock(file: IO[bytes]) -> None:
-    if sys.platform != "win32":
-        import fcntl
-
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
