@@ -14,10 +14,10 @@ from torch import Tensor
 from moe_infinity.config import Config, ConfigSource
 from moe_infinity.engine.params import SamplingParams, StructuredOutputsParams
 from moe_infinity.errors import ConfigError, RequestError
-from moe_infinity.hf.finite import require_finite
-from moe_infinity.hf.flat_forward import cache_of
-from moe_infinity.hf.generate import moved
-from moe_infinity.hf.lengths import check_prompt, limit_answer
+from moe_infinity.hf.generate.finite import require_finite
+from moe_infinity.hf.generate.flat_forward import cache_of
+from moe_infinity.hf.generate.generator import moved
+from moe_infinity.hf.generate.lengths import check_prompt, limit_answer
 from moe_infinity.loading.load import load
 from moe_infinity.runtime.sparse_layer import SparseMoELayer
 from moe_infinity.text.conversation import Conversation

@@ -2,7 +2,7 @@
 
 import gguf
 
-from moe_infinity.checkpoint.gguf import read_gguf
+from moe_infinity.checkpoint.gguf.file import read_gguf
 from moe_perf import llama_build
 
 

@@ -24,7 +24,7 @@ from harness import (
     shrink_cache,
 )
 from moe_infinity import MoE, MoEError
-from moe_infinity.hf.padding import pad
+from moe_infinity.hf.fallback.padding import pad
 from moe_infinity.kernels import native
 from tiny import VOCABULARY, load_stock
 

@@ -7,7 +7,7 @@ import torch
 
 from harness import PROMPTS, Job, assert_close, engine_for, greedy
 from moe_infinity import MoE, MoEError
-from moe_infinity.hf.trial import NotFlatError
+from moe_infinity.hf.fallback.trial import NotFlatError
 from moe_perf import llama_build
 from tiny import load_stock, save_byte_tokenizer, tiny_model
 

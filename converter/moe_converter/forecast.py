@@ -9,10 +9,10 @@ from moe_infinity.checkpoint.headers import bytes_to_download, headers_of, spans
 from moe_infinity.checkpoint.locate import find
 from moe_infinity.config import Config
 from moe_infinity.distributed.ranks import Ranks
+from moe_infinity.hf.load.skeleton import build_skeleton
 from moe_infinity.kernels.native import best_kernels
 from moe_infinity.loading.inventory import ExpertLayer
 from moe_infinity.loading.plan import Plan
-from moe_infinity.loading.skeleton import build_skeleton
 from moe_infinity.loading.stores import store_paths
 from moe_infinity.memory.budget import enough
 from moe_infinity.memory.units import MIB, mib

@@ -6,7 +6,7 @@ from typing import Any
 
 import huggingface_hub as hub
 
-from moe_infinity.checkpoint.gguf import Gguf, read_gguf
+from moe_infinity.checkpoint.gguf.file import Gguf, read_gguf
 from moe_infinity.checkpoint.locate import Checkpoint, hub_errors_explained
 from moe_infinity.checkpoint.tensors import (
     Span,

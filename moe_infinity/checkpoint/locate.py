@@ -17,7 +17,7 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils.tqdm import tqdm
 
-from moe_infinity.checkpoint.gguf_names import choose_gguf, parts_of
+from moe_infinity.checkpoint.gguf.file_names import choose_gguf, parts_of
 from moe_infinity.errors import CheckpointError
 
 # In order of preference.

@@ -11,8 +11,8 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 
 from moe_infinity.engine.request import Token
 from moe_infinity.engine.sequence import Sequence
-from moe_infinity.hf.generate import Generator
-from moe_infinity.hf.padding import pad
+from moe_infinity.hf.fallback.padding import pad
+from moe_infinity.hf.generate.generator import Generator
 
 
 class PaddedBatching:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from moe_infinity.engine.params import SamplingParams
 from moe_infinity.errors import MoEError
-from moe_infinity.hf.finite import require_finite
+from moe_infinity.hf.generate.finite import require_finite
 
 _GREEDY_BELOW = 1e-5
 _BANDS, _BANDS_PER_NAT = 1024, 32

@@ -11,7 +11,7 @@ from torch import Tensor
 from moe_infinity.cache.pager import Pager
 from moe_infinity.cache.routes import RouteRecorder, Routes
 from moe_infinity.distributed.ranks import Ranks
-from moe_infinity.hf.flat import FlatModel
+from moe_infinity.hf.fallback.flat import FlatModel
 from moe_infinity.kernels import native
 from moe_infinity.runtime.program import Inputs, Program
 from moe_infinity.state.batch import Batch, Segment

@@ -12,10 +12,10 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.integrations.gguf import gguf_tokenizer_mapping as stock
 
-from moe_infinity.checkpoint.gguf import Gguf, read_gguf
+from moe_infinity.checkpoint.gguf.file import Gguf, read_gguf
+from moe_infinity.checkpoint.gguf.vocabulary import Vocabulary, possible_merges, sentencepiece
 from moe_infinity.checkpoint.locate import Checkpoint
 from moe_infinity.errors import CheckpointError
-from moe_infinity.hf.gguf_vocab import Vocabulary, possible_merges, sentencepiece
 
 _FILES = "tokenizer.json", "tokenizer_config.json", "vocab.json", "tokenizer.model", "spiece.model"
 _SPECIAL_TOKENS = {

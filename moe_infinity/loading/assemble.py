@@ -7,20 +7,20 @@ from typing import Any
 import torch
 
 from moe_infinity.cache.routes import RouteRecorder
-from moe_infinity.hf.flat import FlatModel, layout_in
-from moe_infinity.hf.flat_forward import FlatForward
-from moe_infinity.hf.generate import Generator
-from moe_infinity.hf.kv_types import float16_where_safe
-from moe_infinity.hf.padding import padding_is_harmless, trial_logits
+from moe_infinity.hf.fallback.flat import FlatModel, layout_in
+from moe_infinity.hf.fallback.kv_types import float16_where_safe
+from moe_infinity.hf.fallback.padding import padding_is_harmless, trial_logits
+from moe_infinity.hf.fallback.trial import PROMPTS, NotFlatError, flatten
+from moe_infinity.hf.generate.flat_forward import FlatForward
+from moe_infinity.hf.generate.generator import Generator
+from moe_infinity.hf.load.skeleton import Skeleton
 from moe_infinity.hf.runner import FlatRunner, Runner
-from moe_infinity.hf.trial import PROMPTS, NotFlatError, flatten
 from moe_infinity.kernels import native
 from moe_infinity.loading import blocks
 from moe_infinity.loading.attach import attach_weights, copy_expert_modules
 from moe_infinity.loading.model import Flat, LoadedModel, NotFlat, Statistics
 from moe_infinity.loading.plan import Plan
 from moe_infinity.loading.sizing import Footprints, size_up
-from moe_infinity.loading.skeleton import Skeleton
 from moe_infinity.loading.stores import prefix_files
 from moe_infinity.loading.weights import Context, Weights
 from moe_infinity.memory.footprint import Footprint

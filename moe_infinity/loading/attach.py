@@ -10,14 +10,14 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from moe_infinity.distributed.sharding import adapt_bloom
-from moe_infinity.hf.hollow import Backing, HollowWeight, OnDisk
+from moe_infinity.hf.load.hollow import Backing, HollowWeight, OnDisk
 from moe_infinity.kernels.matrix import WeightBuffer
-from moe_infinity.layers.embedding import DiskTable
-from moe_infinity.layers.linear import Projection, Reordered, Resident, Sharded, Streamed
 from moe_infinity.loading.inventory import DenseLayer
 from moe_infinity.loading.plan import Plan
 from moe_infinity.loading.sizing import without_experts
+from moe_infinity.runtime.embedding import DiskTable
 from moe_infinity.runtime.program import Runtime
+from moe_infinity.runtime.projections import Projection, Reordered, Resident, Sharded, Streamed
 from moe_infinity.storage.source import CheckpointSource
 
 # Their input has outlier channels, and on Granite they make half of the error of int8 activations.

@@ -13,8 +13,8 @@ from torch import nn
 from moe_infinity.hf.describe.model import describe_model
 from moe_infinity.hf.describe.moe import MoE, describe_blocks
 from moe_infinity.hf.describe.parts import Parts, is_norm
-from moe_infinity.hf.flat import FlatModel
-from moe_infinity.hf.programs import ProgramForBlock, ProgramForExperts, run_in_place_of
+from moe_infinity.hf.fallback.flat import FlatModel
+from moe_infinity.hf.fallback.programs import ProgramForBlock, ProgramForExperts, run_in_place_of
 from moe_infinity.loading.inventory import ExpertLayer
 from moe_infinity.loading.plan import Plan
 from moe_infinity.model import ops

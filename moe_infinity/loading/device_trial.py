@@ -13,13 +13,13 @@ from moe_infinity.distributed.ranks import Ranks
 from moe_infinity.errors import MemoryLimitError, MoEError
 from moe_infinity.gpu.device import DeviceError, Gpu
 from moe_infinity.gpu.tiers import TieredPager
+from moe_infinity.hf.fallback.trial import noise
 from moe_infinity.hf.rounding import alike
-from moe_infinity.hf.trial import noise
 from moe_infinity.kernels.matrix import BufferMatrix, WeightBuffer
 from moe_infinity.kernels.native import best_kernels
-from moe_infinity.layers.attention import Scoring, attend
 from moe_infinity.loading.plan import Plan
 from moe_infinity.loading.resident import load_resident
+from moe_infinity.runtime.attention import Scoring, attend
 from moe_infinity.state.batch import Batch, Segment
 from moe_infinity.state.kinds import FullAttention, Latent
 from moe_infinity.state.layout import StateLayout

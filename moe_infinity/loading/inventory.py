@@ -13,9 +13,9 @@ from moe_infinity.checkpoint.matrices import CheckpointWeight, DiskMatrix, Joine
 from moe_infinity.distributed.ranks import Ranks
 from moe_infinity.distributed.sharding import Cut, plan_cuts
 from moe_infinity.errors import ConfigError
-from moe_infinity.hf.families import ExpertsFunction, Family, family_of
+from moe_infinity.hf.load.families import ExpertsFunction, Family, family_of
+from moe_infinity.hf.load.skeleton import Skeleton
 from moe_infinity.kernels.encodings import FLOAT_TYPES, Encoding
-from moe_infinity.loading.skeleton import Skeleton
 from moe_infinity.memory.units import MIB
 from moe_infinity.storage.source import LoadUnit
 

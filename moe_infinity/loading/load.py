@@ -12,11 +12,11 @@ from moe_infinity.config import Config
 from moe_infinity.distributed.ranks import Ranks
 from moe_infinity.errors import ConfigError
 from moe_infinity.gpu.device import DeviceError, Gpu, release_memory, wants_gpu
+from moe_infinity.hf.load.skeleton import BUILDING, build_skeleton
 from moe_infinity.loading.assemble import assemble
 from moe_infinity.loading.device_trial import on_every_rank
 from moe_infinity.loading.model import LoadedModel, computing
 from moe_infinity.loading.preflight import obtain
-from moe_infinity.loading.skeleton import BUILDING, build_skeleton
 from moe_infinity.loading.weights import Context, open_weights
 from moe_infinity.storage.source import CheckpointSource
 

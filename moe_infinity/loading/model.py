@@ -18,7 +18,7 @@ from moe_infinity.distributed.ranks import Ranks
 from moe_infinity.errors import StoppedError
 from moe_infinity.gpu.device import Gpu
 from moe_infinity.gpu.tiers import TieredPager
-from moe_infinity.hf.generate import Generator
+from moe_infinity.hf.generate.generator import Generator
 from moe_infinity.hf.runner import FlatRunner
 from moe_infinity.kernels import native
 from moe_infinity.loading.blocks import Blocks

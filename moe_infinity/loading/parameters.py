@@ -9,8 +9,8 @@ from transformers import PreTrainedModel
 
 from moe_infinity.checkpoint.locate import Quiet
 from moe_infinity.errors import CheckpointError
+from moe_infinity.hf.load.skeleton import Skeleton
 from moe_infinity.loading.inventory import Inventory
-from moe_infinity.loading.skeleton import Skeleton
 
 
 def load_parameters(skeleton: Skeleton, inventory: Inventory) -> PreTrainedModel:

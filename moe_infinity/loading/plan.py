@@ -12,11 +12,11 @@ from moe_infinity.config import Config
 from moe_infinity.distributed.ranks import Ranks
 from moe_infinity.errors import MemoryLimitError
 from moe_infinity.gpu.device import Gpu
+from moe_infinity.hf.load.skeleton import Skeleton
 from moe_infinity.hf.shapes import Shapes
 from moe_infinity.kernels.encodings import Encoding
 from moe_infinity.loading.inventory import DenseLayer, ExpertLayer, Inventory, take_inventory
 from moe_infinity.loading.sizing import Footprints, size_up
-from moe_infinity.loading.skeleton import Skeleton
 from moe_infinity.memory.budget import LEAST_SLOTS, MARGIN, too_small
 from moe_infinity.memory.footprint import LEAST_CONTEXT, LEAST_STEP_TOKENS, UNLIMITED, Extent
 from moe_infinity.memory.host import available_bytes, resident_bytes, trim_heap

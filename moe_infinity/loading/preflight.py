@@ -26,9 +26,9 @@ def check(checkpoint: Checkpoint, config: Config, *, on_this_machine: bool = Tru
     """From the config and the tensors' headers. PyTorch's files have none to ask for."""
     from moe_infinity.checkpoint.headers import bytes_to_download, has_remote_headers, headers_of
     from moe_infinity.distributed.ranks import Ranks
+    from moe_infinity.hf.load.skeleton import BUILDING, build_skeleton
     from moe_infinity.loading.inventory import take_inventory
     from moe_infinity.loading.plan import Plan
-    from moe_infinity.loading.skeleton import BUILDING, build_skeleton
 
     if not has_remote_headers(checkpoint):
         return

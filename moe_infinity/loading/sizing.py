@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from moe_infinity.hf.flat import FlatModel, layout_in
-from moe_infinity.hf.mixers import Way, ways_for
-from moe_infinity.hf.scratch import measure
+from moe_infinity.hf.fallback.flat import FlatModel, layout_in
+from moe_infinity.hf.fallback.mixers import Way, ways_for
+from moe_infinity.hf.fallback.scratch import measure
+from moe_infinity.hf.fallback.survey import take_survey
+from moe_infinity.hf.fallback.trial import PROMPTS, failure_is_an_answer
 from moe_infinity.hf.shapes import Shapes
-from moe_infinity.hf.survey import take_survey
-from moe_infinity.hf.trial import PROMPTS, failure_is_an_answer
 from moe_infinity.kernels import native
 from moe_infinity.loading.inventory import Inventory
 from moe_infinity.memory.footprint import Footprint, MixerBytes

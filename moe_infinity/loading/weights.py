@@ -18,13 +18,13 @@ from moe_infinity.config import Config
 from moe_infinity.distributed.ranks import Ranks
 from moe_infinity.gpu.device import Gpu
 from moe_infinity.gpu.tiers import TieredPager
+from moe_infinity.hf.load.skeleton import BUILDING, Skeleton
 from moe_infinity.kernels.matrix import WeightBuffer
 from moe_infinity.loading.device_trial import on_every_rank, try_device
 from moe_infinity.loading.inventory import ExpertLayer
 from moe_infinity.loading.parameters import load_parameters
 from moe_infinity.loading.plan import Plan
 from moe_infinity.loading.resident import load_resident
-from moe_infinity.loading.skeleton import BUILDING, Skeleton
 from moe_infinity.loading.stores import LateStore, store_build, store_paths
 from moe_infinity.memory.budget import Budget, DeviceBudget, WorkingMemory
 from moe_infinity.memory.host import available_bytes, resident_bytes

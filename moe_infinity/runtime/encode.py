@@ -9,10 +9,10 @@ from moe_infinity.kernels.abi import Structs
 from moe_infinity.kernels.heads import LatentHeads
 from moe_infinity.kernels.matrix import WeightBuffer
 from moe_infinity.kernels.native import core, describe_rows, require
-from moe_infinity.layers.linear import Resident
 from moe_infinity.model import ops
 from moe_infinity.model.spec import ModelSpec
 from moe_infinity.runtime.program import Runtime
+from moe_infinity.runtime.projections import Resident
 
 Fields = dict[str, Any]
 _PASS_THEIR_INPUT_ON = ops.Route, ops.Divide, ops.SelectRows, ops.AllReduce

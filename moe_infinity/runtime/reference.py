@@ -8,9 +8,9 @@ from torch import Tensor
 
 from moe_infinity.kernels.experts import activate
 from moe_infinity.kernels.router import route
-from moe_infinity.layers.attention import Scoring, attend
 from moe_infinity.model import ops
 from moe_infinity.model.spec import ModelSpec
+from moe_infinity.runtime.attention import Scoring, attend
 from moe_infinity.runtime.program import Inputs, Runtime
 from moe_infinity.runtime.torch_experts import run_experts
 from moe_infinity.runtime.torch_scan import run_scan

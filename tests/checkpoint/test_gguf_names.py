@@ -4,7 +4,7 @@ import gguf
 import pytest
 
 from moe_infinity import MoEError
-from moe_infinity.checkpoint.gguf_names import choose_gguf
+from moe_infinity.checkpoint.gguf.file_names import choose_gguf
 from moe_infinity.kernels.encodings import TRAITS
 
 

@@ -25,8 +25,8 @@ from harness import (
 )
 from moe_infinity import MoE, MoEError
 from moe_infinity.engine.engine import Engine
-from moe_infinity.hf.padding import pad
-from moe_infinity.hf.paged_cache import PagedCache, unpaged
+from moe_infinity.hf.fallback.padding import pad
+from moe_infinity.hf.generate.paged_cache import PagedCache, unpaged
 from moe_infinity.loading import plan
 from moe_infinity.memory.footprint import Footprint
 from tiny import load_stock, save_tiny

@@ -26,15 +26,15 @@ from harness import (
 )
 from moe_client import Client
 from moe_infinity import MoE, MoEError
-from moe_infinity.checkpoint.gguf import read_gguf
+from moe_infinity.checkpoint.gguf.adapt import adapt
+from moe_infinity.checkpoint.gguf.file import read_gguf
+from moe_infinity.checkpoint.gguf.keys import HARMLESS
+from moe_infinity.checkpoint.gguf.settings import ARCHITECTURES, config_of
+from moe_infinity.checkpoint.gguf.tensor_names import names_of
+from moe_infinity.checkpoint.gguf.translation import Translation
 from moe_infinity.checkpoint.locate import locate
-from moe_infinity.hf.gguf_adapt import adapt
-from moe_infinity.hf.gguf_config import ARCHITECTURES, config_of
-from moe_infinity.hf.gguf_keys import HARMLESS
-from moe_infinity.hf.gguf_tensor_names import names_of
-from moe_infinity.hf.gguf_weights import Translation
+from moe_infinity.hf.load.skeleton import build_skeleton
 from moe_infinity.hf.tokenizer import load_tokenizer
-from moe_infinity.loading.skeleton import build_skeleton
 from moe_perf import llama_build
 from moe_perf.workloads import prompt_texts
 from serving import serve

@@ -8,10 +8,10 @@ import pytest
 
 from gguf_files import rewritten, vocabulary_file
 from moe_infinity import MoEError
-from moe_infinity.checkpoint.gguf import Gguf, read_gguf
+from moe_infinity.checkpoint.gguf.file import Gguf, read_gguf
+from moe_infinity.checkpoint.gguf.generation import generation_config_of
 from moe_infinity.checkpoint.locate import locate
 from moe_infinity.config import Config
-from moe_infinity.hf.gguf_generation import generation_config_of
 from moe_infinity.hf.tokenizer import load_tokenizer
 from moe_infinity.text.tokenizer import Tokenizer
 from moe_perf import llama_build

@@ -6,8 +6,8 @@ from transformers.models.llama import modeling_llama as llama
 
 from harness import GRANITE, PROMPTS, SMOL, Job, engine_for, greedy
 from moe_infinity import MoE
-from moe_infinity.hf import flat_cache
-from moe_infinity.hf.padding import padding_is_harmless
+from moe_infinity.hf.fallback import flat_cache
+from moe_infinity.hf.fallback.padding import padding_is_harmless
 from moe_infinity.kernels import native
 from tiny import load_stock, tiny_model
 

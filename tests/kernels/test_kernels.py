@@ -18,11 +18,11 @@ from moe_infinity.kernels.heads import LatentHeads
 from moe_infinity.kernels.matrix import BufferMatrix, MatrixFormat, WeightBuffer
 from moe_infinity.kernels.reference import Kernels
 from moe_infinity.kernels.router import route
-from moe_infinity.layers.attention import Scoring, allowed_by
-from moe_infinity.layers.linear import Resident
 from moe_infinity.loading.model import computing
 from moe_infinity.model import ops
 from moe_infinity.model.ops import Activation, Function
+from moe_infinity.runtime.attention import Scoring, allowed_by
+from moe_infinity.runtime.projections import Resident
 from moe_infinity.runtime.reference import TorchProgram
 from moe_infinity.state.paging import Paging, Sliding
 

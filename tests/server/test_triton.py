@@ -13,7 +13,7 @@ from tritonclient.utils import InferenceServerException
 
 from harness import PROMPTS, assert_close, greedy, random_prompts, wait_for
 from moe_client import Client
-from moe_infinity.hf.padding import pad
+from moe_infinity.hf.fallback.padding import pad
 from serving import HTTP_KEY
 from tiny import VOCABULARY
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from moe_infinity.hf.trial import failure_is_an_answer, noise
+from moe_infinity.hf.fallback.trial import failure_is_an_answer, noise
 from moe_infinity.kernels.experts import activate
 from moe_infinity.model.ops import Activation, Function
 

@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from moe_infinity.hf.describe import mixers
 from moe_infinity.hf.describe.moe import MoE
 from moe_infinity.hf.describe.parts import Parts, is_norm, mlp_parts, require
-from moe_infinity.hf.flat import FlatModel
+from moe_infinity.hf.fallback.flat import FlatModel
+from moe_infinity.hf.fallback.trial import failure_is_an_answer, far_batch, forward_as, layer_of
 from moe_infinity.hf.rounding import TOLERANCE, Jittered, alike
 from moe_infinity.hf.shapes import Shapes
-from moe_infinity.hf.trial import failure_is_an_answer, far_batch, forward_as, layer_of
 from moe_infinity.memory.footprint import UNLIMITED
 from moe_infinity.model import ops
 from moe_infinity.state.batch import Batch

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from moe_infinity.hf.describe.parts import Parts, parts_of, require
-from moe_infinity.hf.native_scan import NativeScan
+from moe_infinity.hf.fallback.native_scan import NativeScan
 from moe_infinity.model import ops
 
 _GROUPED_PARTS = {"q_proj", "k_proj", "v_proj", "o_proj", "q_norm", "k_norm", "sinks"}

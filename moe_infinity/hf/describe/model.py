@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from moe_infinity.hf.describe.layers import describe_layers
 from moe_infinity.hf.describe.moe import MoE
 from moe_infinity.hf.describe.parts import Parts, is_norm, require
-from moe_infinity.hf.flat import FlatModel
+from moe_infinity.hf.fallback.flat import FlatModel
+from moe_infinity.hf.fallback.trial import failure_is_an_answer, far_batch, forward_as, layer_of
 from moe_infinity.hf.shapes import Shapes
-from moe_infinity.hf.trial import failure_is_an_answer, far_batch, forward_as, layer_of
-from moe_infinity.layers.embedding import DiskTable
 from moe_infinity.model import ops
 from moe_infinity.model.spec import ModelSpec
+from moe_infinity.runtime.embedding import DiskTable
 
 
 @dataclass(frozen=True)

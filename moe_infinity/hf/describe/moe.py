@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moe_infinity.hf.describe.parts import NoDescriptionError, Parts, mlp_parts, require
+from moe_infinity.hf.fallback.survey import first_output
+from moe_infinity.hf.fallback.trial import failure_is_an_answer, forward_as, noise
 from moe_infinity.hf.rounding import alike
-from moe_infinity.hf.survey import first_output
-from moe_infinity.hf.trial import failure_is_an_answer, forward_as, noise
 from moe_infinity.kernels.router import choose, route
 from moe_infinity.model import ops
 from moe_infinity.model.ops import Function, Router

@@ -10,14 +10,14 @@ from torch import Tensor, nn
 
 from moe_infinity.distributed.sharding import Cut
 from moe_infinity.hf.describe.activations import described
-from moe_infinity.hf.hollow import HollowWeight
+from moe_infinity.hf.fallback.trial import forward_as, noise
+from moe_infinity.hf.load.hollow import HollowWeight
 from moe_infinity.hf.rounding import alike
-from moe_infinity.hf.trial import forward_as, noise
-from moe_infinity.layers.linear import Resident, Sharded, Streamed
 from moe_infinity.model import ops
 from moe_infinity.model.spec import ModelSpec
 from moe_infinity.runtime.executors import compile_spec
 from moe_infinity.runtime.program import Inputs, Runtime
+from moe_infinity.runtime.projections import Resident, Sharded, Streamed
 from moe_infinity.state.batch import Batch
 
 # An MLP's linear layers: those that take its input, and then the one that gives its output.

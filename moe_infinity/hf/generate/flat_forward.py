@@ -13,8 +13,8 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from moe_infinity.gpu.device import Gpu
-from moe_infinity.hf.paged_cache import PagedCache, adopt, can_adopt
-from moe_infinity.hf.rows import Rows
+from moe_infinity.hf.generate.paged_cache import PagedCache, adopt, can_adopt
+from moe_infinity.hf.generate.rows import Rows
 from moe_infinity.hf.runner import FlatRunner, Step
 from moe_infinity.hf.shapes import Shapes
 from moe_infinity.memory.budget import WorkingMemory

@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from moe_infinity.checkpoint.gguf import Gguf
+from moe_infinity.checkpoint.gguf.file import Gguf
 from moe_infinity.errors import CheckpointError
 
 _SPACE = "\u2581"  # as SentencePiece writes it

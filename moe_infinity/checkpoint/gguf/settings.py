@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from transformers import AutoConfig
 
-from moe_infinity.checkpoint.gguf import Gguf
+from moe_infinity.checkpoint.gguf.file import Gguf
+from moe_infinity.checkpoint.gguf.keys import Keys
+from moe_infinity.checkpoint.gguf.rope import rope_of
 from moe_infinity.errors import CheckpointError
-from moe_infinity.hf.gguf_keys import Keys
-from moe_infinity.hf.gguf_rope import rope_of
 
 Settings = dict[str, Any]
 

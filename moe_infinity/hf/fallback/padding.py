@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe_infinity.hf.fallback.trial import PROMPTS, failure_is_an_answer
 from moe_infinity.hf.rounding import Jittered, alike
-from moe_infinity.hf.trial import PROMPTS, failure_is_an_answer
 
 
 def pad(prompts: Sequence[Sequence[int]], module: Any) -> dict[str, Tensor]:

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from moe_infinity.hf.flat import FlatModel
-from moe_infinity.hf.mixers import Way
-from moe_infinity.hf.survey import Mixer
+from moe_infinity.hf.fallback.flat import FlatModel
+from moe_infinity.hf.fallback.mixers import Way
+from moe_infinity.hf.fallback.survey import Mixer
 from moe_infinity.memory.footprint import UNLIMITED, MixerBytes
 from moe_infinity.state.batch import Batch, Segment
 from moe_infinity.state.layout import StateLayout

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache
 
-from moe_infinity.hf.piece_cache import CONV, LINEAR, SCAN
-from moe_infinity.hf.rows import Rows
+from moe_infinity.hf.fallback.piece_cache import CONV, LINEAR, SCAN
+from moe_infinity.hf.generate.rows import Rows
 from moe_infinity.kernels.matrix import ceil_div
 from moe_infinity.state.batch import gather
 from moe_infinity.state.kinds import KEYS, VALUES, FullAttention, IndexerKeys, Recurrent

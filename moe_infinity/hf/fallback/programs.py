@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from moe_infinity.hf.flat import FlatModel
+from moe_infinity.hf.fallback.flat import FlatModel
 from moe_infinity.runtime.program import Inputs, Program
 
 

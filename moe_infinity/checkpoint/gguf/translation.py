@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_infinity.checkpoint.gguf import Gguf, GgufTensor
+from moe_infinity.checkpoint.gguf.adapt import ROPE_FACTORS, ROPE_FREQUENCIES
+from moe_infinity.checkpoint.gguf.file import Gguf, GgufTensor
+from moe_infinity.checkpoint.gguf.tensor_names import names_of
 from moe_infinity.checkpoint.matrices import CheckpointWeight, Computed, DiskMatrix, Joined
 from moe_infinity.errors import CheckpointError
-from moe_infinity.hf.gguf_adapt import ROPE_FACTORS, ROPE_FREQUENCIES
-from moe_infinity.hf.gguf_tensor_names import names_of
 
 _ROTATES_NEIGHBOURS = "llama", "granite", "granitemoe"  # where transformers turns halves
 _QWEN_3_5 = "qwen35", "qwen35moe"  # whose value heads are tiled, where transformers groups them

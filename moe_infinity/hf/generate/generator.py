@@ -18,11 +18,16 @@ from moe_infinity.cache import trace
 from moe_infinity.cache.history import History
 from moe_infinity.distributed.ranks import Ranks
 from moe_infinity.errors import RequestError
-from moe_infinity.hf.finite import require_finite
-from moe_infinity.hf.flat_forward import FlatForward, cache_of, describe_pass, is_left_padded
-from moe_infinity.hf.paged_cache import PagedCache, unpaged
+from moe_infinity.hf.generate.finite import require_finite
+from moe_infinity.hf.generate.flat_forward import (
+    FlatForward,
+    cache_of,
+    describe_pass,
+    is_left_padded,
+)
+from moe_infinity.hf.generate.paged_cache import PagedCache, unpaged
+from moe_infinity.hf.generate.sampling_memory import USUAL_COPIES, SamplingMemory
 from moe_infinity.hf.runner import Runner
-from moe_infinity.hf.sampling_memory import USUAL_COPIES, SamplingMemory
 from moe_infinity.hf.shapes import Shapes
 from moe_infinity.memory.budget import WorkingMemory
 from moe_infinity.memory.footprint import LEAST_STEP_TOKENS, Extent, Footprint

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
-from moe_infinity.hf.flat_cache import FlatCache, MaskRequest, switch_attention
-from moe_infinity.hf.native_scan import has_known_parts
-from moe_infinity.hf.piece_cache import Piece, PieceCache
-from moe_infinity.hf.survey import Mixer, first_output
+from moe_infinity.hf.fallback.flat_cache import FlatCache, MaskRequest, switch_attention
+from moe_infinity.hf.fallback.native_scan import has_known_parts
+from moe_infinity.hf.fallback.piece_cache import Piece, PieceCache
+from moe_infinity.hf.fallback.survey import Mixer, first_output
 from moe_infinity.state.batch import Batch
 from moe_infinity.state.kinds import FullAttention, Recurrent
 from moe_infinity.state.paging import Paging, Sliding

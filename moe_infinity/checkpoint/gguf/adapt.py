@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers.models.mistral4.modeling_mistral4 import Mistral4Attention, Mistral4TopkRouter
 
-from moe_infinity.checkpoint.gguf import Gguf
+from moe_infinity.checkpoint.gguf.file import Gguf
 from moe_infinity.errors import CheckpointError
 
 ROPE_FACTORS = "rope_freqs.weight"

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from moe_infinity.hf.gguf_keys import Keys
+from moe_infinity.checkpoint.gguf.keys import Keys
 
 _YARN = {
     "yarn_attn_factor": "attention_factor",

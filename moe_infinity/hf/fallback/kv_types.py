@@ -7,8 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_infinity.hf.flat import FlatModel, narrowed
-from moe_infinity.hf.trial import PROMPTS, failure_is_an_answer, layer_of, lone_batch, noise
+from moe_infinity.hf.fallback.flat import FlatModel, narrowed
+from moe_infinity.hf.fallback.trial import (
+    PROMPTS,
+    failure_is_an_answer,
+    layer_of,
+    lone_batch,
+    noise,
+)
 from moe_infinity.state.kinds import LayerState
 from moe_infinity.state.layout import StateLayout
 

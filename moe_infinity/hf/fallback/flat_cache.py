@@ -12,12 +12,12 @@ from typing import Any
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from moe_infinity.hf.piece_cache import Piece
+from moe_infinity.hf.fallback.piece_cache import Piece
 from moe_infinity.kernels.heads import LatentHeads, can_cut
 from moe_infinity.kernels.matrix import WeightBuffer
 from moe_infinity.kernels.paged import attend_latent
-from moe_infinity.layers.attention import Scoring, attend
-from moe_infinity.layers.linear import Sharded, resident_weights
+from moe_infinity.runtime.attention import Scoring, attend
+from moe_infinity.runtime.projections import Sharded, resident_weights
 from moe_infinity.state.batch import Batch
 
 FLAT = "moe_infinity_flat"  # the name of this attention implementation

@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_map_only
 
 from moe_infinity.checkpoint.matrices import CheckpointWeight
 from moe_infinity.errors import CheckpointError
-from moe_infinity.layers.embedding import DiskTable
-from moe_infinity.layers.linear import Projection
+from moe_infinity.runtime.embedding import DiskTable
+from moe_infinity.runtime.projections import Projection
 from moe_infinity.storage.source import CheckpointSource
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from moe_infinity.checkpoint.gguf import Gguf
+from moe_infinity.checkpoint.gguf.file import Gguf
 from moe_infinity.errors import CheckpointError
 
 # Why each may be left where an architecture has no use for it.

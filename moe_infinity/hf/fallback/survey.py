@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from transformers import Cache, logging
 from transformers.cache_utils import get_layer_types_and_kwargs
 
-from moe_infinity.hf.piece_cache import CONV, ENTRIES, LINEAR, SCAN, TAIL, state_name
+from moe_infinity.hf.fallback.piece_cache import CONV, ENTRIES, LINEAR, SCAN, TAIL, state_name
 from moe_infinity.state.kinds import (
     FullAttention,
     IndexerKeys,

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from moe_infinity.gpu.device import Gpu
-from moe_infinity.hf.flat_cache import FLAT, Expansion, FlatCache, switch_attention
-from moe_infinity.hf.mixers import PiecewiseMixer, Way
-from moe_infinity.hf.native_scan import NativeScan
-from moe_infinity.hf.survey import Survey
+from moe_infinity.hf.fallback.flat_cache import FLAT, Expansion, FlatCache, switch_attention
+from moe_infinity.hf.fallback.mixers import PiecewiseMixer, Way
+from moe_infinity.hf.fallback.native_scan import NativeScan
+from moe_infinity.hf.fallback.survey import Survey
 from moe_infinity.state.batch import Batch
 from moe_infinity.state.kinds import LayerState, Recurrent
 from moe_infinity.state.layout import StateLayout

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from moe_infinity.errors import MoEError
 from moe_infinity.gpu.device import Gpu
-from moe_infinity.hf.flat import FlatModel
-from moe_infinity.hf.mixers import ways_for
+from moe_infinity.hf.fallback.flat import FlatModel
+from moe_infinity.hf.fallback.mixers import ways_for
+from moe_infinity.hf.fallback.survey import Survey, first_output, take_survey
 from moe_infinity.hf.rounding import Jittered, alike
 from moe_infinity.hf.shapes import Shapes
-from moe_infinity.hf.survey import Survey, first_output, take_survey
 from moe_infinity.kernels import native
 from moe_infinity.state.batch import Batch, Segment
 from moe_infinity.state.layout import StateLayout

@@ -25,17 +25,17 @@ from transformers import (
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from moe_infinity.checkpoint.gguf import Gguf
+from moe_infinity.checkpoint.gguf.adapt import adapt
+from moe_infinity.checkpoint.gguf.file import Gguf
+from moe_infinity.checkpoint.gguf.generation import generation_config_of
+from moe_infinity.checkpoint.gguf.settings import config_of
+from moe_infinity.checkpoint.gguf.translation import Translation
 from moe_infinity.checkpoint.headers import Headers
 from moe_infinity.checkpoint.locate import Checkpoint
 from moe_infinity.checkpoint.matrices import CheckpointWeight, DiskMatrix
 from moe_infinity.checkpoint.quantization import read_scheme
 from moe_infinity.checkpoint.weights import find_weights
 from moe_infinity.errors import CheckpointError
-from moe_infinity.hf.gguf_adapt import adapt
-from moe_infinity.hf.gguf_config import config_of
-from moe_infinity.hf.gguf_generation import generation_config_of
-from moe_infinity.hf.gguf_weights import Translation
 
 log = logging.getLogger(__name__)
 

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moe_infinity.hf.flat_cache import FlatCache
-from moe_infinity.hf.survey import Mixer
+from moe_infinity.hf.fallback.flat_cache import FlatCache
+from moe_infinity.hf.fallback.survey import Mixer
 from moe_infinity.kernels.native import NativeKernels
-from moe_infinity.layers.linear import resident_weights
 from moe_infinity.model.ops import Op, Rule, Scan
 from moe_infinity.model.spec import ModelSpec
 from moe_infinity.runtime.native import NativeProgram
 from moe_infinity.runtime.program import Inputs, Runtime, Weights
+from moe_infinity.runtime.projections import resident_weights
 
 _COMMON_PARTS = {"conv1d", "norm", "out_proj", "A_log", "dt_bias"}
 _LONGEST_RUN = 128  # channels

@@ -2,8 +2,8 @@
 
 from transformers import GenerationConfig
 
-from moe_infinity.checkpoint.gguf import Gguf
-from moe_infinity.hf.gguf_vocab import Vocabulary
+from moe_infinity.checkpoint.gguf.file import Gguf
+from moe_infinity.checkpoint.gguf.vocabulary import Vocabulary
 
 _SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 

@@ -1,0 +1,1 @@
+"""transformers' `forward` and `generate`, on our state and within our budget."""

@@ -1,0 +1,1 @@
+"""transformers' modules without their weights, and where those are."""

@@ -1,1 +1,0 @@
-"""What we compute ourselves: experts, routers, linear layers, attention."""
