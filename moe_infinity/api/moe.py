@@ -1,8 +1,6 @@
-"""The public interface."""
+"""`MoE`, which stands in for a transformers model and for vLLM's `LLM`."""
 
 import contextlib
-import functools
-import operator
 import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,31 +9,25 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from moe_infinity.api.arguments import config_keys, one_of, shape_of, text_sources
+from moe_infinity.api.text import Params, TextGeneration
 from moe_infinity.config import Config, ConfigSource
-from moe_infinity.engine.params import SamplingParams, StructuredOutputsParams
+from moe_infinity.engine.params import SamplingParams
 from moe_infinity.errors import ConfigError, RequestError
 from moe_infinity.hf.generate.finite import require_finite
 from moe_infinity.hf.generate.flat_forward import cache_of
 from moe_infinity.hf.generate.generator import moved
 from moe_infinity.hf.generate.lengths import check_prompt, limit_answer
 from moe_infinity.loading.load import load
-from moe_infinity.runtime.sparse_layer import SparseMoELayer
 from moe_infinity.text.conversation import Conversation
 from moe_infinity.text.frontend import Source
-from moe_infinity.text.offline import Offline
 from moe_infinity.text.outputs import RequestOutput
-from moe_infinity.text.tokenizer import Tokenizer
-
-__all__ = ["LLM", "MoE", "SamplingParams", "SparseMoELayer", "StructuredOutputsParams"]
 
 # What pipelines and evaluation harnesses ask of a transformers model.
 _OF_THE_MODULE = {"config", "generation_config", "name_or_path", "compute_transition_scores"}
 _OF_THE_MODULE |= {"can_generate", "input_modalities", "output_modalities", "main_input_name"}
 _OF_THE_MODULE |= {"_prepare_generation_config"}
-_VLLM_NAMES = {"max_num_seqs": "max_batch_size", "gpu_memory_utilization": "device_memory_ratio"}
 _WITH_TEXT = {"sampling_params", "use_tqdm"}
-
-Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class MoE:
@@ -55,14 +47,13 @@ class MoE:
         model: str | os.PathLike[str] | None = None,
         **keys: Any,
     ) -> None:
-        name = _one_of(ConfigError, model_name_or_path=model_name_or_path, model=model)
+        name = one_of(ConfigError, model_name_or_path=model_name_or_path, model=model)
         if name is None:
             raise ConfigError("name a model")
-        self._model = load(name, Config.parse(config, **_config_keys(keys)))
+        self._model = load(name, Config.parse(config, **config_keys(keys)))
         self._turn = threading.RLock()
-        self._offline: Offline | None = None
-        self._engine_open = contextlib.ExitStack()
-        self._model.process.finalize(self, self._engine_open.close)
+        self._text = TextGeneration(self._model)
+        self._model.process.finalize(self, self._text.release)
 
     def generate(self, input_ids: Any = None, *args: Any, **kwargs: Any) -> Any:
         """For a tensor, transformers' `generate`, with all of its arguments.
@@ -70,8 +61,8 @@ class MoE:
         For text, or a list of texts, vLLM's: `generate(prompts, sampling_params, use_tqdm=True)`.
         """
         others = {name: kwargs.pop(name, None) for name in ("inputs", "prompts")}
-        given = _one_of(RequestError, input_ids=input_ids, **others)
-        if (sources := _sources(given)) is not None:
+        given = one_of(RequestError, input_ids=input_ids, **others)
+        if (sources := text_sources(given)) is not None:
             if names := sorted(kwargs.keys() - _WITH_TEXT):
                 raise RequestError(
                     f"{names[0]} goes with a tensor of integers; with text, give SamplingParams"
@@ -83,7 +74,7 @@ class MoE:
             raise RequestError("SamplingParams and use_tqdm go with text, and not with a tensor")
         if args:
             named = kwargs.get("generation_config")
-            kwargs["generation_config"] = _one_of(
+            kwargs["generation_config"] = one_of(
                 RequestError, **{"the second argument": args[0], "generation_config": named}
             )
         with self._running(given, kwargs) as length:
@@ -108,28 +99,17 @@ class MoE:
     def _answer(
         self, sources: Sequence[Source], sampling_params: Params = None, use_tqdm: bool = True
     ) -> list[RequestOutput]:
-        params = self.get_default_sampling_params() if sampling_params is None else sampling_params
-        params = [params] * len(sources) if isinstance(params, SamplingParams) else params
-        if not isinstance(params, Sequence) or len(params) != len(sources):
-            raise RequestError("sampling_params must be a SamplingParams, or one for each prompt")
         self._model.process.check()
         with self._turn:
-            if self._offline is None:
-                offline = contextlib.closing(Offline(self._model, self._tokenizer))
-                self._offline = self._engine_open.enter_context(offline)
-            return self._offline.run(sources, params, use_tqdm)
-
-    @functools.cached_property
-    def _tokenizer(self) -> Tokenizer | None:
-        return Tokenizer.load(self._model.checkpoint, self._model.config)
+            return self._text.answer(sources, sampling_params, use_tqdm)
 
     def get_tokenizer(self) -> Any:
         """transformers' own, also for a GGUF file."""
-        return self._tokenizer and self._tokenizer.stock
+        return self._text.tokenizer and self._text.tokenizer.stock
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The checkpoint's."""
-        return SamplingParams(**self._model.generator.sampling_defaults)
+        return self._text.default_params()
 
     def __call__(self, input_ids: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
         """A plain forward pass."""
@@ -172,15 +152,11 @@ class MoE:
         """Gives the prompt's length."""
         self._model.process.check()
         with self._turn:
-            self._close_engine()
+            self._text.release()
             with self._model.running():
-                rows, length = _shape(input_ids, options.get("inputs_embeds"))
+                rows, length = shape_of(input_ids, options.get("inputs_embeds"))
                 check_prompt(self._model.config, rows, length, cached)
                 yield length
-
-    def _close_engine(self) -> None:
-        self._offline = None
-        self._engine_open.close()
 
     def stats(self) -> dict[str, Any]:
         """Counts since loading, and the memory budget. docs/configuration.md lists the keys."""
@@ -192,7 +168,7 @@ class MoE:
         if not self._model.process.is_current:
             return
         with self._turn:
-            self._close_engine()
+            self._text.release()
             self._model.close()
 
     def __enter__(self) -> Self:
@@ -200,61 +176,3 @@ class MoE:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _shape(input_ids: Tensor | None, embeddings: Tensor | None) -> tuple[int, int]:
-    if input_ids is None:  # without embeddings either, the prompt is the first token alone
-        return (1, 1) if embeddings is None else (len(embeddings), embeddings.shape[1])
-    if not torch.is_tensor(input_ids) or input_ids.ndim != 2 or input_ids.is_floating_point():
-        raise RequestError("input_ids must be a tensor of integers, [rows, tokens]")
-    if not input_ids.numel():
-        raise RequestError("the prompt is empty")
-    return len(input_ids), input_ids.shape[1]
-
-
-def _one_of(error: type[Exception], **synonyms: Any) -> Any:
-    given = {name: value for name, value in synonyms.items() if value is not None}
-    if len(given) > 1:
-        raise error(f"{' and '.join(given)} are the same argument; give one")
-    return next(iter(given.values()), None)
-
-
-def _config_keys(keys: dict[str, Any]) -> dict[str, Any]:
-    """With vLLM's arguments translated."""
-    keys.pop("enforce_eager", None)  # it only forbids CUDA graphs, and there are none
-    if not keys.pop("disable_log_stats", True):
-        raise ConfigError("disable_log_stats=False is not supported; call stats()")
-    for theirs, ours in _VLLM_NAMES.items():
-        synonyms = {name: keys.pop(name, None) for name in (theirs, ours)}
-        if (value := _one_of(ConfigError, **synonyms)) is not None:
-            keys[ours] = value
-    return keys | {"dtype": None} if keys.get("dtype") == "auto" else keys
-
-
-def _sources(given: Any) -> list[Source] | None:
-    """Texts, or vLLM's dicts of `prompt` or `prompt_token_ids`. None for anything else."""
-    items = [given] if isinstance(given, str | dict) else given
-    if not isinstance(items, list | tuple) or not all(isinstance(x, str | dict) for x in items):
-        return None
-    return [_source(item) for item in items]
-
-
-def _source(item: str | dict[str, Any]) -> Source:
-    if isinstance(item, str):
-        return item
-    match item:
-        case {"prompt_token_ids": ids, **rest} if rest.keys() <= {"prompt"}:
-            return [_token_id(token) for token in ids]
-        case {"prompt": str(text), **rest} if not rest:
-            return text
-    raise RequestError("a prompt is text, or a dict of `prompt` or `prompt_token_ids` alone")
-
-
-def _token_id(token: Any) -> int:
-    try:
-        return operator.index(token)
-    except TypeError:
-        raise RequestError(f"prompt_token_ids must be integers; got {token!r:.40}") from None
-
-
-LLM = MoE
