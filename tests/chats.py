@@ -55,8 +55,8 @@ _MARKUP = (
 
 @functools.cache
 def tokenizer_for(name):
-    stock = byte_tokenizer()
-    stock.chat_template = (llama_build.chat_templates() / f"{name}.jinja").read_text()
-    markup = sorted(set(regex.findall(_MARKUP, Format.of(stock.chat_template).markup())))
-    stock.add_tokens([AddedToken(x, special="|" in x) for x in markup if "\\" not in x])
-    return Tokenizer(stock)
+    reference = byte_tokenizer()
+    reference.chat_template = (llama_build.chat_templates() / f"{name}.jinja").read_text()
+    markup = sorted(set(regex.findall(_MARKUP, Format.of(reference.chat_template).markup())))
+    reference.add_tokens([AddedToken(x, special="|" in x) for x in markup if "\\" not in x])
+    return Tokenizer(reference)

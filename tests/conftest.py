@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from moe_perf import llama_build
 from serving import KEY, serve
-from tiny import load_stock, save_byte_tokenizer, save_tiny
+from tiny import load_reference, save_byte_tokenizer, save_tiny
 
 settings.register_profile(
     "seeded",
@@ -50,8 +50,8 @@ def checkpoint(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def stock(checkpoint):
-    return load_stock(checkpoint)
+def reference(checkpoint):
+    return load_reference(checkpoint)
 
 
 @pytest.fixture(scope="session")

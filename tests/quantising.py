@@ -44,27 +44,27 @@ def mxfp4(name, weight):
 
 
 def gptq(shuffled, form, key="checkpoint_format"):
-    """As the format is defined: weight = scale * (level - zero), eight levels to an int32 along
+    """As the format is defined: weight = scale * (quant - zero), eight quants to an int32 along
     the inputs, eight zeros along the outputs, and in version 1 each zero stored less one."""
 
-    def words(levels):
-        return (levels.unflatten(-1, (-1, 8)) << torch.arange(0, 32, 4)).sum(-1).int()
+    def words(quants):
+        return (quants.unflatten(-1, (-1, 8)) << torch.arange(0, 32, 4)).sum(-1).int()
 
     def quantize(name, weight):
         outputs, inputs = weight.shape
         groups = (torch.randperm(inputs) if shuffled else torch.arange(inputs)) // 32
-        levels, zeros = (
+        quants, zeros = (
             torch.randint(16, weight.shape),
             torch.randint(6, 10, (inputs // 32, outputs)),
         )
         scales = ((1 + torch.rand(zeros.shape)) / 60).half()
         tensors = {
-            "qweight": words(levels).T,
+            "qweight": words(quants).T,
             "qzeros": words(zeros - int(form == "gptq")),
             "scales": scales,
             "g_idx": groups.int(),
         }
-        plain = scales.float()[groups].T * (levels - zeros[groups].T)
+        plain = scales.float()[groups].T * (quants - zeros[groups].T)
         return {name.removesuffix("weight") + key: value for key, value in tensors.items()}, plain
 
     options = {"bits": 4, "group_size": 32, "desc_act": shuffled, key: form}
@@ -90,12 +90,12 @@ def fp8_by_channel(name, weight):
 
 
 def packed_int4(name, weight):
-    """Levels are stored plus eight, eight to an int32 along the inputs."""
-    levels = torch.randint(-8, 8, weight.shape)
+    """Quants are stored plus eight, eight to an int32 along the inputs."""
+    quants = torch.randint(-8, 8, weight.shape)
     scales = ((1 + torch.rand(len(weight), weight.shape[1] // 32)) / 60).bfloat16()
-    tensors = {"packed": pairs(levels + 8).view(torch.int32), "scale": scales}
+    tensors = {"packed": pairs(quants + 8).view(torch.int32), "scale": scales}
     tensors["shape"] = torch.tensor(weight.shape)
-    plain = levels * scales.float().repeat_interleave(32, dim=1)
+    plain = quants * scales.float().repeat_interleave(32, dim=1)
     return {f"{name}_{key}": value for key, value in tensors.items()}, plain
 
 
@@ -127,16 +127,16 @@ def deepseek_v4(name, weight):
 def awq(name, weight):
     """Eight outputs to an int32, in the order 0, 2, 4, 6, 1, 3, 5, 7."""
 
-    def words(levels):
-        return pairs(levels.unflatten(1, (-1, 8))[..., [0, 2, 4, 6, 1, 3, 5, 7]].flatten(1)).view(
+    def words(quants):
+        return pairs(quants.unflatten(1, (-1, 8))[..., [0, 2, 4, 6, 1, 3, 5, 7]].flatten(1)).view(
             torch.int32
         )
 
-    levels = torch.randint(16, weight.T.shape)
-    zeros = torch.randint(6, 10, (len(levels) // 32, len(weight)))
+    quants = torch.randint(16, weight.T.shape)
+    zeros = torch.randint(6, 10, (len(quants) // 32, len(weight)))
     scales = ((1 + torch.rand(zeros.shape)) / 60).half()
-    tensors = {"qweight": words(levels), "qzeros": words(zeros), "scales": scales}
-    plain = (levels - zeros.repeat_interleave(32, 0)) * scales.float().repeat_interleave(32, 0)
+    tensors = {"qweight": words(quants), "qzeros": words(zeros), "scales": scales}
+    plain = (quants - zeros.repeat_interleave(32, 0)) * scales.float().repeat_interleave(32, 0)
     return {name.removesuffix("weight") + key: value for key, value in tensors.items()}, plain.T
 
 

@@ -26,7 +26,7 @@ from harness import (
 from moe_infinity import MoE, MoEError
 from moe_infinity.hf.fallback.padding import pad
 from moe_infinity.kernels import native
-from tiny import VOCABULARY, load_stock
+from tiny import VOCABULARY, load_reference
 
 IDS = torch.tensor([PROMPTS[0]])
 
@@ -59,24 +59,24 @@ def test_logits_are_the_same_to_the_bit_at_any_cache_size(checkpoint, model, slo
     ],
     ids=lambda options: next(iter(options)),
 )
-def test_generate_takes_transformers_arguments(model, stock, options):
+def test_generate_takes_transformers_arguments(model, reference, options):
     outputs = []
-    for each in (model, stock):
+    for each in (model, reference):
         torch.manual_seed(1)
         outputs.append(each.generate(IDS, **{"max_new_tokens": 10} | options))
     assert torch.equal(*outputs)
 
 
-def test_padded_batch_and_streamer(model, stock):
+def test_padded_batch_and_streamer(model, reference):
     class Streamer(list):
         put = list.append
 
         def end(self):
             self.append("end")
 
-    batch, streamer = pad(PROMPTS, stock), Streamer()
+    batch, streamer = pad(PROMPTS, reference), Streamer()
     output = model.generate(**batch, max_new_tokens=5, streamer=streamer)
-    assert torch.equal(output, stock.generate(**batch, max_new_tokens=5))
+    assert torch.equal(output, reference.generate(**batch, max_new_tokens=5))
     assert torch.equal(torch.stack(streamer[1:-1], dim=1), output[:, -5:])
     assert streamer[-1] == "end"
 
@@ -91,24 +91,26 @@ def test_padded_batch_and_streamer(model, stock):
     ],
     ids=["left padding", "shared positions", "a jump", "a hole"],
 )
-def test_forward_honours_masks_and_positions(model, stock, mask, positions):
+def test_forward_honours_masks_and_positions(model, reference, mask, positions):
     given = {"attention_mask": torch.tensor(mask), "position_ids": torch.tensor(positions)}
     ids = torch.tensor([[5, 6, 7, 8], [9, 10, 11, 12]])
-    ours, theirs = (each(ids, logits_to_keep=1, **given).logits for each in (model, stock))
+    ours, theirs = (each(ids, logits_to_keep=1, **given).logits for each in (model, reference))
     assert_close(ours, theirs)
 
 
-def test_a_copied_cache_is_its_own(model, stock):
-    cache = DynamicCache(config=stock.config)
+def test_a_copied_cache_is_its_own(model, reference):
+    cache = DynamicCache(config=reference.config)
     model(IDS[:, :-1], cache=cache)
     for last in (7, 9):
         prompt = [*PROMPTS[0][:-1], last]
-        assert greedy(model, prompt, cache=copy.deepcopy(cache)) == greedy(stock, prompt)
+        assert greedy(model, prompt, cache=copy.deepcopy(cache)) == greedy(reference, prompt)
     assert cache.get_seq_length() == IDS.shape[1] - 1
 
 
-def test_forward_gives_loss_and_hidden_states(model, stock):
-    ours, expected = (each(IDS, labels=IDS, output_hidden_states=True) for each in (model, stock))
+def test_forward_gives_loss_and_hidden_states(model, reference):
+    ours, expected = (
+        each(IDS, labels=IDS, output_hidden_states=True) for each in (model, reference)
+    )
     assert_close(ours.loss, expected.loss)
     assert_close(torch.stack(ours.hidden_states), torch.stack(expected.hidden_states))
 
@@ -122,12 +124,12 @@ def test_dtype_is_that_of_logits_and_kv(packable, dtype):
             IDS, max_new_tokens=1, output_logits=True, return_dict_in_generate=True
         )
 
-    kind, exact = getattr(torch, dtype or "bfloat16"), load_stock(packable)(IDS).logits[:, -1]
+    kind, exact = getattr(torch, dtype or "bfloat16"), load_reference(packable)(IDS).logits[:, -1]
     with MoE(packable, {"dtype": dtype}) as model:
         ours = generate(model)
         assert model(IDS).logits.dtype == ours.cache.layers[0].keys.dtype == kind
-    stock = generate(load_stock(packable).to(kind))
-    errors = [float((output.logits[0] - exact).abs().max()) for output in (ours, stock)]
+    reference = generate(load_reference(packable).to(kind))
+    errors = [float((output.logits[0] - exact).abs().max()) for output in (ours, reference)]
     assert errors[0] <= max(errors[1], 1e-4)
 
 
@@ -150,7 +152,7 @@ def test_stats_count_every_expert_that_was_needed(checkpoint):
 
 
 def test_without_the_c_core_torch_does_the_work_and_says_so_once(
-    checkpoint, stock, monkeypatch, caplog
+    checkpoint, reference, monkeypatch, caplog
 ):
     def missing():
         raise OSError("not built")
@@ -162,8 +164,8 @@ def test_without_the_c_core_torch_does_the_work_and_says_so_once(
         MoE(checkpoint) as model,
         engine_for(checkpoint) as engine,
     ):
-        assert greedy(model, PROMPTS[0]) == greedy(stock, PROMPTS[0])
-        assert Job(engine, *PROMPTS).answers() == [greedy(stock, prompt) for prompt in PROMPTS]
+        assert greedy(model, PROMPTS[0]) == greedy(reference, PROMPTS[0])
+        assert Job(engine, *PROMPTS).answers() == [greedy(reference, prompt) for prompt in PROMPTS]
         assert model.stats()["kernels"] == "torch reference"
     assert caplog.text.count("slow torch kernels") == 1
 
@@ -177,10 +179,10 @@ def test_without_the_c_core_torch_does_the_work_and_says_so_once(
         ("hello", "tensor of integers"),
     ],
 )
-def test_bad_input_is_named_and_leaves_the_model_usable(model, stock, ids, cause):
+def test_bad_input_is_named_and_leaves_the_model_usable(model, reference, ids, cause):
     with pytest.raises(ValueError, match=cause):
         model.generate(ids, max_new_tokens=2)
-    assert greedy(model, PROMPTS[1]) == greedy(stock, PROMPTS[1])
+    assert greedy(model, PROMPTS[1]) == greedy(reference, PROMPTS[1])
     assert_idle(model)
 
 
@@ -197,12 +199,12 @@ def test_limits_that_were_set_bind_generate(checkpoint):
                 model.generate(ids, max_new_tokens=new)
 
 
-def test_two_models_and_many_threads(checkpoint, packable, model, stock):
+def test_two_models_and_many_threads(checkpoint, packable, model, reference):
     with ThreadPoolExecutor(4) as pool:
         second, third = pool.map(MoE, [checkpoint, packable])
         jobs = [(each, prompt) for each in (model, second) for prompt in PROMPTS * 2]
         answers = list(pool.map(lambda job: greedy(*job), jobs))
-    assert answers == [greedy(stock, prompt) for _, prompt in jobs]
+    assert answers == [greedy(reference, prompt) for _, prompt in jobs]
     assert torch.get_default_dtype() is torch.float32
     second.close()
     third.close()
@@ -239,9 +241,9 @@ def test_a_limit_that_is_too_small_says_what_would_do(checkpoint):
             model(torch.full((1, 30000), 5))
 
 
-def test_a_fused_router_still_gives_its_logits_when_asked(model, stock):
+def test_a_fused_router_still_gives_its_logits_when_asked(model, reference):
     def second_step(system):
         cache = system(torch.tensor([PROMPTS[1]]), use_cache=True).cache
         return system(torch.tensor([[5]]), cache=cache, output_router_logits=True).router_logits
 
-    assert_close(torch.stack(second_step(model)), torch.stack(second_step(stock)))
+    assert_close(torch.stack(second_step(model)), torch.stack(second_step(reference)))

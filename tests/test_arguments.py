@@ -94,7 +94,7 @@ def test_it_lowers_a_length_that_nobody_asked_for(limited):
         ([IDS], {"max_new_tokns": 2}, "max_new_tokns"),
     ],
 )
-def test_arguments_that_could_not_be_honoured_are_refused(limited, stock, args, options, cause):
+def test_arguments_that_could_not_be_honoured_are_refused(limited, reference, args, options, cause):
     with pytest.raises(ValueError, match=cause):
         limited.generate(*args, **options)
-    assert greedy(limited, PROMPTS[1], 3) == greedy(stock, PROMPTS[1], 3)
+    assert greedy(limited, PROMPTS[1], 3) == greedy(reference, PROMPTS[1], 3)

@@ -19,7 +19,7 @@ from moe_perf.quality import answer_logits, mean_kl
 from moe_perf.replay import Recording, sweep
 from moe_perf.workloads import short_prompts
 from serving import serve
-from tiny import load_stock
+from tiny import load_reference
 
 LIMIT = 1536 << 20
 NEW = 12
@@ -28,10 +28,13 @@ NEW = 12
 @pytest.fixture(scope="module")
 def oracle():
     """Prompts, transformers' float32 answers to them, and its logits along those answers."""
-    stock, prompts = load_stock(GRANITE), short_prompts(AutoTokenizer.from_pretrained(GRANITE))[:3]
-    answers = [greedy(stock, prompt, NEW) for prompt in prompts]
+    reference, prompts = (
+        load_reference(GRANITE),
+        short_prompts(AutoTokenizer.from_pretrained(GRANITE))[:3],
+    )
+    answers = [greedy(reference, prompt, NEW) for prompt in prompts]
     with torch.no_grad():
-        logits = [answer_logits(stock, *pair) for pair in zip(prompts, answers, strict=True)]
+        logits = [answer_logits(reference, *pair) for pair in zip(prompts, answers, strict=True)]
     return prompts, answers, logits
 
 

@@ -9,7 +9,7 @@ from harness import PROMPTS, Job, assert_close, engine_for, greedy
 from moe_infinity import MoE, MoEError
 from moe_infinity.hf.fallback.trial import NotFlatError
 from moe_perf import llama_build
-from tiny import load_stock, save_byte_tokenizer, tiny_model
+from tiny import load_reference, save_byte_tokenizer, tiny_model
 
 IDS = torch.tensor(PROMPTS[:1])
 LOUD = 2.0**18
@@ -160,8 +160,8 @@ def test_a_nan_fails_its_own_request_and_no_other(damaged, params):
         bad, good = Job(engine, PROMPTS[0], **params), Job(engine, PROMPTS[1])
         with pytest.raises(MoEError, match="not finite"):
             bad.wait()
-        assert good.answers() == [greedy(load_stock(folder), PROMPTS[1])]
-        assert Job(engine, PROMPTS[2]).answers() == [greedy(load_stock(folder), PROMPTS[2])]
+        assert good.answers() == [greedy(load_reference(folder), PROMPTS[1])]
+        assert Job(engine, PROMPTS[2]).answers() == [greedy(load_reference(folder), PROMPTS[2])]
 
 
 def test_a_nan_spares_the_other_rows_of_a_padded_batch(damaged, monkeypatch):
@@ -175,7 +175,7 @@ def test_a_nan_spares_the_other_rows_of_a_padded_batch(damaged, monkeypatch):
             bad, good = Job(engine, PROMPTS[0]), Job(engine, PROMPTS[1])
         with pytest.raises(MoEError, match="not finite"):
             bad.wait()
-        assert good.answers() == [greedy(load_stock(folder), PROMPTS[1])]
+        assert good.answers() == [greedy(load_reference(folder), PROMPTS[1])]
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf])

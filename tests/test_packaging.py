@@ -14,7 +14,7 @@ from harness import PROMPTS, ROOT, greedy, run
 from serving import serve
 
 
-def test_the_wheel_serves_outside_the_checkout(checkpoint, stock, tmp_path):
+def test_the_wheel_serves_outside_the_checkout(checkpoint, reference, tmp_path):
     ignored = shutil.ignore_patterns(".*", "*.so", "build", "dist", "*.egg-info", "results")
     source, venv = shutil.copytree(ROOT, tmp_path / "source", ignore=ignored), tmp_path / "venv"
     quickly = os.environ | {"CFLAGS": "-O0"}
@@ -31,7 +31,7 @@ def test_the_wheel_serves_outside_the_checkout(checkpoint, stock, tmp_path):
         "tiny", "--model", checkpoint, command=venv / "bin" / "moe-serve", cwd=tmp_path
     ) as served:
         ids = served.unary([PROMPTS[1]], 3).as_numpy("output_ids")
-        assert ids[0, -3:].tolist() == greedy(stock, PROMPTS[1], 3)
+        assert ids[0, -3:].tolist() == greedy(reference, PROMPTS[1], 3)
         (core,) = {m.path for m in served.engine_process().memory_maps() if "_core.abi3" in m.path}
         assert core.startswith(str(venv))
 

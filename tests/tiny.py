@@ -183,7 +183,7 @@ def save_tiny(folder, family, dtype=torch.float32, save=None, seed=0, **override
     return folder
 
 
-def load_stock(folder, dtype=torch.float32, **options):
+def load_reference(folder, dtype=torch.float32, **options):
     """transformers' plainest code, in float32: the oracle."""
     config = transformers.AutoConfig.from_pretrained(folder)
     options = {"attn_implementation": "eager", "experts_implementation": "eager"} | options

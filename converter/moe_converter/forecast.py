@@ -61,7 +61,7 @@ def decode_rates(plan: Plan, disk: float, memory: float) -> tuple[float, float]:
         for layer in plan.paged
     )
     slots, size = plan.slots(plan.fixed), plan.mean_slot_size
-    absent = 1 - slots / max(1, plan.pieces)
+    absent = 1 - slots / max(1, plan.unit_count)
     misses = active * absent * math.exp(-_REUSE * slots / max(1, active))
     layers = max(len(plan.inventory.expert_layers), len(plan.inventory.dense_layers) // 7)
     seconds = _STREAMING_COST * (plan.dense_bytes + active * size) / memory

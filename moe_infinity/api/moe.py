@@ -105,7 +105,7 @@ class MoE:
 
     def get_tokenizer(self) -> Any:
         """transformers' own, also for a GGUF file."""
-        return self._text.tokenizer and self._text.tokenizer.stock
+        return self._text.tokenizer and self._text.tokenizer.wrapped
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The checkpoint's."""

@@ -35,7 +35,7 @@ class SparseMoELayer(nn.Module):
 
     Tokens go to their `topk` likeliest experts by softmax. With `n_expert_group`, they choose only
     within the `topk_group` groups whose best expert is likeliest. `renormalize` scales each
-    token's shares to sum to one. `cache_size` (bytes, or text such as "2GiB") bounds the experts in
+    token's weights to sum to one. `cache_size` (bytes, or text like "2GiB") bounds the experts in
     memory; without it, they stay once read, as far as the available memory allows.
     """
 
@@ -109,9 +109,9 @@ class SparseMoELayer(nn.Module):
                 f"[..., {self.n_experts}]; got {list(x.shape)} and {list(gating_output.shape)}"
             )
         tokens = x.reshape(-1, self.hidden_size).float().cpu()
-        shares, routes = self._route(gating_output.reshape(len(tokens), self.n_experts).cpu())
+        weights, routes = self._route(gating_output.reshape(len(tokens), self.n_experts).cpu())
         with self._lock, self._pager.step(len(tokens), 1):
-            y = self._program.run(Inputs(hidden=tokens, routes=routes, routing_weights=shares))
+            y = self._program.run(Inputs(hidden=tokens, routes=routes, routing_weights=weights))
         return y.view(x.shape).to(x)
 
     def _route(self, logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -121,8 +121,8 @@ class SparseMoELayer(nn.Module):
             best = grouped.amax(dim=-1)
             kept = torch.zeros_like(best).scatter_(1, best.topk(self.topk_group).indices, 1)
             scores = (grouped * kept[..., None]).flatten(1)
-        shares, routes = scores.topk(self.topk)
-        return shares / shares.sum(-1, keepdim=True) if self.renormalize else shares, routes
+        weights, routes = scores.topk(self.topk)
+        return weights / weights.sum(-1, keepdim=True) if self.renormalize else weights, routes
 
     def close(self) -> None:
         """Free the cache, its threads and the files."""

@@ -41,9 +41,9 @@ enum {
 INLINE int64_t inputs_of(const matrix *m) { return m->transposed ? m->rows : m->cols; }
 INLINE int64_t outputs_of(const matrix *m) { return m->transposed ? m->cols : m->rows; }
 
-/* Part of a row of an integer encoding: weight = level * scale + offset, for each group. */
+/* Part of a row of an integer encoding: weight = quant * scale + offset, for each group. */
 typedef struct {
-    uint8_t levels[MOST_UNPACKED];
+    uint8_t quants[MOST_UNPACKED];
     float scales[MOST_UNPACKED / 16 + 16], offsets[MOST_UNPACKED / 16 + 16];
 } ALIGNED unpacked;
 
@@ -119,22 +119,22 @@ typedef struct {
     void (*scan_mamba)(const struct scan *, int64_t sequence, int64_t head);
 } isa;
 
-/* A panel is some rows of weights, turned so that each vector has one word of each row. Its tile
+/* A panel is some rows of weights, transposed so that each vector has one word of each row. Its tile
  * kernels add the products of `depth` words, from column `col` of each token, to sums[t]. */
 typedef struct {
     const void *words, *scales;
     int64_t col, depth, cols;
-    int format, top_level;
+    int format, top_quant;
 } panel;
 
 typedef void tile_kernel(const panel *, const input *x, int64_t tokens, float *sums, lookahead *);
 
-/* Dot products of unsigned levels with signed bytes. */
+/* Dot products of unsigned quants with signed bytes. */
 typedef struct {
-    int top_level; /* up to which `tile` is faster than float32 */
+    int top_quant; /* up to which `tile` is faster than float32 */
     tile_kernel *tile;
     /* Add the products of n columns of a GROUP, from `col` of a token that has `cols`, to y. */
-    void (*stream)(const unpacked *rows, int format, int top_level, const uint8_t *x, int64_t cols,
+    void (*stream)(const unpacked *rows, int format, int top_quant, const uint8_t *x, int64_t cols,
                    int64_t col, int64_t n, float *y, lookahead *);
     /* Outputs [begin, end) of one token's product; or 0, if its encoding has no such shortcut. */
     int (*stream_one)(const product *, int64_t begin, int64_t end);

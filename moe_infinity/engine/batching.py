@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from moe_infinity.engine.continuous import ContinuousBatching
-from moe_infinity.engine.ledger import Ledger
+from moe_infinity.engine.kv_capacity import KVCapacity
 from moe_infinity.engine.padded import PaddedBatching
-from moe_infinity.engine.rent import Rent
+from moe_infinity.engine.prefix_cost import PrefixCost
 from moe_infinity.engine.request import Token
-from moe_infinity.engine.room import Room
+from moe_infinity.engine.request_memory import RequestMemory
 from moe_infinity.engine.scheduler import Scheduler
 from moe_infinity.engine.sequence import Sequence
 from moe_infinity.loading.model import Flat, LoadedModel, NotFlat
@@ -52,7 +52,7 @@ class Choice:
     batching: Batching
     context: int  # the most tokens that one sequence can have
     description: str
-    ledger: Ledger
+    request_memory: RequestMemory
 
 
 def choose_batching(model: LoadedModel) -> Choice:
@@ -68,32 +68,35 @@ def choose_batching(model: LoadedModel) -> Choice:
     most_rows = model.config.max_batch_size if flat.can_pad and steady and rows_apart else 1
     padded = PaddedBatching(model.generator, most_rows, longest)
     description = f"padded batches of up to {most_rows}, because {flat.reason}"
-    return Choice(padded, padded.context, description, Ledger(0, padded.context))
+    return Choice(padded, padded.context, description, RequestMemory(0, padded.context))
 
 
 def _continuous(model: LoadedModel, flat: Flat, longest: int) -> Choice:
     generator, config = model.generator, model.config
     budget, agreed = generator.budget, generator.budget.available  # all ranks have so much
     if flat.gpu:
-        room, share = Room.on_gpu(flat.layout, flat.footprint, agreed, model.plan.context), 0
+        capacity, share = (
+            KVCapacity.on_gpu(flat.layout, flat.footprint, agreed, model.plan.context),
+            0,
+        )
     else:
         spare = agreed - flat.footprint.least_bytes(model.plan.context)
         share = max(0, min(agreed // _REQUESTS_SHARE, spare))
-        room = Room.on_host(
+        capacity = KVCapacity.on_host(
             flat.layout, flat.footprint, lambda: min(agreed, budget.available) - share
         )
-    context = room.longest(longest)
-    ledger = Ledger(share, context)
+    context = capacity.longest(longest)
+    request_memory = RequestMemory(share, context)
     batching = ContinuousBatching(
-        Scheduler(room, config.max_batch_size, prefix_caching=config.enable_prefix_caching),
+        Scheduler(capacity, config.max_batch_size, prefix_caching=config.enable_prefix_caching),
         flat.runner,
-        room,
-        StateMemory(flat.layout, room.capacities, flat.gpu),
+        capacity,
+        StateMemory(flat.layout, capacity.capacities, flat.gpu),
         budget,
-        Rent(model.pager.cache, experts=0 if flat.gpu else len(model.pager.directory)),
+        PrefixCost(model.pager.cache, experts=0 if flat.gpu else len(model.pager.directory)),
         generator.history,
         generator.ranks,
         flat.prefix_files,
-        ledger,
+        request_memory,
     )
-    return Choice(batching, context, "continuous batching", ledger)
+    return Choice(batching, context, "continuous batching", request_memory)

@@ -10,10 +10,10 @@ from moe_infinity.cache import trace
 from moe_infinity.cache.history import History
 from moe_infinity.cache.routes import Routes
 from moe_infinity.distributed.ranks import Ranks
-from moe_infinity.engine.ledger import Ledger
-from moe_infinity.engine.rent import Rent
+from moe_infinity.engine.kv_capacity import KVCapacity
+from moe_infinity.engine.prefix_cost import PrefixCost
 from moe_infinity.engine.request import Token
-from moe_infinity.engine.room import Room
+from moe_infinity.engine.request_memory import RequestMemory
 from moe_infinity.engine.scheduler import Scheduler, Work
 from moe_infinity.engine.sequence import Sequence
 from moe_infinity.hf.runner import FlatRunner, Step
@@ -39,18 +39,28 @@ class ContinuousBatching:
         self,
         scheduler: Scheduler[Sequence],
         runner: FlatRunner,
-        room: Room,
+        capacity: KVCapacity,
         memory: StateMemory,
         budget: WorkingMemory,
-        rent: Rent,
+        prefix_cost: PrefixCost,
         history: History,
         ranks: Ranks,
         files: PrefixFiles | None,
-        ledger: Ledger,
+        request_memory: RequestMemory,
     ) -> None:
-        self._files, self._ledger, self._prefill_tokens = files, ledger, 0
-        self._scheduler, self._runner, self._room, self._memory = scheduler, runner, room, memory
-        self._budget, self._rent, self._history, self._ranks = budget, rent, history, ranks
+        self._files, self._request_memory, self._prefill_tokens = files, request_memory, 0
+        self._scheduler, self._runner, self._capacity, self._memory = (
+            scheduler,
+            runner,
+            capacity,
+            memory,
+        )
+        self._budget, self._prefix_cost, self._history, self._ranks = (
+            budget,
+            prefix_cost,
+            history,
+            ranks,
+        )
         self.waiting, self.running = scheduler.waiting, scheduler.running
 
     def step(self, report: Callable[[list[Token]], None]) -> None:
@@ -90,12 +100,14 @@ class ContinuousBatching:
         self._budget.notice_growth(in_use=self._budget.reserved - activations + logits.nbytes)
         if (tokens := sum(item.end - item.begin for item in work)) > len(work):
             self._prefill_tokens += tokens - sum(item.end == item.begin + 1 for item in work)
-            self._rent.note_prefill(tokens, time.perf_counter() - start)
+            self._prefix_cost.note_prefill(tokens, time.perf_counter() - start)
         return logits.cpu(), routes
 
     def _step_for(self, work: list[Work[Sequence]]) -> Step:
         segments, wanted, at = [], list[int](), 0
-        in_place = [at for at, pool in enumerate(self._room.layout.pools) if pool.paging.in_place]
+        in_place = [
+            at for at, pool in enumerate(self._capacity.layout.pools) if pool.paging.in_place
+        ]
         for item in work:
             tokens = item.sequence.tokens[item.begin : item.end].tolist()
             slots = {s.length: s.spans[pool].pages[0] for s in item.snapshots for pool in in_place}
@@ -106,7 +118,11 @@ class ContinuousBatching:
 
     def _prepare(self, activations: int, step: Step | None) -> None:
         table = self._scheduler.table
-        reserved = self._room.bytes_for(table.in_memory) + activations + self._ledger.to_reserve
+        reserved = (
+            self._capacity.bytes_for(table.in_memory)
+            + activations
+            + self._request_memory.to_reserve
+        )
         self._budget.reserve(reserved)
         self._memory.apply(
             self._ranks.from_first(Order(reserved, table.take_changes(), step)).changes
@@ -136,8 +152,8 @@ class ContinuousBatching:
                 sequence.score(rows[: len(rows) - item.reaches_end])
             for answering in self._scheduler.commit(item):
                 tokens += answering.advance(rows[-1])
-        if rent := self._rent.due(self._scheduler.cached_bytes):
-            self._scheduler.prefixes.charge(rent, spared=[s.tokens for s in self.running])
+        if cost := self._prefix_cost.due(self._scheduler.cached_bytes):
+            self._scheduler.prefixes.charge(cost, spared=[s.tokens for s in self.running])
         return tokens
 
     def remove(self, sequence: Sequence) -> None:
@@ -146,15 +162,17 @@ class ContinuousBatching:
             self._history.traces.add(sequence.trace)
 
     def rest(self) -> None:
-        self._scheduler.make_room([0] * len(self._room.capacities), 0)
+        self._scheduler.make_room([0] * len(self._capacity.capacities), 0)
         self._prepare(0, None)
         self._budget.remeasure(in_use=self._budget.reserved)
 
     def stats(self) -> dict[str, int]:
-        room = self._room
+        capacity = self._capacity
         return {
-            "kv_bytes": room.layout.bytes_of(self._scheduler.table.held),
-            "kv_capacity_bytes": min(room.available(), room.layout.bytes_of(room.capacities)),
+            "kv_bytes": capacity.layout.bytes_of(self._scheduler.table.held),
+            "kv_capacity_bytes": min(
+                capacity.available(), capacity.layout.bytes_of(capacity.capacities)
+            ),
             "prefix_cache_bytes": self._scheduler.cached_bytes,
             "prefix_cache_tokens": self._scheduler.reused_tokens,
             "prefill_tokens": self._prefill_tokens,

@@ -59,7 +59,7 @@ class Engine:
             scores_prompts=isinstance(choice.batching, ContinuousBatching),
         )
         log.info("Serving with %s; up to %d tokens a sequence", self.batching, context)
-        self._ledger = choice.ledger
+        self._request_memory = choice.request_memory
         self._changed = threading.Condition()
         self._arrivals: dict[Request, list[Sequence]] = {}
         self._open: dict[Request, list[Sequence]] = {}
@@ -75,7 +75,7 @@ class Engine:
         """From any thread. Raises, and never calls back, if the request is refused."""
         self.limits.check_size(request.prompts)
         self.check_room()
-        sequences, size = [], self._ledger.check(request)
+        sequences, size = [], self._request_memory.check(request)
         for prompt in request.prompts:
             if prompt.params.stop and prompt.decode is None:
                 raise RequestError("`stop` needs a tokenizer, and this checkpoint has none")
@@ -88,7 +88,7 @@ class Engine:
                 )
         with self._changed:
             self.check_room()
-            self._ledger.add(request, size)
+            self._request_memory.add(request, size)
             self._arrivals[request] = sequences
             self._counts["prompt_tokens"] += sum(len(prompt.tokens) for prompt in request.prompts)
             self._changed.notify_all()
@@ -183,7 +183,7 @@ class Engine:
             self._batching.waiting.extend(s for each in self._arrivals.values() for s in each)
             self._open |= self._arrivals
             self._arrivals = {}
-            self._ledger.settle()
+            self._request_memory.settle()
             while self._growth:
                 self.model.generator.budget.expect(*self._growth.pop(0))
                 self._changed.notify_all()
@@ -210,7 +210,7 @@ class Engine:
         """The model's, and the queue's."""
         counts = self._counts | {"new_tokens": self._output.tokens}
         load = {"waiting": self._queued(), "running": len(self._batching.running)}
-        load["request_bytes"] = self._ledger.held
+        load["request_bytes"] = self._request_memory.held
         return self.model.statistics.read() | self._batching.stats() | load | counts
 
     @property

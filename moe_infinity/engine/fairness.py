@@ -28,21 +28,21 @@ def _is_quick(sequence: Contender) -> bool:
 
 def next_in_line(waiting: Iterable[C], running: Iterable[C]) -> C:
     """The first of a request that has the fewest running."""
-    shares = Counter(sequence.request for sequence in running)
-    return min(waiting, key=lambda sequence: shares[sequence.request])
+    counts = Counter(sequence.request for sequence in running)
+    return min(waiting, key=lambda sequence: counts[sequence.request])
 
 
 def first_to_go(running: Sequence[C]) -> C:
     """When memory runs out: the youngest of the request that has the most, and not a quick one."""
-    shares = Counter(sequence.request for sequence in running)
-    return max(reversed(running), key=lambda s: (not _is_quick(s), shares[s.request]))
+    counts = Counter(sequence.request for sequence in running)
+    return max(reversed(running), key=lambda s: (not _is_quick(s), counts[s.request]))
 
 
 def newcomer(waiting: Iterable[C], running: Sequence[C]) -> C | None:
     """One that need not wait its turn: it is quick, or one request has most of the batch."""
-    shares = Counter(sequence.request for sequence in running)
+    counts = Counter(sequence.request for sequence in running)
     is_hogged = _hog(running) is not None
-    fresh = (s for s in waiting if len(s.tokens) == s.prompt_length and not shares[s.request])
+    fresh = (s for s in waiting if len(s.tokens) == s.prompt_length and not counts[s.request])
     return next((s for s in fresh if is_hogged or _is_quick(s)), None)
 
 

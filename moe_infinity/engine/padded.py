@@ -24,9 +24,10 @@ class PaddedBatching:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         # The checkpoint's own penalties and forced tokens would be applied on top of a request's.
-        stock = generator.module.generation_config
+        defaults = generator.module.generation_config
         kept = {
-            k: getattr(stock, k) for k in ("bos_token_id", "decoder_start_token_id", "pad_token_id")
+            k: getattr(defaults, k)
+            for k in ("bos_token_id", "decoder_start_token_id", "pad_token_id")
         }
         self._neutral = GenerationConfig(**kept)
         lengths = range(1, longest + 1)
@@ -95,7 +96,7 @@ class PaddedBatching:
             return ids.new_full((len(ids),), not chosen, dtype=torch.bool)
 
         module = self._generator.module
-        inputs, stock = pad(prompts, module), module.generation_config
+        inputs, defaults = pad(prompts, module), module.generation_config
         module.generation_config = self._neutral
         options = {
             "attention_mask": inputs["attention_mask"],
@@ -107,7 +108,7 @@ class PaddedBatching:
             # Each sequence's sampler checks its own logits, so one row's NaN spares the others.
             self._generator.generate(inputs["input_ids"], options, checked=False)
         finally:
-            module.generation_config = stock
+            module.generation_config = defaults
 
     def remove(self, sequence: Sequence) -> None:
         (self.running if sequence in self.running else self.waiting).remove(sequence)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
 from moe_infinity.engine import fairness
-from moe_infinity.engine.room import Room
+from moe_infinity.engine.kv_capacity import KVCapacity
 from moe_infinity.memory.footprint import LEAST_STEP_TOKENS, Extent
 from moe_infinity.state.prefixes import Match, PrefixCache
 from moe_infinity.state.table import PageTable, SequenceState
@@ -71,9 +71,11 @@ class Scheduler(Generic[S]):
     exceptions. A prompt that equals one being computed waits for it, and then forks its state.
     """
 
-    def __init__(self, room: Room, max_batch_size: int, *, prefix_caching: bool = True) -> None:
-        self._room, self._max_batch_size = room, max_batch_size
-        self.table = PageTable(room.layout.pools)
+    def __init__(
+        self, capacity: KVCapacity, max_batch_size: int, *, prefix_caching: bool = True
+    ) -> None:
+        self._capacity, self._max_batch_size = capacity, max_batch_size
+        self.table = PageTable(capacity.layout.pools)
         self.prefixes = PrefixCache(self.table, enabled=prefix_caching)
         self.waiting: deque[S] = deque()
         self.running: list[S] = []  # oldest first
@@ -85,12 +87,12 @@ class Scheduler(Generic[S]):
 
     @property
     def cached_bytes(self) -> int:
-        bytes_of = self._room.layout.bytes_of
+        bytes_of = self._capacity.layout.bytes_of
         return bytes_of(self.table.in_memory) - bytes_of(self.table.held)
 
     def activations(self, work: Sequence[Work[S]]) -> int:
         extents = [Extent(item.end - item.begin, item.end) for item in work]
-        return self._room.footprint.step_bytes(extents, sum(item.logit_rows for item in work))
+        return self._capacity.footprint.step_bytes(extents, sum(item.logit_rows for item in work))
 
     def schedule(self) -> list[Work[S]]:
         """The step's work, with its pages: first the sequences that add one token."""
@@ -157,11 +159,11 @@ class Scheduler(Generic[S]):
 
     def make_room(self, pages: Sequence[int], activations: int) -> None:
         """Drop cached prefixes until so much more would fit."""
-        room = self._room
-        most = room.available() * (1 if room.preallocated else _MOST_CACHED_SHARE)
+        capacity = self._capacity
+        most = capacity.available() * (1 if capacity.preallocated else _MOST_CACHED_SHARE)
         while self.prefixes and (
             self.cached_bytes > most
-            or not room.fits(_total([self.table.in_memory, pages]), activations)
+            or not capacity.fits(_total([self.table.in_memory, pages]), activations)
         ):
             self.prefixes.shrink()
 
@@ -180,7 +182,7 @@ class Scheduler(Generic[S]):
 
     def _fits(self, pages: Sequence[int], activations: int) -> bool:
         """Beside what running sequences hold."""
-        return self._room.fits(_total([self.table.held, pages]), activations)
+        return self._capacity.fits(_total([self.table.held, pages]), activations)
 
     def _lacking(self, work: Sequence[Work[S]]) -> list[int]:
         return _total(self.table.lacking(item.state, item.end) for item in work)
@@ -255,22 +257,26 @@ class Scheduler(Generic[S]):
         pages = [[1] * len(self.table.pools) for _ in sequences]
         for sequence, counts in zip(sequences, pages, strict=True):
             if progress := self._progress.get(sequence):
-                most = self._room.layout.most_pages(len(sequence.tokens), LEAST_STEP_TOKENS)
+                most = self._capacity.layout.most_pages(len(sequence.tokens), LEAST_STEP_TOKENS)
                 for at, (pool, span) in enumerate(
                     zip(self.table.pools, progress.state.spans, strict=True)
                 ):
                     counts[at] = max(0, most[at] - len(span.pages)) + (not pool.paging.in_place)
         extents = [Extent(1, len(s.tokens)) for s in sequences]
         extents.append(Extent(LEAST_STEP_TOKENS, max(extent.end for extent in extents)))
-        return self._fits(_total(pages), self._room.footprint.step_bytes(extents, len(sequences)))
+        return self._fits(
+            _total(pages), self._capacity.footprint.step_bytes(extents, len(sequences))
+        )
 
     def _largest_step(self) -> list[Work[S]] | None:
         """None if not even the smallest fits. A usual one leaves a quarter of its room unused."""
         left = [len(s.tokens) - p.state.length for s, p in self._progress.items()]
-        chunks = self._room.footprint.chunks(sum(left) if min(left, default=1) > 1 else 0)
+        chunks = self._capacity.footprint.chunks(sum(left) if min(left, default=1) > 1 else 0)
         for chunk in chunks if max(left, default=1) > 1 else [LEAST_STEP_TOKENS]:
             work = self._share(chunk)
-            thirds = 4 if LEAST_STEP_TOKENS < chunk <= self._room.footprint.prefill_tokens else 3
+            thirds = (
+                4 if LEAST_STEP_TOKENS < chunk <= self._capacity.footprint.prefill_tokens else 3
+            )
             if self._fits(self._lacking(work), self.activations(work) * thirds // 3):
                 return work
         return None

@@ -22,14 +22,14 @@ T = TypeVar("T")
 
 
 def alike(
-    ours: Tensor, stock: Tensor, tolerance: float = TOLERANCE, jittered: Iterable[Tensor] = ()
+    ours: Tensor, reference: Tensor, tolerance: float = TOLERANCE, jittered: Iterable[Tensor] = ()
 ) -> bool:
     """`tolerance` is relative to the largest value. `jittered` is read only in case of doubt."""
-    if ours.shape != stock.shape:
+    if ours.shape != reference.shape:
         return False
-    error, allowed = (ours - stock).abs().max(), tolerance * stock.abs().max()
+    error, allowed = (ours - reference).abs().max(), tolerance * reference.abs().max()
     if allowed < error <= _MOST_MAGNIFIED * allowed:
-        return any(error <= _MARGIN * (each - stock).abs().max() for each in jittered)
+        return any(error <= _MARGIN * (each - reference).abs().max() for each in jittered)
     return bool(error <= allowed)
 
 

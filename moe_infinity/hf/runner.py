@@ -41,13 +41,13 @@ class Runner:
         forward: Callable[[], T],
         tokens: int,
         sequences: int,
-        stock_mixers: bool = True,
+        reference_mixers: bool = True,
         streams: int = 0,
     ) -> tuple[T, Routes]:
-        """With `stock_mixers`, torch has work that is worth its threads."""
+        """With `reference_mixers`, torch has work that is worth its threads."""
         start = self._clock()
         kind = "memory" if tokens <= _MEMORY_BOUND_TOKENS else "compute"
-        threads = native.own_threads(not stock_mixers)
+        threads = native.own_threads(not reference_mixers)
         self._busy_until = math.inf
         try:
             step = self._pager.step(tokens, sequences, streams)
@@ -84,4 +84,4 @@ class FlatRunner:
             return program.run(Inputs(batch, wanted=step.wanted))
 
         counts = len(batch.tokens), len(step.segments)
-        return self.runner.run(forward, *counts, self.model.has_stock_mixers, batch.singles)
+        return self.runner.run(forward, *counts, self.model.has_reference_mixers, batch.singles)

@@ -7,7 +7,7 @@ import torch
 
 from moe_infinity.memory.footprint import UNLIMITED
 
-_LEAST_PIECE = 128  # tokens; with fewer, a stock mixer's projections would be bound by memory
+_LEAST_CHUNK = 128  # tokens; with fewer, a reference mixer's projections would be bound by memory
 
 
 def _first(config: Any, *names: str, default: int) -> int:
@@ -42,7 +42,9 @@ class Shapes:
     kv_heads: int
     head_size: int
     top_k: int
-    piece: int  # tokens that a stock mixer is given at once; a scan pads to its chunk size
+    mixer_chunk: (
+        int  # tokens that a reference mixer is given at once; a scan pads to its chunk size
+    )
     # Up to this length, a token's position is encoded alike whatever else is in the batch.
     steady_length: int
     scores_in_memory: bool  # transformers' attention forms the whole [heads, T, context]
@@ -69,7 +71,9 @@ class Shapes:
             kv_heads=_first(config, "num_key_value_heads", default=heads),
             head_size=head_size,
             top_k=_first(routing, *top_k_names, default=2),
-            piece=max(_LEAST_PIECE, _first(config, "mamba_chunk_size", "chunk_size", default=0)),
+            mixer_chunk=max(
+                _LEAST_CHUNK, _first(config, "mamba_chunk_size", "chunk_size", default=0)
+            ),
             steady_length=_steady_length(config, context),
             scores_in_memory=bool(latent) or whole._attn_implementation != "sdpa",
             encoder_decoder=whole.is_encoder_decoder,

@@ -10,7 +10,7 @@ from typing import Any
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
-from transformers.integrations.gguf import gguf_tokenizer_mapping as stock
+from transformers.integrations.gguf import gguf_tokenizer_mapping
 
 from moe_infinity.checkpoint.gguf.file import Gguf, read_gguf
 from moe_infinity.checkpoint.gguf.vocabulary import Vocabulary, possible_merges, sentencepiece
@@ -34,11 +34,13 @@ _LEAD, _CONTRACTION = r"[^\r\n\p{L}\p{N}]?", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 # Each pre-tokenizer, by GGUF's name for it. Its splits apply in turn.
 _SPLITS: dict[str, Sequence[str]] = {
-    **{name: [split] for name, split in stock.GGUF_PRE_TOKENIZER_SPLITS.items()},
+    **{name: [split] for name, split in gguf_tokenizer_mapping.GGUF_PRE_TOKENIZER_SPLITS.items()},
     **dict.fromkeys(("gpt-2", "olmo"), (_GPT_2,)),
     **dict.fromkeys(("refact", "smollm", "starcoder"), (r"\p{N}", _GPT_2)),
-    **dict.fromkeys(("glm4", "chatglm-bpe"), (stock.GGUF_PRE_TOKENIZER_SPLITS["llama3"],)),
-    "pixtral": [stock.GGUF_PRE_TOKENIZER_SPLITS["tekken"]],
+    **dict.fromkeys(
+        ("glm4", "chatglm-bpe"), (gguf_tokenizer_mapping.GGUF_PRE_TOKENIZER_SPLITS["llama3"],)
+    ),
+    "pixtral": [gguf_tokenizer_mapping.GGUF_PRE_TOKENIZER_SPLITS["tekken"]],
     "deepseek-v3": [
         r"\p{N}{1,3}",
         "[\u4e00-\u9fa5\u3040-\u30ff]+",

@@ -78,18 +78,18 @@ def _mxfp4(m: MatrixFormat, data: Tensor, scales: Tensor) -> Tensor:
 def _gptq(
     m: MatrixFormat, data: Tensor, scales: Tensor, zeros: Tensor, row_groups: Tensor | None = None
 ) -> Tensor:
-    levels = _nibbles(data).view(-1, m.cols, 8).transpose(1, 2).reshape(m.rows, m.cols)
+    quants = _nibbles(data).view(-1, m.cols, 8).transpose(1, 2).reshape(m.rows, m.cols)
     zero = (_nibbles(zeros).view(-1, m.cols) + m.zero_offset) & 15
     if row_groups is None:
         group = torch.arange(m.rows, device=data.device) // m.scale_rows
     else:
         group = reinterpret(row_groups, torch.int32)
-    return (levels.float() - zero[group]) * _floats(scales, m.scale_type).view(-1, m.cols)[group]
+    return (quants.float() - zero[group]) * _floats(scales, m.scale_type).view(-1, m.cols)[group]
 
 
 def _uint4(m: MatrixFormat, data: Tensor, scales: Tensor) -> Tensor:
-    levels = _nibbles(data).view(-1, m.scale_cols).float()
-    return (levels - 8) * _floats(scales, m.scale_type)[:, None]
+    quants = _nibbles(data).view(-1, m.scale_cols).float()
+    return (quants - 8) * _floats(scales, m.scale_type)[:, None]
 
 
 def _nvfp4(m: MatrixFormat, data: Tensor, scales: Tensor, whole: Tensor) -> Tensor:
@@ -99,9 +99,9 @@ def _nvfp4(m: MatrixFormat, data: Tensor, scales: Tensor, whole: Tensor) -> Tens
 
 
 def _awq(m: MatrixFormat, data: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
-    levels, zero = (_nibbles(x).view(-1, 2, 4).mT.reshape(-1, m.cols) for x in (data, zeros))
+    quants, zero = (_nibbles(x).view(-1, 2, 4).mT.reshape(-1, m.cols) for x in (data, zeros))
     group = torch.arange(m.rows, device=data.device) // m.scale_rows
-    return (levels.float() - zero[group]) * _floats(scales, m.scale_type).view(-1, m.cols)[group]
+    return (quants.float() - zero[group]) * _floats(scales, m.scale_type).view(-1, m.cols)[group]
 
 
 def _ggml(m: MatrixFormat, data: Tensor) -> Tensor:

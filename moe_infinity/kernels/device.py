@@ -14,7 +14,7 @@ from moe_infinity.kernels import programs
 from moe_infinity.kernels.encodings import TRAITS, Encoding, grid_of
 from moe_infinity.kernels.matrix import PARTS, BufferMatrix, WeightBuffer, ceil_div
 from moe_infinity.kernels.native import floats, require
-from moe_infinity.kernels.paged import Pages, Reach
+from moe_infinity.kernels.paged import AttentionMetadata, Pages
 from moe_infinity.kernels.programs import Job
 from moe_infinity.kernels.reference import Kernels
 
@@ -44,7 +44,7 @@ def _parts(placed: BufferMatrix, start: int) -> dict[str, int]:
 
 @functools.cache
 def _grid(encoding: int, device: torch.device) -> Tensor:
-    """The table that an IQ encoding looks its levels up in. The others ignore it."""
+    """The table that an IQ encoding looks its quants up in. The others ignore it."""
     own = grid_of(Encoding(encoding))
     table = torch.tensor(IQ4_NL.kvalues, dtype=torch.int8) if own is None else own
     return table.view(torch.uint8).to(device)
@@ -100,12 +100,12 @@ class DeviceKernels(Kernels):
         query: Tensor,
         keys: Pages,
         values: Pages,
-        reach: Reach,
+        metadata: AttentionMetadata,
         scale: float,
         sinks: Tensor | None = None,
     ) -> Tensor:
         """As `paged.attend`, for sequences that each add one token."""
-        (sequences, most_pages), heads = reach.tables.shape, query.shape[1]
+        (sequences, most_pages), heads = metadata.tables.shape, query.shape[1]
         query = floats(query[0, :, :sequences].transpose(0, 1))
         require(query.shape == (sequences, heads, keys.width), "a query for each sequence")
         require(keys.tensor.stride(0) == values.tensor.stride(0), "keys and values in one page")
@@ -114,9 +114,9 @@ class DeviceKernels(Kernels):
             query=query,
             keys=keys.tensor,
             values=values.tensor,
-            tables=reach.tables,
-            starts=reach.starts,
-            ends=reach.ends,
+            tables=metadata.tables,
+            starts=metadata.starts,
+            ends=metadata.ends,
             sinks=query.new_full((heads,), -torch.inf) if sinks is None else floats(sinks),
             out=out,
             most_pages=most_pages,

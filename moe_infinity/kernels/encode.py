@@ -12,9 +12,9 @@ from moe_infinity.kernels.matrix import MatrixFormat
 
 _WEIGHTS_AT_ONCE = 1 << 18  # bounds the float32 copies that quantising makes
 
-# The level that a group's largest weight may be given. Clipping it a little often serves the
-# other 31 better, and the lowest level has no positive twin.
-_PEAK_LEVELS = {Encoding.INT8: (-127.0,), Encoding.INT4: (-7.0, -7.5, -8.0, -8.4, -8.8)}
+# The quant that a group's largest weight may be given. Clipping it a little often serves the
+# other 31 better, and the lowest quant has no positive twin.
+_PEAK_QUANTS = {Encoding.INT8: (-127.0,), Encoding.INT4: (-7.0, -7.5, -8.0, -8.4, -8.8)}
 
 
 def encoded_size(matrix: MatrixFormat, target: Encoding) -> int | None:
@@ -45,18 +45,18 @@ def _quantize(weights: Tensor, target: Encoding) -> tuple[Tensor, Tensor]:
     top = 127 if target is Encoding.INT8 else 7
     peak = groups.gather(1, groups.abs().argmax(1, keepdim=True))
 
-    def levels(scale: Tensor) -> Tensor:
+    def quants(scale: Tensor) -> Tensor:
         return (groups / scale).nan_to_num_(0).round_().clamp_(-top - 1, top)
 
     def refined(scale: Tensor) -> Tensor:
-        q = levels(scale)
+        q = quants(scale)
         best = (q * groups).sum(1, keepdim=True) / (q * q).sum(1, keepdim=True).clamp_(min=1)
         return best.bfloat16().float()
 
-    candidates = torch.cat([refined(peak / level) for level in _PEAK_LEVELS[target]], dim=1)
-    errors = [(levels(s) * s - groups).square_().sum(1) for s in candidates.split(1, dim=1)]
+    candidates = torch.cat([refined(peak / quant) for quant in _PEAK_QUANTS[target]], dim=1)
+    errors = [(quants(s) * s - groups).square_().sum(1) for s in candidates.split(1, dim=1)]
     scales = candidates.gather(1, torch.stack(errors, dim=1).argmin(1, keepdim=True))
-    data = levels(scales).to(torch.int8).view(torch.uint8)
+    data = quants(scales).to(torch.int8).view(torch.uint8)
     if target is Encoding.INT4:
         data = data[0::2] & 15 | data[1::2] << 4
     return data.flatten(), scales.bfloat16().flatten().view(torch.uint8)

@@ -38,7 +38,7 @@ class Pages:
 
 
 @dataclass(frozen=True)
-class Reach:
+class AttentionMetadata:
     """What the T tokens of S sequences see. Positions count from the start of a table."""
 
     tables: Tensor  # int64 [S, pages]: each one's pages, in order
@@ -75,7 +75,7 @@ def attend(
     query: Tensor,  # [1, heads, T, D]
     keys: Pages,
     values: Pages,
-    reach: Reach,
+    metadata: AttentionMetadata,
     scale: float,
     sinks: Tensor | None = None,  # [heads]
     softcap: float | None = None,
@@ -85,7 +85,9 @@ def attend(
     query = rows_of(query)
     _, heads, tokens, width = query.shape
     key_width, sinks = keys.width + (shared_keys.width if shared_keys else 0), _sinks(sinks, heads)
-    require(width == key_width and tokens == len(reach.ends), "a query per token, as wide as a key")
+    require(
+        width == key_width and tokens == len(metadata.ends), "a query per token, as wide as a key"
+    )
     require(keys.heads == values.heads and heads % keys.heads == 0, "whole groups of heads")
     out = query.new_empty(1, tokens, heads, values.width)
     fields = {
@@ -102,7 +104,7 @@ def attend(
         "softcap": softcap or 0,
     }
     attention = ffi.new("attention *", fields)
-    allocated(core().moe_attend(attention, *reach.as_arguments(), pointer(out)))
+    allocated(core().moe_attend(attention, *metadata.as_arguments(), pointer(out)))
     return out
 
 
@@ -111,7 +113,7 @@ def attend_latent(
     matrices: LatentHeads,
     latents: Pages,
     rotary: Pages,
-    reach: Reach,
+    metadata: AttentionMetadata,
     scale: float,
     sinks: Tensor | None = None,
     softcap: float | None = None,
@@ -119,7 +121,7 @@ def attend_latent(
     """The same, where `matrices` make the keys and values. A key ends in its `rotary` part."""
     queries = floats(query[0].transpose(0, 1))
     tokens, heads, width = queries.shape
-    shape = len(reach.ends), matrices.heads, matrices.key_size + rotary.width
+    shape = len(metadata.ends), matrices.heads, matrices.key_size + rotary.width
     require((tokens, heads, width) == shape, "a query per token, as wide as a key")
     require(
         (latents.heads, latents.width, rotary.heads) == (1, matrices.rank, 1), "pages of latents"
@@ -128,6 +130,6 @@ def attend_latent(
     scoring = {"sinks": pointer(sinks), "scale": scale, "softcap": softcap or 0}
     described = ffi.new("latent_heads *", matrices.fields | scoring | {"rotary_size": rotary.width})
     state = ffi.new("layer_state *", [latents.described, rotary.described])
-    step = *reach.as_arguments(), pointer(queries), pointer(out)
+    step = *metadata.as_arguments(), pointer(queries), pointer(out)
     allocated(core().moe_attend_latent(described, state, *step))
     return out

@@ -67,8 +67,8 @@ def _small_block(
     elif TYPE == Q5_0:
         w = _f16(p, mask) * (_of_32(p + 6, j, mask) + 16 * _bit(p + 2, j, mask) - 16)
     elif TYPE == Q5_1:
-        level = _of_32(p + 8, j, mask) + 16 * _bit(p + 4, j, mask)
-        w = _f16(p, mask) * level + _f16(p + 2, mask)
+        quant = _of_32(p + 8, j, mask) + 16 * _bit(p + 4, j, mask)
+        w = _f16(p, mask) * quant + _f16(p + 2, mask)
     elif TYPE == IQ4_NL:
         w = _f16(p, mask) * _signed(grid, _of_32(p + 2, j, mask), mask)
     else:
@@ -88,12 +88,12 @@ def _super_block(
     elif TYPE == Q3_K:
         upper = load_byte(p + 104, h % 4, mask) >> h // 4 * 2 & 3
         scale = load_nibble(p + 96, h % 8, h // 8, mask) + 16 * upper - 32
-        level = _two_bits(p + 32, j, mask) + 4 * _bit(p, j % 32 * 8 + g, mask) - 4
-        w = _f16(p + 108, mask) * scale * level
+        quant = _two_bits(p + 32, j, mask) + 4 * _bit(p, j % 32 * 8 + g, mask) - 4
+        w = _f16(p + 108, mask) * scale * quant
     elif TYPE == Q6_K:
         low = load_nibble(p, j // 128 * 64 + j % 64, j // 64 % 2, mask)
-        level = low + 16 * _two_bits(p + 128, j, mask) - 32
-        w = _f16(p + 208, mask) * _signed(p + 192, h, mask) * level
+        quant = low + 16 * _two_bits(p + 128, j, mask) - 32
+        w = _f16(p + 208, mask) * _signed(p + 192, h, mask) * quant
     elif TYPE == IQ4_XS:
         upper = _u16(p + 2, mask) >> 2 * g & 3
         scale = load_nibble(p + 4, g // 2, g % 2, mask) + 16 * upper - 32
@@ -104,11 +104,11 @@ def _super_block(
         scale = tl.where(g < 4, a & 63, (rest & 15) + 16 * (a >> 6))
         least = tl.where(g < 4, b & 63, (rest >> 4) + 16 * (b >> 6))
         if TYPE == Q5_K:
-            level = load_nibble(p + 48, j // 64 * 32 + j % 32, g % 2, mask)
-            level += 16 * _bit(p + 16, j % 32 * 8 + g, mask)
+            quant = load_nibble(p + 48, j // 64 * 32 + j % 32, g % 2, mask)
+            quant += 16 * _bit(p + 16, j % 32 * 8 + g, mask)
         else:
-            level = load_nibble(p + 16, j // 64 * 32 + j % 32, g % 2, mask)
-        w = _f16(p, mask) * scale * level - _f16(p + 2, mask) * least
+            quant = load_nibble(p + 16, j // 64 * 32 + j % 32, g % 2, mask)
+        w = _f16(p, mask) * scale * quant - _f16(p + 2, mask) * least
     return w
 
 

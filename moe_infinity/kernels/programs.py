@@ -122,8 +122,8 @@ def _decode(
             scales, i // 32, mask, BF16, ALIGNED
         )
     elif ENCODING == INT4:
-        level = load_nibble(data, i // 64 * 32 + i % 32, i // 32 % 2, mask) << 28 >> 28
-        w = level * load_floats(scales, i // 32, mask, BF16, ALIGNED)
+        quant = load_nibble(data, i // 64 * 32 + i % 32, i // 32 % 2, mask) << 28 >> 28
+        w = quant * load_floats(scales, i // 32, mask, BF16, ALIGNED)
     elif ENCODING == FP8:
         at = row // scale_rows * tl.cdiv(cols, scale_cols) + col // scale_cols
         w = from_fp8(load_byte(data, i, mask)) * load_floats(scales, at, mask, SCALE_TYPE, ALIGNED)
@@ -137,15 +137,15 @@ def _decode(
                 tl.int64
             )
         at = tl.minimum(tl.maximum(group, 0), tl.cdiv(rows, scale_rows) - 1) * cols + col
-        level = load_nibble(data, 4 * (row // 8 * cols + col) + row % 8 // 2, row % 2, mask)
+        quant = load_nibble(data, 4 * (row // 8 * cols + col) + row % 8 // 2, row % 2, mask)
         zero = (
             load_nibble(base + tl.load(job + ZEROS), at // 2, at % 2, mask)
             + tl.load(job + ZERO_OFFSET)
         ) & 15
-        w = (level - zero).to(tl.float32) * load_floats(scales, at, mask, SCALE_TYPE, ALIGNED)
+        w = (quant - zero).to(tl.float32) * load_floats(scales, at, mask, SCALE_TYPE, ALIGNED)
     elif ENCODING == UINT4:
-        level = load_nibble(data, i // 2, i % 2, mask) - 8
-        w = level * load_floats(scales, i // scale_cols, mask, SCALE_TYPE, ALIGNED)
+        quant = load_nibble(data, i // 2, i % 2, mask) - 8
+        w = quant * load_floats(scales, i // scale_cols, mask, SCALE_TYPE, ALIGNED)
     elif ENCODING == NVFP4:
         whole = load_floats(base + tl.load(job + ZEROS), 0, rows > 0, F32, ALIGNED)
         each = from_fp8(load_byte(scales, i // 16, mask))
@@ -153,8 +153,8 @@ def _decode(
         w = from_fp4(load_nibble(data, i // 2, i % 2, mask)) * each
     elif ENCODING == AWQ:
         at = row // scale_rows * cols + col
-        level = _awq_nibble(data, i, mask) - _awq_nibble(base + tl.load(job + ZEROS), at, mask)
-        w = level * load_floats(scales, at, mask, SCALE_TYPE, ALIGNED)
+        quant = _awq_nibble(data, i, mask) - _awq_nibble(base + tl.load(job + ZEROS), at, mask)
+        w = quant * load_floats(scales, at, mask, SCALE_TYPE, ALIGNED)
     elif ENCODING >= Q8_0:
         starts = data + row * tl.load(job + ROW_BYTES)
         w = decode_ggml(starts, col, mask, grid, tl.load(job + BLOCK_BYTES), ENCODING)
@@ -248,7 +248,7 @@ def attend(
         )
         scores = tl.where(seen, tl.sum(k.to(tl.float32) * q[None, :], 1), -float("inf"))
         higher = tl.maximum(top, tl.max(scores))
-        shares, kept = tl.exp(scores - higher), tl.exp(top - higher)
-        total = total * kept + tl.sum(shares[:, None] * v.to(tl.float32), 0)
-        weight, top = weight * kept + tl.sum(shares), higher
+        probs, kept = tl.exp(scores - higher), tl.exp(top - higher)
+        total = total * kept + tl.sum(probs[:, None] * v.to(tl.float32), 0)
+        weight, top = weight * kept + tl.sum(probs), higher
     tl.store(out + own * VALUE + d, total / weight, d < VALUE)

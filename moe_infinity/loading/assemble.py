@@ -67,7 +67,7 @@ def assemble(
         flat = Flat(FlatRunner(tried, programs.whole, runner), layout, usual, gpu, files)
         forward = FlatForward(module, flat.runner, layout, plan.shapes, usual, budget, gpu)
     else:
-        flat, forward, usual = tried, None, footprints.stock
+        flat, forward, usual = tried, None, footprints.reference
 
     trim_heap()
     budget.remeasure()
@@ -82,7 +82,7 @@ def assemble(
         plan.shapes,
         forward,
         runner,
-        footprints.stock,
+        footprints.reference,
         budget,
         history,
         ranks,
@@ -121,14 +121,14 @@ def _layout(context: Context, module: Any, plan: Plan, flat: FlatModel) -> State
     """A `dtype` that the user has set holds for every layer."""
     if plan.kv_type is torch.float16 and not context.config.dtype:
         return float16_where_safe(module, flat, plan.shapes.hidden)
-    return layout_in(plan.kv_type, flat.survey.states)
+    return layout_in(plan.kv_type, flat.probe.states)
 
 
 def _footprints(skeleton: Skeleton, plan: Plan, flat: FlatModel | None) -> Footprints:
-    """The plan's assume that each mixer has passed its trial in the fastest way."""
-    if flat is None or flat.ways == plan.footprints.ways:
+    """The plan's assume that each mixer has passed its trial on the fastest backend."""
+    if flat is None or flat.backends == plan.footprints.backends:
         return plan.footprints
-    return size_up(skeleton.model, plan.inventory, plan.shapes, flat.gpu is not None, flat.ways)
+    return size_up(skeleton.model, plan.inventory, plan.shapes, flat.gpu is not None, flat.backends)
 
 
 def _flat_footprint(measured: Footprint, program: Program | None, weights: Weights) -> Footprint:
@@ -143,7 +143,7 @@ def _flat_footprint(measured: Footprint, program: Program | None, weights: Weigh
 def _warm_tables(context: Context, plan: Plan, spare: int) -> None:
     """With memory to spare beside every expert, embedding rows need not wait for the disk."""
     spans = [table.parts[0] for table in plan.inventory.tables.values()]
-    if sum(span.size for span in spans) + plan.pieces * plan.mean_slot_size < spare // 2:
+    if sum(span.size for span in spans) + plan.unit_count * plan.mean_slot_size < spare // 2:
         for span in spans:
             context.origin.reader.announce(span.path, span.offset, span.size)
 

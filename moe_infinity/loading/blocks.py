@@ -24,7 +24,7 @@ from moe_infinity.runtime.program import Program, Runtime
 
 log = logging.getLogger(__name__)
 
-Blocks = dict[str, dict[str, int]]  # by class: how many of its modules run in each way
+Blocks = dict[str, dict[str, int]]  # by class: how many of its modules run on each backend
 
 
 @dataclass(frozen=True)
@@ -84,19 +84,19 @@ def _moe(
 def _count(
     model: Any, flat: FlatModel | None, moes: list[MoE], executors: Mapping[nn.Module, str]
 ) -> Blocks:
-    ways = {path: str(way) for path, way in flat.ways.items()} if flat else {}
-    ways |= {path: "stock" for moe in moes for path in (moe.block, moe.path)}
-    ways |= {path: "stock" for path, module in model.named_modules() if is_norm(module)}
+    backends = {path: str(backend) for path, backend in flat.backends.items()} if flat else {}
+    backends |= {path: "stock" for moe in moes for path in (moe.block, moe.path)}
+    backends |= {path: "stock" for path, module in model.named_modules() if is_norm(module)}
     counts: dict[str, Counter[str]] = defaultdict(Counter)
-    for path, way in ways.items():
+    for path, backend in backends.items():
         module = model.get_submodule(path)
-        counts[type(module).__name__][executors.get(module, way)] += 1
+        counts[type(module).__name__][executors.get(module, backend)] += 1
     return {name: dict(each) for name, each in counts.items()}
 
 
 def describe(blocks: Blocks) -> str:
     lines = (
-        f"  {name}: " + ", ".join(f"{count} {how}" for how, count in ways.items())
-        for name, ways in blocks.items()
+        f"  {name}: " + ", ".join(f"{count} {how}" for how, count in backends.items())
+        for name, backends in blocks.items()
     )
     return "\n".join(lines)

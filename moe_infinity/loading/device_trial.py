@@ -95,7 +95,7 @@ def _try_product(gpu: Gpu, weights: WeightBuffer, on_host: WeightBuffer, name: s
 
 def _try_attention(gpu: Gpu, plan: Plan) -> None:
     layout = plan.footprints.flat.state
-    states = layout.states if plan.footprints.ways and isinstance(layout, StateLayout) else ()
+    states = layout.states if plan.footprints.backends and isinstance(layout, StateLayout) else ()
     types = {torch.float32, plan.kv_type}
     types |= {torch.bfloat16} if plan.kv_type is torch.float16 else set()
     kinds = {

@@ -130,7 +130,7 @@ class Plan:
         if any(isinstance(layer, DenseLayer) for layer in self.paged):
             return self.slot_size
         return sum(self.size_of(x.units[0]) * len(x.units) for x in self.paged) // max(
-            1, self.pieces
+            1, self.unit_count
         )
 
     @property
@@ -170,16 +170,16 @@ class Plan:
         """A GPU's bytes for the cache, and those that it sets aside for KV and activations."""
         room = (self.device_limit or 0) - self.dense_bytes
         work = max(room // 4, _DEVICE_SLACK * self._least_work)
-        slots = min(self.pieces, max(LEAST_SLOTS, (room - work) // slot_size))
+        slots = min(self.unit_count, max(LEAST_SLOTS, (room - work) // slot_size))
         return slots * slot_size, max(work, room - slots * slot_size) // _DEVICE_SLACK
 
     @property
-    def pieces(self) -> int:
+    def unit_count(self) -> int:
         return sum(len(layer.units) for layer in self.paged)
 
     def slots(self, fixed: int) -> int:
         """With no KV memory in use."""
-        return min(self.pieces, (self.limit - fixed) // max(1, self.mean_slot_size))
+        return min(self.unit_count, (self.limit - fixed) // max(1, self.mean_slot_size))
 
     def describe(self, fixed: int) -> str:
         """`fixed` is the plan's own estimate, or what was measured after loading."""
@@ -191,11 +191,11 @@ class Plan:
             "KV and cache": f"{mib(self.limit - fixed)}, shared",
             "KV": f"{self._token_bytes / 1024:.3g} KiB a token, "
             f"{mib(self._state_bytes(1))} a sequence at least",
-            "cache": f"up to {self.slots(fixed)} of {self.pieces} "
+            "cache": f"up to {self.slots(fixed)} of {self.unit_count} "
             f"experts{' and dense pieces' * streams}"
             f" of {mib(self.mean_slot_size)}, read {'from a store' if self.stored else 'in place'}",
         }
-        if not self.pieces:
+        if not self.unit_count:
             del rows["cache"]
             rows["KV and cache"] = f"{mib(self.limit - fixed)} for KV; every weight is in memory"
         if self.device_limit is not None:

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from moe_infinity.hf.fallback.flat import FlatModel, layout_in
-from moe_infinity.hf.fallback.mixers import Way, ways_for
+from moe_infinity.hf.fallback.mixers import Backend, backends_for
+from moe_infinity.hf.fallback.probe import probe_model
 from moe_infinity.hf.fallback.scratch import measure
-from moe_infinity.hf.fallback.survey import take_survey
 from moe_infinity.hf.fallback.trial import PROMPTS, failure_is_an_answer
 from moe_infinity.hf.shapes import Shapes
 from moe_infinity.kernels import native
@@ -29,9 +29,9 @@ _SLACK = 1.5  # the allocator keeps freed blocks, and some operations have buffe
 
 @dataclass(frozen=True)
 class Footprints:
-    flat: Footprint  # the same as `stock`, for a model that cannot run flat
-    stock: Footprint  # transformers' own forward pass, with its own cache in float32
-    ways: Mapping[str, Way]  # those that `flat` was measured for
+    flat: Footprint  # the same as `reference`, for a model that cannot run flat
+    reference: Footprint  # transformers' own forward pass, with its own cache in float32
+    backends: Mapping[str, Backend]  # those that `flat` was measured for
 
 
 def size_up(
@@ -39,51 +39,55 @@ def size_up(
     inventory: Inventory,
     shapes: Shapes,
     on_gpu: bool,
-    ways: Mapping[str, Way] | None = None,
+    backends: Mapping[str, Backend] | None = None,
 ) -> Footprints:
-    """Without `ways`, each mixer is taken to pass the trial in its fastest one."""
-    stock = _estimate(inventory, shapes)
+    """Without `backends`, each mixer is taken to pass the trial in its fastest one."""
+    reference = _estimate(inventory, shapes)
     with failure_is_an_answer(), torch.no_grad():
         if not shapes.encoder_decoder:
-            return _measured(_blank(skeleton, inventory), inventory, shapes, stock, on_gpu, ways)
-    return Footprints(stock, stock, {})
+            return _measured(
+                _blank(skeleton, inventory), inventory, shapes, reference, on_gpu, backends
+            )
+    return Footprints(reference, reference, {})
 
 
 def _measured(
     model: Any,
     inventory: Inventory,
     shapes: Shapes,
-    stock: Footprint,
+    reference: Footprint,
     on_gpu: bool,
-    ways: Mapping[str, Way] | None,
+    backends: Mapping[str, Backend] | None,
 ) -> Footprints:
-    survey = take_survey(model, PROMPTS[0][:3], torch.device("cpu"))
-    layout, in_c = layout_in(shapes.dtype, survey.states), native.available() and not on_gpu
+    probe = probe_model(model, PROMPTS[0][:3], torch.device("cpu"))
+    layout, in_c = layout_in(shapes.dtype, probe.states), native.available() and not on_gpu
 
-    def fastest(in_c: bool) -> dict[str, Way]:
-        each = survey.mixers.items()
-        return {path: ways_for(model.get_submodule(path), x, in_c)[0] for path, x in each}
+    def fastest(in_c: bool) -> dict[str, Backend]:
+        each = probe.mixers.items()
+        return {path: backends_for(model.get_submodule(path), x, in_c)[0] for path, x in each}
 
-    def sizes(ways: Mapping[str, Way]) -> tuple[int, tuple[MixerBytes, ...]]:
-        flat = FlatModel(model, survey, ways, shapes.piece)
-        token_bytes, mixers = measure(model, flat, layout, shapes.piece, in_c)
+    def sizes(backends: Mapping[str, Backend]) -> tuple[int, tuple[MixerBytes, ...]]:
+        flat = FlatModel(model, probe, backends, shapes.mixer_chunk)
+        token_bytes, mixers = measure(model, flat, layout, shapes.mixer_chunk, in_c)
         flat.undo()
         token_bytes = int(_SLACK * (token_bytes + _experts_bytes(inventory, shapes, in_c)))
         return token_bytes, tuple(mixer.scaled(_SLACK) for mixer in mixers)
 
-    ways = ways or fastest(in_c)
-    token_bytes, mixers = sizes(ways)
-    stock_mixers = sizes(fastest(False))[1] if any(x.native for x in ways.values()) else mixers
-    unpieced = max(mixer.prefill // shapes.piece for mixer in stock_mixers)
+    backends = backends or fastest(in_c)
+    token_bytes, mixers = sizes(backends)
+    reference_mixers = (
+        sizes(fastest(False))[1] if any(x.native for x in backends.values()) else mixers
+    )
+    unchunked = max(mixer.prefill // shapes.mixer_chunk for mixer in reference_mixers)
     return Footprints(
-        dataclasses.replace(stock, state=layout, token_bytes=token_bytes, mixers=mixers),
+        dataclasses.replace(reference, state=layout, token_bytes=token_bytes, mixers=mixers),
         dataclasses.replace(
-            stock,
-            state=StateLayout(survey.states),
-            token_bytes=max(stock.token_bytes, token_bytes + unpieced),
-            mixers=(*stock.mixers, *stock_mixers),
+            reference,
+            state=StateLayout(probe.states),
+            token_bytes=max(reference.token_bytes, token_bytes + unchunked),
+            mixers=(*reference.mixers, *reference_mixers),
         ),
-        ways,
+        backends,
     )
 
 

@@ -30,10 +30,10 @@ class MixerBytes:
     prefill: int = 0  # for one that adds more
     prefill_position: int = 0
     score: int = 0  # for each of those tokens and each position
-    piece: int = UNLIMITED  # the most tokens that it takes at once
+    chunk: int = UNLIMITED  # the most tokens that it takes at once
     window: int = UNLIMITED
     stacks: bool = False  # it takes the sequences that add one token together
-    adds_up: bool = False  # what it uses for one piece is not freed for the next
+    adds_up: bool = False  # what it uses for one chunk is not freed for the next
 
     def scaled(self, factor: float) -> Self:
         sizes = "decode", "decode_position", "prefill", "prefill_position", "score"
@@ -42,7 +42,7 @@ class MixerBytes:
     def step_bytes(self, extents: Sequence[Extent]) -> int:
         singles, others = [0], [0]
         for tokens, end in extents:
-            queries = min(tokens, self.piece)
+            queries = min(tokens, self.chunk)
             seen = min(end, self.window + queries)
             if tokens == 1:
                 singles.append(self.decode + seen * self.decode_position)

@@ -51,8 +51,8 @@ class Scoring:
         total = scores.logsumexp(dim=-1, keepdim=True)
         if self.sinks is not None:
             total = torch.logaddexp(total, self.sinks.view(1, heads, 1, 1))
-        shares = scores.sub_(total).exp_().view(1, keys.shape[1], -1, keys.shape[2])
-        return (shares @ values).view(1, heads, tokens, -1)
+        probs = scores.sub_(total).exp_().view(1, keys.shape[1], -1, keys.shape[2])
+        return (probs @ values).view(1, heads, tokens, -1)
 
 
 def allowed_by(paging: Paging, begin: int, end: int, device: torch.device) -> Tensor:
@@ -69,13 +69,13 @@ def attend(
     """[1, heads, T, D] -> [1, T, heads, D]. The step's own keys and values are stored already."""
     keys, values = batch.memory.attention[layer]
     if batch.native and expand is None:
-        reach = batch.reach(layer)
-        return paged.attend(query, keys, values, reach, how.scale, how.sinks, how.softcap)
+        metadata = batch.metadata(layer)
+        return paged.attend(query, keys, values, metadata, how.scale, how.sinks, how.softcap)
     outputs, done, gpu = [], 0, batch.memory.gpu
     if batch.singles and gpu and expand is None and how.softcap is None:
-        done, reach = batch.singles, batch.reach(layer, batch.singles)
+        done, metadata = batch.singles, batch.metadata(layer, batch.singles)
         outputs.append(
-            gpu.kernels.attend(query[:, :, :done], keys, values, reach, how.scale, how.sinks)
+            gpu.kernels.attend(query[:, :, :done], keys, values, metadata, how.scale, how.sinks)
         )
     for index in range(done, len(batch.segments)):
         own = query[:, :, batch.bounds[index] : batch.bounds[index + 1]]

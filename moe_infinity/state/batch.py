@@ -55,7 +55,7 @@ class Batch:
         self.singles = sum(len(s.tokens) == 1 for s in segments)
         self.native = in_c and memory.gpu is None and native.available()
         self._places: dict[int, Tensor] = {}
-        self._reaches: dict[object, paged.Reach] = {}
+        self._metadata: dict[object, paged.AttentionMetadata] = {}
 
     @functools.cached_property
     def input_ids(self) -> Tensor:
@@ -86,7 +86,7 @@ class Batch:
     def seen(
         self, layer: int, end: int | None = None
     ) -> tuple[list[list[int]], list[int], list[int], list[int]]:
-        """What the tokens of the segments before `end` attend to, as the fields of a `Reach`."""
+        """The fields of the `AttentionMetadata` of the segments before `end`."""
         pool = self.memory.layout.locations[layer, KEYS].pool
         first_seen, rows = (
             self.paging(layer).first_seen,
@@ -101,10 +101,10 @@ class Batch:
             [at + 1 - skipped for at, skipped in tokens],
         )
 
-    def reach(self, layer: int, end: int | None = None) -> paged.Reach:
-        if (key := (self.memory.layout.locations[layer, KEYS].pool, end)) not in self._reaches:
-            self._reaches[key] = paged.Reach(*map(self._tensor, self.seen(layer, end)))
-        return self._reaches[key]
+    def metadata(self, layer: int, end: int | None = None) -> paged.AttentionMetadata:
+        if (key := (self.memory.layout.locations[layer, KEYS].pool, end)) not in self._metadata:
+            self._metadata[key] = paged.AttentionMetadata(*map(self._tensor, self.seen(layer, end)))
+        return self._metadata[key]
 
     @functools.cached_property
     def slots(self) -> ScanMetadata:

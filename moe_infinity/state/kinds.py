@@ -67,11 +67,11 @@ class FullAttention:
 class Window(FullAttention):
     """Keys and values of a sliding or chunked window. What falls out of it is freed."""
 
-    reach: Sliding
+    window: Sliding
 
     @property
     def paging(self) -> Paging:
-        return self.reach
+        return self.window
 
 
 @dataclass(frozen=True)
@@ -79,11 +79,11 @@ class Latent(FullAttention):
     """MLA: `keys` are the latent vectors that every head's keys and values are made from, and
     `values` the rotary part of the keys."""
 
-    reach: Paging
+    window: Paging
 
     @property
     def paging(self) -> Paging:
-        return self.reach
+        return self.window
 
 
 @dataclass(frozen=True)

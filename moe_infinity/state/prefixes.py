@@ -33,11 +33,11 @@ class Match:
 
 
 class PrefixCache:
-    """Prefixes compete with experts for memory, as rent against worth.
+    """Prefixes compete with experts for memory, as cost against worth.
 
     An entry's worth is the tokens that it would save computing, times the chance of its use, for
-    each of its bytes. Rent is what a byte would have saved if experts had had it. An entry goes
-    once the rent since its last use has passed its worth: never, while no expert has to be read.
+    each of its bytes. Its cost is what a byte would have saved if experts had had it. An entry goes
+    once the cost since its last use has passed its worth: never, while no expert has to be read.
 
     A prompt finds only the entries that have its own `cache_salt`.
     """
@@ -114,13 +114,13 @@ class PrefixCache:
         if len(self._entries) > _MOST_ENTRIES:
             self.shrink()
 
-    def charge(self, rent: float, spared: Iterable["array[int]"] = ()) -> None:
-        """`rent` is in tokens of prefill for each byte. The snapshots of `spared` sequences do not
+    def charge(self, cost: float, spared: Iterable["array[int]"] = ()) -> None:
+        """`cost` is in tokens of prefill for each byte. The snapshots of `spared` sequences do not
         pay: their next turn cannot come before they end."""
-        self._clock += rent
+        self._clock += cost
         running = set(map(id, spared))
         for entry in self._entries:
-            entry.expires += rent * (id(entry.tokens) in running)
+            entry.expires += cost * (id(entry.tokens) in running)
         for entry in [entry for entry in self._entries if entry.expires < self._clock]:
             self._drop(entry)
 

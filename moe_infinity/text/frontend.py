@@ -32,7 +32,7 @@ def end_tokens(tokenizer: Tokenizer | None) -> list[int]:
     if tokenizer is None:
         return []
     waits = tokenizer.control.get(Format.of(tokenizer.template).calls.ends_turn or "")
-    return [token for token in (tokenizer.stock.eos_token_id, waits) if token is not None]
+    return [token for token in (tokenizer.wrapped.eos_token_id, waits) if token is not None]
 
 
 class Frontend:

@@ -61,7 +61,7 @@ class _Vocabulary:
 
     def __init__(self, tokenizer: Tokenizer, size: int, end_tokens: Sequence[int]) -> None:
         self._tokenizer, self.eos_token_id = tokenizer, end_tokens[0]
-        known = min(size, len(tokenizer.stock))
+        known = min(size, len(tokenizer.wrapped))
         self.tokens = [*map(tokenizer.bytes_of, range(known)), *[b""] * (size - known)]
         self.special_token_ids = [x for x in {*tokenizer.control.values(), *end_tokens} if x < size]
 

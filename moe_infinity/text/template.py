@@ -35,7 +35,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, growing: Growing = unbudgeted) -> None:
         self._tokenizer, self._source, self._growing = tokenizer, tokenizer.template, growing
         self.format = Format.of(self._source)
-        parameters = inspect.signature(tokenizer.stock.apply_chat_template).parameters
+        parameters = inspect.signature(tokenizer.wrapped.apply_chat_template).parameters
         self._reserved = {"messages", "conversations", *parameters}
 
     def render(self, conversation: Conversation, most_tokens: int = sys.maxsize) -> str:
@@ -107,17 +107,17 @@ class ChatTemplate:
     def _inputs(self, chat: Chat) -> tuple[str, dict[str, Any]]:
         """The template and its variables."""
         turns = chat.turns if self.format.calls.parallel else rearrange.one_call_a_turn(chat.turns)
-        stock, tools = self._tokenizer.stock, chat.tools or None
+        wrapped, tools = self._tokenizer.wrapped, chat.tools or None
         given = {
             "messages": [self._shaped(turn, chat.arguments_as_text) for turn in turns],
             "tools": tools,
             "documents": chat.documents or None,
         }
         try:
-            source = stock.get_chat_template(None, tools)
+            source = wrapped.get_chat_template(None, tools)
         except ValueError as error:  # it has several, and no default
             raise RequestError(str(error)) from None
-        return source, stock.special_tokens_map | chat.variables | given
+        return source, wrapped.special_tokens_map | chat.variables | given
 
     def _shaped(self, turn: Turn, arguments_as_text: bool) -> Turn:
         if arguments_as_text and (calls := turn.get("tool_calls")):

@@ -32,13 +32,17 @@ _BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}
 class Tokenizer:
     """Safe to share between threads."""
 
-    def __init__(self, stock: Any) -> None:
-        self.stock = stock
-        _drop_training_settings(stock)
-        named = stock.chat_template if isinstance(stock.chat_template, dict) else None
-        self.template: str = "\0".join(named.values()) if named else stock.chat_template or ""
-        self.special = {x.content: at for at, x in stock.added_tokens_decoder.items() if x.special}
-        self.added: dict[int, str] = {at: x.content for at, x in stock.added_tokens_decoder.items()}
+    def __init__(self, wrapped: Any) -> None:
+        self.wrapped = wrapped
+        _drop_training_settings(wrapped)
+        named = wrapped.chat_template if isinstance(wrapped.chat_template, dict) else None
+        self.template: str = "\0".join(named.values()) if named else wrapped.chat_template or ""
+        self.special = {
+            x.content: at for at, x in wrapped.added_tokens_decoder.items() if x.special
+        }
+        self.added: dict[int, str] = {
+            at: x.content for at, x in wrapped.added_tokens_decoder.items()
+        }
         # What a chat template's markup is made of.
         self.control = self.special | {
             text: at for at, text in self.added.items() if text.strip() and text in self.template
@@ -52,9 +56,9 @@ class Tokenizer:
         """Without one, a model still serves token ids."""
         template = config.chat_template and _read_template(config.chat_template)
         try:
-            stock = load_tokenizer(checkpoint, config.trust_remote_code)
-            stock.chat_template = template or stock.chat_template
-            return cls(stock)
+            wrapped = load_tokenizer(checkpoint, config.trust_remote_code)
+            wrapped.chat_template = template or wrapped.chat_template
+            return cls(wrapped)
         except Exception as error:  # each kind of tokenizer fails in its own way
             log.warning("Serving token ids only: %s", error)
             return None
@@ -65,14 +69,14 @@ class Tokenizer:
         return self.spell(kept)
 
     def spell(self, tokens: list[int]) -> str:
-        text: str = self.stock.decode(tokens, clean_up_tokenization_spaces=False)
+        text: str = self.wrapped.decode(tokens, clean_up_tokenization_spaces=False)
         return text
 
     def bytes_of(self, token: int) -> bytes:
         """The token's own, which may be part of a character."""
         if token in self.added:
             return self.added[token].encode()
-        piece: str = self.stock.convert_ids_to_tokens(token) or ""
+        piece: str = self.wrapped.convert_ids_to_tokens(token) or ""
         if self._is_byte_level:
             return b"".join(bytes([_BYTE_OF[x]]) if x in _BYTE_OF else x.encode() for x in piece)
         if re.fullmatch("<0x[0-9A-F]{2}>", piece):
@@ -81,7 +85,7 @@ class Tokenizer:
 
     @functools.cached_property
     def _is_byte_level(self) -> bool:
-        return "\u0120" in "".join(self.stock.tokenize("a b"))
+        return "\u0120" in "".join(self.wrapped.tokenize("a b"))
 
     def guard(self, value: Any) -> Any:
         """Users' text, or JSON of it, made so that `encode_chat` finds no control token in it."""
@@ -108,8 +112,10 @@ class Tokenizer:
         check_text(text.replace(_SEAM, ""), most_tokens)
         pieces = _between_seams(text)
         tokens = self._bounded(first := next(pieces), most_tokens)
-        if chats_begin_with_bos(self.stock) and not first.lstrip().startswith(self.stock.bos_token):
-            tokens.insert(0, self.stock.bos_token_id)
+        if chats_begin_with_bos(self.wrapped) and not first.lstrip().startswith(
+            self.wrapped.bos_token
+        ):
+            tokens.insert(0, self.wrapped.bos_token_id)
         for piece in pieces:
             _check_count(len(tokens), most_tokens)
             tokens += self._inside(piece, most_tokens)
@@ -132,24 +138,24 @@ class Tokenizer:
         return self._whole("\0")
 
     def _whole(self, text: str, special: bool = False) -> list[int]:
-        tokens: list[int] = self.stock.encode(text, add_special_tokens=special, verbose=False)
+        tokens: list[int] = self.wrapped.encode(text, add_special_tokens=special, verbose=False)
         return tokens
 
     def _bounded(self, text: str, most_tokens: int, special: bool = False) -> list[int]:
-        if len(text) <= WINDOW or not self.stock.is_fast:
+        if len(text) <= WINDOW or not self.wrapped.is_fast:
             return self._whole(text, special)
         tokens: list[int] = []
-        for more in encode_in_windows(self.stock, text):
+        for more in encode_in_windows(self.wrapped, text):
             tokens += more
             _check_count(len(tokens), most_tokens)
         return tokens
 
 
-def _drop_training_settings(stock: Any) -> None:
+def _drop_training_settings(wrapped: Any) -> None:
     """A tokenizer is saved with whatever its last user had set."""
-    stock.split_special_tokens = False
-    if stock.is_fast:
-        backend = stock.backend_tokenizer
+    wrapped.split_special_tokens = False
+    if wrapped.is_fast:
+        backend = wrapped.backend_tokenizer
         backend.no_truncation()
         backend.no_padding()
         backend.encode_special_tokens = False

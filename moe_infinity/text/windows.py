@@ -21,26 +21,26 @@ class _Piece(NamedTuple):
     token: int
 
 
-def encode_in_windows(stock: Any, text: str) -> Iterator[list[int]]:
+def encode_in_windows(wrapped: Any, text: str) -> Iterator[list[int]]:
     """Each window's tokens, without BOS or EOS."""
     start, done, size = 0, 0, WINDOW  # the tokens that begin before `done` have been given
-    window, end = _window(stock, text, start, size)
+    window, end = _window(wrapped, text, start, size)
     while end < len(text):
         overlap = _OVERLAP * size // WINDOW
         seam, edge = end - overlap // 2, end - overlap // 4
         restart = next((x.begin for x in window if x.begin >= end - overlap), end)
-        following, further = _window(stock, text, restart, max(WINDOW, 2 * overlap))
+        following, further = _window(wrapped, text, restart, max(WINDOW, 2 * overlap))
         ours, theirs = ([x for x in xs if seam <= x.begin < edge] for xs in (window, following))
         if ours and ours == theirs:
             yield [x.token for x in window if done <= x.begin < seam]
             start, done, size, window, end = restart, seam, WINDOW, following, further
         else:
             size *= 2
-            window, end = _window(stock, text, start, size)
+            window, end = _window(wrapped, text, start, size)
     yield [x.token for x in window if x.begin >= done]
 
 
-def _window(stock: Any, text: str, start: int, size: int) -> tuple[list[_Piece], int]:
+def _window(wrapped: Any, text: str, start: int, size: int) -> tuple[list[_Piece], int]:
     end = _end(text, start + size)
     part = text[start : min(end, start + MOST_WINDOW_BYTES + 1)]
     if len(part.encode()) > MOST_WINDOW_BYTES:
@@ -49,7 +49,9 @@ def _window(stock: Any, text: str, start: int, size: int) -> tuple[list[_Piece],
             f"end within {MOST_WINDOW_BYTES} bytes, in {part[:20]!r}..."
         )
     lead = "\0" if start else ""  # which takes the space that SentencePiece puts before a text
-    found = stock(lead + part, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    found = wrapped(
+        lead + part, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+    )
     pairs = zip(found["offset_mapping"], found["input_ids"], strict=True)
     return [_Piece(start - len(lead) + begin, token) for (begin, _), token in pairs], end
 

@@ -1,4 +1,4 @@
-"""A Triton model as simple wrappers are written: stock transformers, one `generate` per request."""
+"""A Triton model as simple wrappers are written: transformers, with one `generate` per request."""
 
 import os
 from pathlib import Path

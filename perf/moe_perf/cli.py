@@ -142,7 +142,7 @@ def compare(
             for kind in kinds
             for size in sizes
         ),
-        f"Medians; in brackets, how many times faster {names[0]} is. "
+        f"Medians; in brackets, the speed-up of {names[0]}. "
         "Disk {disk_bytes_per_second:.2e} B/s, memory {memory_bytes_per_second:.2e} B/s, "
         "float32 {float32_flops:.2e} FLOP/s".format(**machine),
     )

@@ -63,7 +63,7 @@ def _llama_logits(checkpoint: Checkpoint, kind: str, texts: list[Text]) -> list[
 @torch.no_grad()
 def main(model: str = DEFAULT_MODEL) -> None:
     """Mean KL to the float32 model, for each encoding and for llama.cpp."""
-    checkpoint, stock = locate(model), AutoModelForCausalLM.from_pretrained
+    checkpoint, reference = locate(model), AutoModelForCausalLM.from_pretrained
     texts: list[Text] = []
     with MoE(model, {"dtype": "float32"}) as writer:
         for prompt in short_prompts(AutoTokenizer.from_pretrained(model))[:PROMPTS]:
@@ -75,8 +75,8 @@ def main(model: str = DEFAULT_MODEL) -> None:
     def at_once(system: Any) -> list[Tensor]:
         return [logits_at_once(system, *text) for text in texts]
 
-    exact = at_once(stock(model, dtype=torch.float32))
-    rows = [["transformers", *[f"{mean_kl(exact, at_once(stock(model))):.5f}"] * 2]]
+    exact = at_once(reference(model, dtype=torch.float32))
+    rows = [["transformers", *[f"{mean_kl(exact, at_once(reference(model))):.5f}"] * 2]]
     stored = {"offload_path": default_stores()}
     ours: dict[str, tuple[Any, dict[str, Any]]] = {
         **{

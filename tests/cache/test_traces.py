@@ -10,7 +10,7 @@ from moe_infinity.cache.trace import ANSWER, PROMPT, read_traces
 from moe_infinity.memory.budget import Budget
 
 
-def test_traces_count_each_request_and_keep_the_newest(checkpoint, stock, tmp_path):
+def test_traces_count_each_request_and_keep_the_newest(checkpoint, reference, tmp_path):
     config = {"trace_path": tmp_path / "new" / "traces", "trace_capacity": 3}
     with MoE(checkpoint, config) as model:
         for prompt in PROMPTS:
@@ -21,7 +21,7 @@ def test_traces_count_each_request_and_keep_the_newest(checkpoint, stock, tmp_pa
     assert traces[:, PROMPT].sum(axis=(1, 2)).tolist() == [4 * 2 * n for n in (11, 5, 11)]
     assert (traces[:, ANSWER].sum(axis=2) == 2 * 7).all()
     assert np.array_equal(traces[0], traces[2])  # by `generate`, and by the engine
-    logits = stock(torch.tensor([PROMPTS[2]]), output_router_logits=True).router_logits
+    logits = reference(torch.tensor([PROMPTS[2]]), output_router_logits=True).router_logits
     counts = [layer.topk(2).indices.flatten().bincount(minlength=8).tolist() for layer in logits]
     assert traces[0, PROMPT].tolist() == counts
 

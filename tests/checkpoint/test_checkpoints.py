@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from harness import PROMPTS, greedy
 from moe_infinity import MoE, MoEError
-from tiny import load_stock, save_tiny
+from tiny import load_reference, save_tiny
 
 EXPERT = "model.layers.1.block_sparse_moe.experts.3.w3.weight"
 
@@ -65,13 +65,13 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_every_form_gives_the_same_tokens_and_is_not_written_to(folder, stock, form):
+def test_every_form_gives_the_same_tokens_and_is_not_written_to(folder, reference, form):
     def contents():
         return {f.name: hashlib.sha256(f.read_bytes()).digest() for f in folder.iterdir()}
 
     path, before = FORMS[form](folder) or folder, contents()
     with MoE(path) as model:
-        assert greedy(model, PROMPTS[0]) == greedy(stock, PROMPTS[0])
+        assert greedy(model, PROMPTS[0]) == greedy(reference, PROMPTS[0])
     assert contents() == before
 
 
@@ -135,7 +135,7 @@ def test_a_broken_checkpoint_is_named(folder, cause):
 def test_remote_code_runs_only_when_trusted(tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "m"))
     folder, proof = save_tiny(tmp_path / "custom", "llama"), tmp_path / "ran"
-    expected = greedy(load_stock(folder), PROMPTS[0])
+    expected = greedy(load_reference(folder), PROMPTS[0])
     (folder / "own.py").write_text(
         "import pathlib\nfrom transformers import LlamaConfig, LlamaForCausalLM\n"
         f"pathlib.Path({str(proof)!r}).touch()\n"

@@ -10,13 +10,13 @@ from harness import PROMPTS, Job, engine_for, greedy
 from moe_infinity.checkpoint.locate import locate
 from moe_infinity.hf.tokenizer import _SPLITS, load_tokenizer
 from moe_perf.workloads import prompt_texts
-from tiny import load_stock, save_tiny
+from tiny import load_reference, save_tiny
 
 TEXTS = [*prompt_texts()[:6], "你好，世界 HelloWorld DON'T 12345\n\n\t Grüße🙂  [EOS]"]  # noqa: RUF001
 
 
 def test_it_is_deepseek_v3_with_tiktoken_s_ids(tmp_path):
-    stock = load_stock(save_tiny(tmp_path, "deepseek_v3", vocab_size=400))
+    reference = load_reference(save_tiny(tmp_path, "deepseek_v3", vocab_size=400))
     ranks, (split,) = bpe_train(" ".join(TEXTS), 398, r"\s*\S+", visualise=None), _SPLITS["kimi-k2"]
     specials = {"[BOS]": 398, "[EOS]": 399}
     lines = (b"%s %d\n" % (base64.b64encode(token), rank) for token, rank in ranks.items())
@@ -36,4 +36,4 @@ def test_it_is_deepseek_v3_with_tiktoken_s_ids(tmp_path):
         assert ours.encode(text) == theirs.encode(text, allowed_special="all")
         assert ours.decode(ours.encode(text)) == text
     with engine_for(tmp_path) as engine:
-        assert Job(engine, PROMPTS[0]).answers() == [greedy(stock, PROMPTS[0])]
+        assert Job(engine, PROMPTS[0]).answers() == [greedy(reference, PROMPTS[0])]

@@ -8,7 +8,7 @@ import torch
 from harness import PROMPTS, Job, assert_close, engine_for, greedy, shrink_cache
 from moe_infinity import MoE, MoEError, SparseMoELayer
 from quantising import FORMATS, compressed, write_pair
-from tiny import load_stock
+from tiny import load_reference
 
 IDS = torch.tensor([PROMPTS[0]])
 
@@ -16,11 +16,11 @@ IDS = torch.tensor([PROMPTS[0]])
 @pytest.mark.parametrize("kind", FORMATS)
 def test_quantised_checkpoint(tmp_path, kind):
     quantised, plain = write_pair(tmp_path, kind)
-    stock = load_stock(plain)
+    reference = load_reference(plain)
     with shrink_cache(MoE(quantised)) as model:
-        assert_close(model(IDS).logits, stock(IDS).logits)
+        assert_close(model(IDS).logits, reference(IDS).logits)
     with engine_for(quantised, offload_path=tmp_path / "store") as engine:
-        assert Job(engine, *PROMPTS).answers() == [greedy(stock, prompt) for prompt in PROMPTS]
+        assert Job(engine, *PROMPTS).answers() == [greedy(reference, prompt) for prompt in PROMPTS]
         assert engine.stats()["budget"]["slot_size"] < 3 * 128 * 64 * 1.3  # still quantised
 
 
@@ -56,7 +56,7 @@ def test_what_is_ignored_is_named(tmp_path, caplog):
 
 def test_quantize_makes_a_smaller_store_and_a_near_model(packable, tmp_path):
     ids, errors, sizes = IDS[:, :6], [], []
-    exact = load_stock(packable)(ids).logits
+    exact = load_reference(packable)(ids).logits
     for quantize in (None, "int8", "int4"):
         with MoE(
             packable, {"quantize": quantize, "offload_path": tmp_path, "dtype": "float32"}
@@ -73,7 +73,10 @@ def test_quantize_makes_a_smaller_store_and_a_near_model(packable, tmp_path):
 )
 def test_sparse_layer_alone(tmp_path, routing):
     quantised, plain = write_pair(tmp_path, "FP8 in blocks")
-    stock, prefix = load_stock(plain).model.layers[1].mlp.experts, "model.layers.1.mlp.experts"
+    reference, prefix = (
+        load_reference(plain).model.layers[1].mlp.experts,
+        "model.layers.1.mlp.experts",
+    )
     x, logits = torch.randn(2, 5, 128), torch.randn(10, 8)
     scores = logits.softmax(-1)
     if "topk_group" in routing:
@@ -82,7 +85,9 @@ def test_sparse_layer_alone(tmp_path, routing):
     shares, routes = scores.topk(3)
     shares = shares / shares.sum(-1, keepdim=True) if routing.get("renormalize", True) else shares
     layer = SparseMoELayer(quantised, prefix, n_experts=8, topk=3, cache_size="128KiB", **routing)
-    assert_close(layer(x, gating_output=logits), stock(x.view(10, -1), routes, shares).view_as(x))
+    assert_close(
+        layer(x, gating_output=logits), reference(x.view(10, -1), routes, shares).view_as(x)
+    )
     assert layer._pager.cache.stats.misses == len(routes.unique())
     layer.close()
 

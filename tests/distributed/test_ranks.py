@@ -17,7 +17,7 @@ from moe_infinity import MoE, MoEError
 from moe_infinity.distributed.sharding import plan_cuts
 from moe_server.launcher import Endpoints
 from serving import serve
-from tiny import load_stock, save_tiny, tiny_model
+from tiny import load_reference, save_tiny, tiny_model
 
 FAMILIES = {
     "mixtral": {"num_key_value_heads": 2},
@@ -130,7 +130,7 @@ def test_across_two_hosts(folders, tmp_path):
 
 @pytest.mark.parametrize("family", ["mixtral", "bloom"])
 def test_through_triton_until_a_rank_dies(folders, family):
-    stock, options = load_stock(folders[family]), {"temperature": 0, "ignore_eos": True}
+    reference, options = load_reference(folders[family]), {"temperature": 0, "ignore_eos": True}
     with (
         serve(family, "--model", folders[family], "--tensor-parallel-size", 2) as served,
         Client(served.url) as client,
@@ -139,7 +139,7 @@ def test_through_triton_until_a_rank_dies(folders, family):
             answers = pool.map(
                 lambda p: client.generate(p, max_tokens=8, **options).token_ids, PROMPTS * 2
             )
-            assert list(answers) == [greedy(stock, prompt) for prompt in PROMPTS * 2]
+            assert list(answers) == [greedy(reference, prompt) for prompt in PROMPTS * 2]
         stream = client.stream(PROMPTS[0], max_tokens=480, **options)
         next(stream)
         (follower,) = served.engine_process().children()
@@ -152,7 +152,7 @@ def test_through_triton_until_a_rank_dies(folders, family):
 def test_two_ranks_stop_cleanly(folders):
     with serve("llama", "--model", folders["llama"], "--tensor-parallel-size", 2) as served:
         ids = served.unary([PROMPTS[1]], 3).as_numpy("output_ids")
-        assert ids[0, -3:].tolist() == greedy(load_stock(folders["llama"]), PROMPTS[1], 3)
+        assert ids[0, -3:].tolist() == greedy(load_reference(folders["llama"]), PROMPTS[1], 3)
         served.process.terminate()
         assert served.process.wait(15) == 0
         assert "error" not in served.log

@@ -18,7 +18,7 @@ from transformers import AutoTokenizer
 from harness import GRANITE
 from moe_infinity import MoE
 from serving import serve
-from tiny import load_stock
+from tiny import load_reference
 
 QUESTION = [{"role": "user", "content": "What is the weather in Paris?"}]
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -143,7 +143,7 @@ def test_lm_eval_scores_as_its_own_hf_model_does(served, tmp_path):
         return pytest.approx([x for x, _ in answers], abs=1e-3), [x for _, x in answers]
 
     tokenizer = AutoTokenizer.from_pretrained(GRANITE)
-    expected = scores(HFLM(load_stock(GRANITE), tokenizer=tokenizer))
+    expected = scores(HFLM(load_reference(GRANITE), tokenizer=tokenizer))
     url = f"{served.gateway}/v1/completions"
     remote = scores(LocalCompletionsAPI(model=GRANITE, base_url=url, batch_size=4))
     with MoE(GRANITE, dtype="float32") as model:

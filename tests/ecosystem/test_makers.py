@@ -18,7 +18,7 @@ from torch import nn
 from harness import PROMPTS, assert_close
 from moe_infinity import MoE, MoEError
 from quantising import write_quantised
-from tiny import load_stock, save_tiny
+from tiny import load_reference, save_tiny
 
 IDS = torch.tensor([PROMPTS[0]])
 SIZES = {"hidden_size": 256, "moe_intermediate_size": 128, "head_dim": 64}
@@ -26,7 +26,7 @@ SIZES = {"hidden_size": 256, "moe_intermediate_size": 128, "head_dim": 64}
 
 def assert_same_model(quantised, plain):
     with MoE(quantised, {"dtype": "float32"}) as model:
-        assert_close(model(IDS).logits, load_stock(plain)(IDS).logits)
+        assert_close(model(IDS).logits, load_reference(plain)(IDS).logits)
 
 
 def as_linear(weight):

@@ -6,8 +6,8 @@ import time
 import pytest
 
 from harness import Job, assert_idle, engine_for, fail_planned_reads, random_prompts, wait_for
+from moe_infinity.engine.kv_capacity import KVCapacity
 from moe_infinity.engine.params import SamplingParams
-from moe_infinity.engine.room import Room
 from moe_infinity.errors import CancelledError, MemoryLimitError, RequestError, StorageError
 from moe_infinity.storage.source import CheckpointSource
 from moe_infinity.text.frontend import Frontend
@@ -36,7 +36,7 @@ def requests(draw, frontend):
 
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_every_request_ends_once_with_its_own_tokens_or_a_clear_error(kind, tmp_path, monkeypatch):
-    draw, fits, faults = random.Random(kind), Room.fits, random.Random(0)
+    draw, fits, faults = random.Random(kind), KVCapacity.fits, random.Random(0)
     fail_planned_reads(monkeypatch)
     with engine_for(save_tiny(tmp_path, FAMILIES[kind]), slots=12, max_batch_size=5) as engine:
         asked = list(
@@ -53,7 +53,7 @@ def test_every_request_ends_once_with_its_own_tokens_or_a_clear_error(kind, tmp_
             read(*arguments)
 
         monkeypatch.setattr(CheckpointSource, "read", flaky)
-        monkeypatch.setattr(Room, "fits", lambda *a: fits(*a) and max(a[1]) <= 20)
+        monkeypatch.setattr(KVCapacity, "fits", lambda *a: fits(*a) and max(a[1]) <= 20)
         jobs = []
         for prompt, options in asked:
             patience = iter(range(draw.choice([3, 9, 10**6, 10**6]), -(10**6), -1))

@@ -18,11 +18,11 @@ from harness import (
 )
 from moe_infinity.config import Config
 from moe_infinity.engine.engine import Engine
-from moe_infinity.engine.room import Room
+from moe_infinity.engine.kv_capacity import KVCapacity
 from moe_infinity.errors import CancelledError, OverloadedError, StoppedError
 from moe_infinity.loading.load import load
 from moe_infinity.memory.budget import Budget
-from tiny import load_stock, save_tiny
+from tiny import load_reference, save_tiny
 
 
 @pytest.fixture(scope="module")
@@ -34,25 +34,25 @@ def engine(checkpoint):
 
 
 @pytest.fixture(scope="module", params=["attention", "hybrid", "padded"])
-def either(request, engine, stock, tmp_path_factory):
+def either(request, engine, reference, tmp_path_factory):
     """An engine of each kind, and its oracle."""
     if request.param == "attention":
-        yield engine, stock
+        yield engine, reference
         return
     family = "qwen3_next" if request.param == "hybrid" else "t5"
     folder = save_tiny(tmp_path_factory.mktemp(family), family, max_position_embeddings=16384)
     with engine_for(folder, max_batch_size=4) as other:
-        yield other, load_stock(folder)
+        yield other, load_reference(folder)
 
 
 def test_requests_join_and_leave_at_any_step(either):
-    engine, stock = either
+    engine, reference = either
     prompts, jobs = random_prompts(1, 40, 16, 17, 3, 700, 33, 2, 32), []
     for at, prompt in enumerate(prompts):
         jobs.append(Job(engine, prompt, max_tokens=3 + 5 * at % 23))
         time.sleep(0.005)
     for at, (prompt, job) in enumerate(zip(prompts, jobs, strict=True)):
-        assert job.answers() == [greedy(stock, prompt, 3 + 5 * at % 23)]
+        assert job.answers() == [greedy(reference, prompt, 3 + 5 * at % 23)]
 
 
 def test_a_seed_gives_the_same_draws_whatever_is_in_the_batch(either):
@@ -67,7 +67,7 @@ def test_a_seed_gives_the_same_draws_whatever_is_in_the_batch(either):
 
 
 def test_cancelling_frees_a_request_within_a_step(either):
-    engine, stock = either
+    engine, reference = either
     left, before = threading.Event(), engine.stats()["steps"]
     job = Job(engine, PROMPTS[0], max_tokens=9000, request={"is_cancelled": left.is_set})
     neighbour = Job(engine, PROMPTS[1], max_tokens=30)
@@ -77,7 +77,7 @@ def test_cancelling_frees_a_request_within_a_step(either):
     with pytest.raises(CancelledError):
         job.wait()
     assert job.request.completions[0].answered <= steps - before + 2
-    assert neighbour.answers() == [greedy(stock, PROMPTS[1], 30)]
+    assert neighbour.answers() == [greedy(reference, PROMPTS[1], 30)]
 
 
 def test_a_cancelled_prefill_stops_at_the_next_step(engine):
@@ -88,16 +88,16 @@ def test_a_cancelled_prefill_stops_at_the_next_step(engine):
     assert engine.stats()["steps"] - before == 2
 
 
-def test_choices_share_one_prefill(engine, stock):
+def test_choices_share_one_prefill(engine, reference):
     (prompt,), before = random_prompts(75, seed=5), engine.stats()["prefix_cache_tokens"]
-    assert Job(engine, prompt, n=3).answers() == [greedy(stock, prompt)] * 3
+    assert Job(engine, prompt, n=3).answers() == [greedy(reference, prompt)] * 3
     assert engine.stats()["prefix_cache_tokens"] - before == 2 * 75
 
 
-def test_prompt_logprobs_equal_transformers_though_the_prompt_is_cached(engine, stock):
+def test_prompt_logprobs_equal_transformers_though_the_prompt_is_cached(engine, reference):
     (prompt,) = random_prompts(300, seed=6)
     Job(engine, prompt).wait()
-    expected = stock(torch.tensor([prompt])).logits[0, :-1].log_softmax(-1)
+    expected = reference(torch.tensor([prompt])).logits[0, :-1].log_softmax(-1)
     beside = Job(engine, prompt, PROMPTS[0])
     jobs = [Job(engine, prompt, prompt_logprobs=1, max_tokens=n, n=2) for n in (0, 3)]
     for job, count in zip(jobs, (0, 3), strict=True):
@@ -106,7 +106,7 @@ def test_prompt_logprobs_equal_transformers_though_the_prompt_is_cached(engine, 
             own = torch.tensor([step[0].logprob for step in steps])
             assert_close(own, expected[range(299), prompt[1:]])
             assert [step[-1].token for step in steps] == expected.argmax(-1).tolist()
-            assert completion.answer == greedy(stock, prompt, 3)[:count]
+            assert completion.answer == greedy(reference, prompt, 3)[:count]
             assert (completion.finish_reason, completion.prompt.cached_tokens) == ("length", 0)
     assert beside.wait()[0].prompt.cached_tokens >= 288
 
@@ -128,15 +128,15 @@ def test_a_slow_tokenizer_holds_up_no_step(engine):
     assert threads == {"moe-output"}
 
 
-def test_repetition_penalty_and_bias_equal_transformers(engine, stock):
+def test_repetition_penalty_and_bias_equal_transformers(engine, reference):
     ours = Job(engine, PROMPTS[0], max_tokens=20, repetition_penalty=1.7, logit_bias={"9": 2.5})
     options = {"repetition_penalty": 1.7, "sequence_bias": [[[9], 2.5]]}
-    assert ours.answers() == [greedy(stock, PROMPTS[0], 20, **options)]
+    assert ours.answers() == [greedy(reference, PROMPTS[0], 20, **options)]
 
 
-def test_eos_min_tokens_and_stop_tokens(engine, stock):
+def test_eos_min_tokens_and_stop_tokens(engine, reference):
     eager = {"logit_bias": {2: 100}, "ignore_eos": False}
-    tokens = greedy(stock, PROMPTS[0])
+    tokens = greedy(reference, PROMPTS[0])
     (at_once,), (later,) = (Job(engine, PROMPTS[0], **eager, min_tokens=n).wait() for n in (0, 3))
     assert (at_once.answer, at_once.finish_reason) == ([2], "stop")
     assert later.answer == [*tokens[:3], 2]
@@ -145,29 +145,29 @@ def test_eos_min_tokens_and_stop_tokens(engine, stock):
     ]
 
 
-def test_a_second_turn_reuses_the_first_one_s_pages(engine, stock):
+def test_a_second_turn_reuses_the_first_one_s_pages(engine, reference):
     (history,) = random_prompts(100, seed=3)
     (answer,) = Job(engine, history, max_tokens=20).answers()
     before, turn = engine.stats()["prefix_cache_tokens"], history + answer + PROMPTS[1]
-    assert Job(engine, turn).answers() == [greedy(stock, turn)]
+    assert Job(engine, turn).answers() == [greedy(reference, turn)]
     assert engine.stats()["prefix_cache_tokens"] - before == 119
     turn[5] += 1
-    assert Job(engine, turn).answers() == [greedy(stock, turn)]
+    assert Job(engine, turn).answers() == [greedy(reference, turn)]
 
 
-def test_answers_that_outgrow_kv_memory_take_turns(checkpoint, stock, monkeypatch):
-    monkeypatch.setattr(Room, "fits", lambda _, pages, activations: pages[0] <= 7)
+def test_answers_that_outgrow_kv_memory_take_turns(checkpoint, reference, monkeypatch):
+    monkeypatch.setattr(KVCapacity, "fits", lambda _, pages, activations: pages[0] <= 7)
     with engine_for(checkpoint) as engine:
         assert Job(engine, *PROMPTS, max_tokens=60).answers() == [
-            greedy(stock, p, 60) for p in PROMPTS
+            greedy(reference, p, 60) for p in PROMPTS
         ]
         assert engine.stats()["steps"] > 70
 
 
 @pytest.mark.parametrize("hog", ["every place", "all the memory"])
-def test_a_short_request_gets_past_one_that_has(checkpoint, stock, monkeypatch, hog):
+def test_a_short_request_gets_past_one_that_has(checkpoint, reference, monkeypatch, hog):
     prompt, choices = (PROMPTS[0], 100) if hog == "every place" else (random_prompts(600)[0], 1)
-    monkeypatch.setattr(Room, "fits", lambda _, pages, activations: pages[0] <= 39)
+    monkeypatch.setattr(KVCapacity, "fits", lambda _, pages, activations: pages[0] <= 39)
     with engine_for(checkpoint, max_batch_size=4) as engine:
         steps = []
         slowly = {"is_cancelled": lambda: time.sleep(0.03)}
@@ -176,15 +176,15 @@ def test_a_short_request_gets_past_one_that_has(checkpoint, stock, monkeypatch, 
         short = Job(
             engine, PROMPTS[1], max_tokens=2, request={"is_cancelled": lambda: steps.append(1)}
         )
-        assert short.answers() == [greedy(stock, PROMPTS[1], 2)]
+        assert short.answers() == [greedy(reference, PROMPTS[1], 2)]
         assert len(steps) <= 3
         assert long.request.completions[-1].finish_reason is None
         wait_for(lambda: long.request.completions[3 % choices].finish_reason)
-        assert long.request.completions[3 % choices].answer == greedy(stock, prompt, 20)
+        assert long.request.completions[3 % choices].answer == greedy(reference, prompt, 20)
 
 
 @pytest.mark.parametrize("options", [{}, {"prompt_logprobs": 1}], ids=["read", "scored"])
-def test_a_short_request_is_answered_while_a_long_prompt_is(checkpoint, stock, options):
+def test_a_short_request_is_answered_while_a_long_prompt_is(checkpoint, reference, options):
     with engine_for(checkpoint) as engine:
         steps, leave = [], threading.Event()
         slowly = {"is_cancelled": lambda: leave.wait(0.03)}
@@ -193,16 +193,16 @@ def test_a_short_request_is_answered_while_a_long_prompt_is(checkpoint, stock, o
         short = Job(
             engine, PROMPTS[1], max_tokens=2, request={"is_cancelled": lambda: steps.append(1)}
         )
-        assert short.answers() == [greedy(stock, PROMPTS[1], 2)]
+        assert short.answers() == [greedy(reference, PROMPTS[1], 2)]
         assert len(steps) <= 3
         assert not long.request.done
 
 
-def test_a_lone_prompt_reads_each_expert_once(checkpoint, stock, monkeypatch):
+def test_a_lone_prompt_reads_each_expert_once(checkpoint, reference, monkeypatch):
     monkeypatch.setattr(Budget, "_resize", lambda budget: budget._cache.resize(4))
     (prompt,) = random_prompts(1500)
     with engine_for(checkpoint, prefetch=False) as engine:
-        assert Job(engine, prompt, max_tokens=1).answers() == [greedy(stock, prompt, 1)]
+        assert Job(engine, prompt, max_tokens=1).answers() == [greedy(reference, prompt, 1)]
         assert engine.stats()["misses"] == 3 * 8 + 2  # the last layer runs for one token
 
 

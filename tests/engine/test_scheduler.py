@@ -9,7 +9,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from moe_infinity.engine.room import Room
+from moe_infinity.engine.kv_capacity import KVCapacity
 from moe_infinity.engine.scheduler import Scheduler
 from moe_infinity.memory.footprint import Footprint
 from moe_infinity.state.kinds import FullAttention, IndexerKeys, Recurrent, Window
@@ -58,8 +58,8 @@ class Scheduling(RuleBasedStateMachine):
         layout = StateLayout(kinds)
         footprint = Footprint(layout, 16, 16, (), self.CHUNK)
         size = footprint.least_bytes(130) + layout.sequence_bytes(32, 32)
-        self.room = Room.on_host(layout, footprint, lambda: size)
-        self.scheduler = Scheduler(self.room, self.BATCH)
+        self.capacity = KVCapacity.on_host(layout, footprint, lambda: size)
+        self.scheduler = Scheduler(self.capacity, self.BATCH)
         self.table, self.memory = self.scheduler.table, {}
 
     @property
@@ -95,7 +95,7 @@ class Scheduling(RuleBasedStateMachine):
 
     def compute(self):
         work = self.scheduler.schedule()
-        assert self.room.fits(self.table.in_memory, self.scheduler.activations(work))
+        assert self.capacity.fits(self.table.in_memory, self.scheduler.activations(work))
         changes = self.table.take_changes()
         for page in changes.freed:
             self.memory.pop(page, None)
@@ -139,9 +139,9 @@ class Scheduling(RuleBasedStateMachine):
     def cancel(self, index):
         self.scheduler.remove(self.sequences[index % len(self.sequences)])
 
-    @rule(rent=st.sampled_from([1e-4, 1e-3]))
-    def charge(self, rent):
-        self.scheduler.prefixes.charge(rent)
+    @rule(cost=st.sampled_from([1e-4, 1e-3]))
+    def charge(self, cost):
+        self.scheduler.prefixes.charge(cost)
 
     @invariant()
     def pages_add_up(self):
@@ -149,7 +149,9 @@ class Scheduling(RuleBasedStateMachine):
         for pool, allocator in enumerate(self.table._allocators):
             users = Counter(page for each in owners for page in each.state.spans[pool].pages)
             assert users == allocator.users
-            assert len(users) + len(allocator._free) == allocator.top <= self.room.capacities[pool]
+            assert (
+                len(users) + len(allocator._free) == allocator.top <= self.capacity.capacities[pool]
+            )
 
     def teardown(self):
         if hasattr(self, "scheduler"):

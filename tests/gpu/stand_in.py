@@ -122,13 +122,13 @@ class StandInKernels(Kernels):
         here = [WeightBuffer(w.buffer.inner, w.placed) for w in weights]
         return Remote(self._device.arithmetic.grouped(x.inner, here, counts))
 
-    def attend(self, query, keys, values, reach, scale, sinks):
+    def attend(self, query, keys, values, metadata, scale, sinks):
         pages = (paged.Pages(each.tensor.inner) for each in (keys, values))
-        reach = paged.Reach(
-            *(getattr(reach, x).inner for x in ("tables", "bounds", "starts", "ends"))
+        metadata = paged.AttentionMetadata(
+            *(getattr(metadata, x).inner for x in ("tables", "bounds", "starts", "ends"))
         )
         attend = getattr(self._device.arithmetic, "attend", paged.attend)
-        return Remote(attend(query.inner, *pages, reach, scale, local(sinks)))
+        return Remote(attend(query.inner, *pages, metadata, scale, local(sinks)))
 
 
 class StandIn:

@@ -71,9 +71,11 @@ def test_paged_attention(dtype, window, has_sinks):
     def attend(function, where):
         parts = memory.to(where).split([2 * 16 * 22, 2 * 16 * 10], dim=1)
         keys, values = (paged.Pages(part.view(6, 2, 16, -1)) for part in parts)
-        reach = paged.Reach(*(x.to(where) for x in (tables, torch.arange(4), starts, lengths)))
+        metadata = paged.AttentionMetadata(
+            *(x.to(where) for x in (tables, torch.arange(4), starts, lengths))
+        )
         sinks = torch.arange(4.0, device=where) if has_sinks else None
-        return function(query.to(where), keys, values, reach, 0.3, sinks).cpu()
+        return function(query.to(where), keys, values, metadata, 0.3, sinks).cpu()
 
     assert_close(attend(DeviceKernels().attend, WHERE), attend(paged.attend, "cpu"), 1e-5)
 

@@ -24,7 +24,7 @@ from moe_infinity.gpu.split import Speeds, keep_on_host
 from moe_infinity.loading.plan import Plan
 from moe_infinity.memory.budget import Budget
 from moe_perf import llama_build
-from tiny import load_stock, save_byte_tokenizer, save_tiny
+from tiny import load_reference, save_byte_tokenizer, save_tiny
 
 IDS = torch.tensor(PROMPTS[:1])
 GGUF_FAMILIES = {
@@ -67,11 +67,11 @@ def assert_no_slot_is_held(model):
 
 @pytest.mark.parametrize("speeds", SPEEDS)
 @pytest.mark.parametrize("slots", [(1, 1), (3, 2), (12, 40)], ids=str)
-def test_any_split_at_any_cache_size(device, cramp, checkpoint, stock, slots, speeds):
+def test_any_split_at_any_cache_size(device, cramp, checkpoint, reference, slots, speeds):
     cramp(*slots, speeds)
     with MoE(checkpoint) as model:
-        assert_close(model(IDS).logits, stock(IDS).logits)
-        assert greedy(model, PROMPTS[0]) == greedy(stock, PROMPTS[0])
+        assert_close(model(IDS).logits, reference(IDS).logits)
+        assert greedy(model, PROMPTS[0]) == greedy(reference, PROMPTS[0])
         assert_no_slot_is_held(model._model)
         stats = model.stats()
     tier = stats["device"]
@@ -89,23 +89,23 @@ FAMILIES += " switch_transformers llama bloom gpt2 t5"
 @pytest.mark.parametrize("family", FAMILIES.split())
 def test_families_in_the_engine(device, cramp, tmp_path, family):
     cramp()
-    stock = load_stock(save_tiny(tmp_path, family))
+    reference = load_reference(save_tiny(tmp_path, family))
     with engine_for(tmp_path) as engine:
         assert Job(engine, *PROMPTS, max_tokens=4).answers() == [
-            greedy(stock, p, 4) for p in PROMPTS
+            greedy(reference, p, 4) for p in PROMPTS
         ]
         flat = family in ("granitemoe", "qwen2_moe", "deepseek_v3", "gpt_oss", "llama", "gpt2")
         assert engine.batching == "continuous batching" or not flat
 
 
-def test_ids_on_either_device(device, checkpoint, stock):
+def test_ids_on_either_device(device, checkpoint, reference):
     options = {"max_new_tokens": 4, "num_beams": 2, "attention_mask": torch.ones_like(IDS)}
     with MoE(checkpoint) as model:
         assert min(vars(model._model.pager.speeds).values()) >= 0 < model._model.pager.speeds.copy
         for ids in (IDS, IDS.to(device)):
             output = model.generate(ids, **options)
             assert output.device == model(ids).logits.device == ids.device
-            assert output.tolist() == stock.generate(IDS, **options).tolist()
+            assert output.tolist() == reference.generate(IDS, **options).tolist()
 
 
 @pytest.mark.parametrize("quantize", [None, "int4"])
@@ -141,15 +141,17 @@ def test_a_gguf_file(device, cramp, gguf_files, family, monkeypatch):
 
 
 def test_dense_weights_stream_when_the_device_is_small(fake, tmp_path):
-    stock = load_stock(save_tiny(tmp_path, "llama", hidden_size=256, intermediate_size=1024))
+    reference = load_reference(
+        save_tiny(tmp_path, "llama", hidden_size=256, intermediate_size=1024)
+    )
     fake.size = 1 << 20
     with pytest.raises(MoEError, match="more of the GPU's memory; raise device_memory_ratio"):
         MoE(tmp_path, device="cuda")
     fake.size = 16 << 20
     with MoE(tmp_path) as model:
-        assert greedy(model, PROMPTS[1], 3) == greedy(stock, PROMPTS[1], 3)
+        assert greedy(model, PROMPTS[1], 3) == greedy(reference, PROMPTS[1], 3)
         plan, cache = model._model.plan, model._model.pager.cache
-        assert 0 < cache.capacity < plan.pieces
+        assert 0 < cache.capacity < plan.unit_count
         assert (
             plan.dense_bytes + len(cache.memory()) + 2 * model._model.generator.budget.available
             <= 0.9 * fake.size
@@ -158,11 +160,11 @@ def test_dense_weights_stream_when_the_device_is_small(fake, tmp_path):
             model(IDS.repeat(64, 20))
 
 
-def test_a_cache_that_cannot_be_pinned_is_only_slower(fake, cramp, checkpoint, stock, caplog):
+def test_a_cache_that_cannot_be_pinned_is_only_slower(fake, cramp, checkpoint, reference, caplog):
     cramp()
     fake.can_pin = False
     with MoE(checkpoint) as model:
-        assert greedy(model, PROMPTS[0]) == greedy(stock, PROMPTS[0])
+        assert greedy(model, PROMPTS[0]) == greedy(reference, PROMPTS[0])
     assert "cannot be pinned" in caplog.text
 
 
@@ -188,7 +190,7 @@ def test_the_stand_in_notices_a_missing_fence(fake, cramp, checkpoint, monkeypat
 
 
 @pytest.mark.parametrize("speeds", SPEEDS)
-def test_a_read_error_crosses_both_tiers(device, cramp, checkpoint, stock, monkeypatch, speeds):
+def test_a_read_error_crosses_both_tiers(device, cramp, checkpoint, reference, monkeypatch, speeds):
     def broken(*_):
         raise OSError(errno.EIO, "Input/output error")
 
@@ -200,7 +202,7 @@ def test_a_read_error_crosses_both_tiers(device, cramp, checkpoint, stock, monke
             with pytest.raises(OSError, match="Input/output error"):
                 model(IDS)
             assert_no_slot_is_held(model._model)
-        assert_close(model(IDS).logits, stock(IDS).logits)
+        assert_close(model(IDS).logits, reference(IDS).logits)
 
 
 def test_the_whole_path_on_the_real_programs(request, cramp, tmp_path):
@@ -209,10 +211,10 @@ def test_the_whole_path_on_the_real_programs(request, cramp, tmp_path):
     if "TRITON_INTERPRET" in os.environ:
         request.getfixturevalue("fake").arithmetic = DeviceKernels()
     cramp()
-    stock = load_stock(save_tiny(tmp_path, "gpt_oss", num_hidden_layers=2))
+    reference = load_reference(save_tiny(tmp_path, "gpt_oss", num_hidden_layers=2))
     with engine_for(tmp_path) as engine:
         assert Job(engine, *PROMPTS[1:], max_tokens=3).answers() == [
-            greedy(stock, p, 3) for p in PROMPTS[1:]
+            greedy(reference, p, 3) for p in PROMPTS[1:]
         ]
         assert engine.batching == "continuous batching"
         assert engine.stats()["cpu_fallback"] is None
@@ -228,7 +230,9 @@ def test_granite_on_a_gpu_that_is_too_small(tmp_path):
         "offload_path": tmp_path,
     }
     with engine_for(GRANITE, **config) as engine:
-        assert Job(engine, *PROMPTS).answers() == [greedy(load_stock(GRANITE), p) for p in PROMPTS]
+        assert Job(engine, *PROMPTS).answers() == [
+            greedy(load_reference(GRANITE), p) for p in PROMPTS
+        ]
 
 
 def test_the_split_finishes_as_early_as_any():

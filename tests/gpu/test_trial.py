@@ -19,7 +19,7 @@ from moe_infinity.kernels.encodings import Encoding
 from moe_infinity.kernels.native import NativeKernels
 from moe_server.launcher import Endpoints
 from quantising import write_pair
-from tiny import load_stock, save_tiny
+from tiny import load_reference, save_tiny
 
 
 class Products(NativeKernels):
@@ -35,8 +35,10 @@ class Products(NativeKernels):
 
 
 class ShortSighted(NativeKernels):
-    def attend(self, query, keys, values, reach, *rest):
-        near = paged.Reach(reach.tables, reach.bounds, (reach.ends - 64).clamp(min=0), reach.ends)
+    def attend(self, query, keys, values, metadata, *rest):
+        near = paged.AttentionMetadata(
+            metadata.tables, metadata.bounds, (metadata.ends - 64).clamp(min=0), metadata.ends
+        )
         return paged.attend(query, keys, values, near, *rest)
 
 
@@ -89,7 +91,7 @@ def held():
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_auto_falls_back_and_a_named_device_fails(
-    fake, checkpoint, stock, monkeypatch, caplog, fault
+    fake, checkpoint, reference, monkeypatch, caplog, fault
 ):
     damage, cause = FAULTS[fault]
     damage(fake, monkeypatch)
@@ -100,7 +102,7 @@ def test_auto_falls_back_and_a_named_device_fails(
     assert held() == before
     with MoE(checkpoint) as model:
         assert (held()["tensors"], fake.pinned) == (before["tensors"], None)
-        assert greedy(model, PROMPTS[0]) == greedy(stock, PROMPTS[0])
+        assert greedy(model, PROMPTS[0]) == greedy(reference, PROMPTS[0])
         stats = model.stats()
     assert (model.device.type, stats["device"]) == ("cpu", None)
     assert stats["cpu_fallback"][:30] in str(refusal.value)
@@ -180,4 +182,4 @@ def test_ranks_leave_their_devices_together(tmp_path):
     assert too_small[0].startswith("on rank 1, this model needs")
     assert named.startswith("device is 'cuda', but on rank 1")
     assert missing[0].startswith("on rank 1, ")
-    assert too_small[1] == missing[1] == greedy(load_stock(folder), [5, 6, 7])
+    assert too_small[1] == missing[1] == greedy(load_reference(folder), [5, 6, 7])

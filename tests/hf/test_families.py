@@ -29,7 +29,7 @@ from moe_infinity.hf.fallback.padding import pad
 from moe_infinity.hf.generate.paged_cache import PagedCache, unpaged
 from moe_infinity.loading import plan
 from moe_infinity.memory.footprint import Footprint
-from tiny import load_stock, save_tiny
+from tiny import load_reference, save_tiny
 
 
 def documented():
@@ -54,7 +54,7 @@ FAMILIES = [*on_experts_interface(), *OUTSIDE, *DENSE]
 
 
 def plain_nllb_experts(self, hidden_states, _mask, probabilities):
-    """Every expert on every token, weighted by the router. The stock code runs only 0 and 1."""
+    """Every expert on every token, weighted by the router. The reference code runs only 0 and 1."""
     outputs = [self[f"expert_{e}"](hidden_states) for e in range(self.num_experts)]
     mixed = torch.einsum("eth,te->th", torch.stack(outputs), probabilities)
     return mixed * (1 - self.moe_token_dropout)
@@ -75,20 +75,20 @@ def last_logits(engine, *prompts):
     return [(each.tokens[:-1].tolist(), each.last_logits) for each in completions]
 
 
-def assert_chunks_and_prefixes_change_nothing(engine, stock):
+def assert_chunks_and_prefixes_change_nothing(engine, reference):
     first, second = LONG[:70], LONG[:66] + LONG[70:]  # as when a template drops the reasoning
     for prompts in ([first, PROMPTS[2]], [second]):
         reused = engine.stats()["prefix_cache_tokens"]
         for tokens, logits in last_logits(engine, *prompts):
-            assert_close(logits, stock(torch.tensor([tokens])).logits[0, -1])
+            assert_close(logits, reference(torch.tensor([tokens])).logits[0, -1])
     assert engine.stats()["prefix_cache_tokens"] - reused >= 48
 
 
-def assert_transformers_can_go_on(model, stock):
+def assert_transformers_can_go_on(model, reference):
     cache = model(torch.tensor([PROMPTS[0][:-1]]), use_cache=True).cache
     assert isinstance(cache, PagedCache)
-    ours = greedy(stock, PROMPTS[0], 3, cache=unpaged(cache))
-    assert ours == greedy(stock, PROMPTS[0], 3)
+    ours = greedy(reference, PROMPTS[0], 3, cache=unpaged(cache))
+    assert ours == greedy(reference, PROMPTS[0], 3)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -100,10 +100,13 @@ def test_family_matches_transformers(family, tmp_path, monkeypatch):
         with pytest.raises(MoEError, match=r"not supported: .* cannot be read in place"):
             MoE(folder)
         return
-    stock = load_stock(folder)
-    two_stacks = stock.config.is_encoder_decoder
-    logits, tokens = logits_of(stock, PROMPTS[0], two_stacks), [greedy(stock, p) for p in PROMPTS]
-    batch = {"max_new_tokens": 4, "do_sample": False, **pad(PROMPTS, stock)}
+    reference = load_reference(folder)
+    two_stacks = reference.config.is_encoder_decoder
+    logits, tokens = (
+        logits_of(reference, PROMPTS[0], two_stacks),
+        [greedy(reference, p) for p in PROMPTS],
+    )
+    batch = {"max_new_tokens": 4, "do_sample": False, **pad(PROMPTS, reference)}
 
     with MoE(folder) as model:
         for _ in ("resident", "one slot"):
@@ -113,9 +116,9 @@ def test_family_matches_transformers(family, tmp_path, monkeypatch):
         together = model.generate(**batch, eos_token_id=None)[:, -4:].tolist()
         if how == "continuous":
             assert together == [each[:4] for each in tokens]
-            assert_transformers_can_go_on(model, stock)
+            assert_transformers_can_go_on(model, reference)
         else:
-            assert together == stock.generate(**batch, eos_token_id=None)[:, -4:].tolist()
+            assert together == reference.generate(**batch, eos_token_id=None)[:, -4:].tolist()
         assert (model.stats()["misses"] > 0) == (family not in DENSE)
         assert ("torch" in str(model.stats()["blocks"])) == (
             family == "ergo"
@@ -126,7 +129,7 @@ def test_family_matches_transformers(family, tmp_path, monkeypatch):
             assert engine.batching.split()[0] == how
             assert Job(engine, *PROMPTS).answers() == tokens
             if how == "continuous":
-                assert_chunks_and_prefixes_change_nothing(engine, stock)
+                assert_chunks_and_prefixes_change_nothing(engine, reference)
 
 
 @pytest.mark.parametrize("family", [f for f in FAMILIES if documented().get(f) != "refused"])
@@ -134,8 +137,8 @@ def test_family_in_bfloat16_from_a_packed_store(family, tmp_path, monkeypatch):
     """A narrow type may tip a close choice of experts, so not every token can be near."""
     monkeypatch.setattr(NllbMoeExperts, "forward", plain_nllb_experts)
     folder = save_tiny(tmp_path / "model", family, torch.bfloat16, wide=True)
-    stock, ids = load_stock(folder), torch.tensor([LONG[:32]])
-    two_stacks = stock.config.is_encoder_decoder
+    reference, ids = load_reference(folder), torch.tensor([LONG[:32]])
+    two_stacks = reference.config.is_encoder_decoder
     with MoE(folder, {"offload_path": tmp_path / "store"}) as model:
         assert any(unit.stored_size < unit.size for unit in model._model.plan.inventory.units)
         ours = [logits_of(model, LONG[:32], two_stacks)]
@@ -144,8 +147,8 @@ def test_family_in_bfloat16_from_a_packed_store(family, tmp_path, monkeypatch):
             ours.append(
                 torch.cat([model(x, cache=cache).logits for x in ids[:, 20:].split(1, 1)], 1)
             )
-    exact = logits_of(stock, LONG[:32], two_stacks)[0]
-    narrow = logits_of(load_stock(folder, torch.bfloat16), LONG[:32], two_stacks)
+    exact = logits_of(reference, LONG[:32], two_stacks)[0]
+    narrow = logits_of(load_reference(folder, torch.bfloat16), LONG[:32], two_stacks)
 
     def errors(logits, last):
         return (logits[0, -last:] - exact[-last:]).norm(dim=1) / exact[-last:].norm(dim=1)
@@ -157,14 +160,14 @@ def test_family_in_bfloat16_from_a_packed_store(family, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("family", [*DENSE, "qwen2_moe", "deepseek_v3"])
 def test_dense_weights_that_do_not_fit_are_streamed(family, tmp_path, monkeypatch):
-    stock = load_stock(save_tiny(tmp_path, family))
-    two_stacks = stock.config.is_encoder_decoder
+    reference = load_reference(save_tiny(tmp_path, family))
+    two_stacks = reference.config.is_encoder_decoder
     monkeypatch.setattr(plan, "_MOST_DENSE_SHARE", 0)
     with engine_for(tmp_path, slots=2) as engine:
         assert any(isinstance(layer, plan.DenseLayer) for layer in engine.model.plan.paged)
-        assert Job(engine, *PROMPTS).answers() == [greedy(stock, prompt) for prompt in PROMPTS]
+        assert Job(engine, *PROMPTS).answers() == [greedy(reference, prompt) for prompt in PROMPTS]
     with shrink_cache(MoE(tmp_path), 6) as model:
-        assert_close(*(logits_of(each, PROMPTS[0], two_stacks) for each in (model, stock)))
+        assert_close(*(logits_of(each, PROMPTS[0], two_stacks) for each in (model, reference)))
         assert model.stats()["prefetches"] > 0
 
 
@@ -172,7 +175,7 @@ def test_dense_weights_that_do_not_fit_are_streamed(family, tmp_path, monkeypatc
 def test_experts_may_be_saved_stacked(family, tmp_path):
     save_tiny(tmp_path, family, save={"save_original_format": False})
     with MoE(tmp_path) as model:
-        assert greedy(model, PROMPTS[0]) == greedy(load_stock(tmp_path), PROMPTS[0])
+        assert greedy(model, PROMPTS[0]) == greedy(load_reference(tmp_path), PROMPTS[0])
 
 
 def test_longrope_rows_do_not_disturb_each_other(tmp_path):
@@ -185,9 +188,9 @@ def test_longrope_rows_do_not_disturb_each_other(tmp_path):
         "short_mscale": 1.0,
         "long_mscale": 1.3,
     }
-    stock = load_stock(save_tiny(tmp_path, "phimoe", rope_parameters=rope))
+    reference = load_reference(save_tiny(tmp_path, "phimoe", rope_parameters=rope))
     with engine_for(tmp_path) as engine:
-        assert Job(engine, *PROMPTS[:2]).answers() == [greedy(stock, p) for p in PROMPTS[:2]]
+        assert Job(engine, *PROMPTS[:2]).answers() == [greedy(reference, p) for p in PROMPTS[:2]]
 
 
 @pytest.mark.parametrize(
@@ -197,7 +200,7 @@ def test_real_dense_model(name):
     prompt = transformers.AutoTokenizer.from_pretrained(name).encode(
         "translate English to German: The house is"
     )
-    expected = greedy(load_stock(name), prompt)
+    expected = greedy(load_reference(name), prompt)
     with moe_infinity.LLM(name, {"dtype": "float32"}) as model:
         assert greedy(model, prompt) == expected
     with engine_for(name, dtype="float32") as engine:

@@ -38,7 +38,7 @@ from moe_infinity.hf.tokenizer import load_tokenizer
 from moe_perf import llama_build
 from moe_perf.workloads import prompt_texts
 from serving import serve
-from tiny import load_stock, save_byte_tokenizer, save_tiny
+from tiny import load_reference, save_byte_tokenizer, save_tiny
 
 IDS = torch.tensor(random_prompts(40))
 YARN = {
@@ -110,25 +110,25 @@ def files(tmp_path_factory):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_architecture(files, family):
-    stock = load_stock(files / family)
+    reference = load_reference(files / family)
     with shrink_cache(MoE(files / f"{family}.gguf"), 2) as model:
-        assert_close(model(IDS).logits, stock(IDS).logits)
-        assert greedy(model, PROMPTS[0], 4) == greedy(stock, PROMPTS[0], 4)
-        assert "one by one" not in str(model.stats()["blocks"])
+        assert_close(model(IDS).logits, reference(IDS).logits)
+        assert greedy(model, PROMPTS[0], 4) == greedy(reference, PROMPTS[0], 4)
+        assert "torch" not in str(model.stats()["blocks"])
 
 
-def assert_runs_as(path, stock):
+def assert_runs_as(path, reference):
     with MoE(path) as model:
-        assert_close(model(IDS).logits, stock(IDS).logits)
-        assert greedy(model, IDS[0].tolist(), 4) == greedy(stock, IDS[0].tolist(), 4)
+        assert_close(model(IDS).logits, reference(IDS).logits)
+        assert greedy(model, IDS[0].tolist(), 4) == greedy(reference, IDS[0].tolist(), 4)
 
 
 @pytest.mark.parametrize("family", ["mixtral", "granite", "granitemoe"])
 def test_rope_freqs_divide_the_frequencies(files, tmp_path, family):
-    stock, factors = load_stock(files / family), torch.linspace(1, 8, 32)
-    stock.model.rotary_emb.inv_freq /= factors
+    reference, factors = load_reference(files / family), torch.linspace(1, 8, 32)
+    reference.model.rotary_emb.inv_freq /= factors
     tensors = {"rope_freqs.weight": factors}
-    assert_runs_as(rewritten(files / f"{family}.gguf", tmp_path, tensors=tensors), stock)
+    assert_runs_as(rewritten(files / f"{family}.gguf", tmp_path, tensors=tensors), reference)
 
 
 NORMALISED = {"expert_weights_norm": True, "expert_gating_func": 1, "expert_weights_scale": 2.0}
@@ -153,15 +153,15 @@ def test_deepseek2_as_mistral_large_has_it(files, tmp_path, family, keys):
         scales = [1 + 0.5 * math.log(1 + position // 8) for position in range(queries.shape[1])]
         return queries * torch.tensor(scales)[:, None]
 
-    stock = load_stock(files / family, n_group=1, use_cache=False)
-    stock.generation_config.use_cache = False
-    for name, module in stock.named_modules():
+    reference = load_reference(files / family, n_group=1, use_cache=False)
+    reference.generation_config.use_cache = False
+    for name, module in reference.named_modules():
         if name.endswith("mlp.gate") and keys.items() >= NORMALISED.items():
             module.register_forward_hook(normalise)
         if name.endswith(("q_proj", "q_b_proj")) and keys.items() >= TEMPERATURE.items():
             module.register_forward_hook(scale_queries)
     keys = keys | {"expert_group_count": 1}
-    assert_runs_as(rewritten(files / f"{family}.gguf", tmp_path, keys), stock)
+    assert_runs_as(rewritten(files / f"{family}.gguf", tmp_path, keys), reference)
 
 
 @pytest.mark.parametrize(
@@ -192,7 +192,7 @@ def test_deepseek2_as_mistral_large_has_it(files, tmp_path, family, keys):
 )
 def test_what_other_converters_write_or_leave_out(files, tmp_path, family, keys, settings):
     path = rewritten(files / f"{family}.gguf", tmp_path, keys)
-    assert_runs_as(path, load_stock(files / family, **settings))
+    assert_runs_as(path, load_reference(files / family, **settings))
 
 
 def other_value(file, key):
@@ -212,7 +212,10 @@ def other_value(file, key):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_key_is_applied_harmless_or_refused_by_name(files, family):
     """A key that is applied changes the logits, or the tensors that the model asks for."""
-    file, weights = read_gguf([files / f"{family}.gguf"]), load_stock(files / family).state_dict()
+    file, weights = (
+        read_gguf([files / f"{family}.gguf"]),
+        load_reference(files / family).state_dict(),
+    )
     known = re.findall(r'"%s\.([^"]+)"', (llama_build.tree() / "src/llama-arch.cpp").read_text())
     assert len(known) > 150
 
@@ -277,42 +280,42 @@ def test_every_tensor_is_used_or_refused_by_name(files, family):
 
 @pytest.mark.parametrize("family", QUANTISED)
 def test_quantised_rows_are_put_in_order_too(files, family):
-    stock = load_stock(files / family)
+    reference = load_reference(files / family)
     with MoE(files / f"{family}-Q8_0.gguf", {"dtype": "float32"}) as model:
         for name, ours in model._model.generator.module.named_parameters():
             if ".experts." not in name:
-                assert_close(ours.clone(), stock.get_parameter(name), 0.01)
-                stock.get_parameter(name).copy_(ours.clone())
-        exact = stock(IDS).logits[0]  # but for its experts' rounding
+                assert_close(ours.clone(), reference.get_parameter(name), 0.01)
+                reference.get_parameter(name).copy_(ours.clone())
+        exact = reference(IDS).logits[0]  # but for its experts' rounding
         errors = (model(IDS).logits[0] - exact).norm(dim=1) / exact.norm(dim=1)
     assert 1e-4 < errors.median() < 0.1
 
 
 @pytest.mark.parametrize("name", ["split-00002-of-00003.gguf", "fused.gguf"])
 def test_other_forms_of_one_model(files, name):
-    stock = load_stock(files / "qwen3_moe")
+    reference = load_reference(files / "qwen3_moe")
     with engine_for(files / name) as engine:
-        assert Job(engine, *PROMPTS).answers() == [greedy(stock, prompt) for prompt in PROMPTS]
+        assert Job(engine, *PROMPTS).answers() == [greedy(reference, prompt) for prompt in PROMPTS]
 
 
 def test_the_file_has_the_tokenizer_the_template_and_the_defaults(files):
     path, chat = files / "mixtral.gguf", [{"role": "user", "content": "Grüße, 世界 123"}]
-    stock = AutoTokenizer.from_pretrained(files / "mixtral")
-    prompt = stock.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-    assert load_tokenizer(locate(path)).decode(prompt) == stock.decode(prompt)
+    reference = AutoTokenizer.from_pretrained(files / "mixtral")
+    prompt = reference.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    assert load_tokenizer(locate(path)).decode(prompt) == reference.decode(prompt)
     with MoE(path) as model:
         defaults = model._model.generator.module.generation_config
     assert (defaults.temperature, defaults.top_k, defaults.eos_token_id) == (0.6, 20, [2])
     with serve("mixtral", "--model", path) as served, Client(served.url, "mixtral") as client:
         answer = client.generate(chat, max_tokens=6, temperature=0, ignore_eos=True)
-    assert answer.token_ids == greedy(load_stock(files / "mixtral"), prompt, 6)
+    assert answer.token_ids == greedy(load_reference(files / "mixtral"), prompt, 6)
 
 
 def test_granite_s_file_gives_granite_s_token_ids(tmp_path):
     llama_build.convert([locate(GRANITE).folder, "--vocab-only", "--outfile", tmp_path / "a.gguf"])
-    ours, stock = load_tokenizer(locate(tmp_path)), AutoTokenizer.from_pretrained(GRANITE)
+    ours, reference = load_tokenizer(locate(tmp_path)), AutoTokenizer.from_pretrained(GRANITE)
     for text in [*prompt_texts(), "{1,   24}\n\n\t Grüße 世界 🙂 12345<|end_of_text|>don't"]:
-        assert ours.encode(text) == stock.encode(text)
+        assert ours.encode(text) == reference.encode(text)
 
 
 def test_two_ranks_and_the_dry_run_read_it_too(files, tmp_path):

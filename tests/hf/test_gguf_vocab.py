@@ -69,7 +69,7 @@ def test_a_chat_has_one_bos(tmp_path, adds, lead):
     (tmp_path / "own.jinja").write_text(template)
     for config in (Config(), Config.parse(chat_template=tmp_path / "own.jinja")):
         tokenizer = Tokenizer.load(checkpoint, config)
-        text = tokenizer.stock.apply_chat_template(tokenizer.guard(chat), tokenize=False)
+        text = tokenizer.wrapped.apply_chat_template(tokenizer.guard(chat), tokenize=False)
         tokens = tokenizer.encode_chat(text, 99)
         assert tokens[:1].count(1) == tokens.count(1) == adds
 
@@ -77,10 +77,10 @@ def test_a_chat_has_one_bos(tmp_path, adds, lead):
 def test_transformers_own_chat_has_bos_too_and_tools_have_their_template(tmp_path):
     keys = {"tokenizer.chat_template": "  {% if 1 %}a{% endif %}"}
     keys["tokenizer.chat_template.tool_use"] = "{{ bos_token }}b"
-    stock = load_tokenizer(locate(rewritten(vocabulary_file("llama-spm"), tmp_path, keys)))
+    reference = load_tokenizer(locate(rewritten(vocabulary_file("llama-spm"), tmp_path, keys)))
     chat = [{"role": "user", "content": ""}]
-    assert stock.apply_chat_template(chat, tokenize=False) == "<s>a"
-    assert stock.apply_chat_template(chat, tools=[{}], tokenize=False) == "<s>b"
+    assert reference.apply_chat_template(chat, tokenize=False) == "<s>a"
+    assert reference.apply_chat_template(chat, tools=[{}], tokenize=False) == "<s>b"
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from transformers.models.mixtral import modeling_mixtral as mixtral
 
 from harness import PROMPTS, Job, assert_close, engine_for, greedy, random_prompts
 from moe_infinity import MoE
-from tiny import load_stock, save_tiny
+from tiny import load_reference, save_tiny
 
 IDS = torch.tensor([PROMPTS[0]])
 
@@ -24,18 +24,18 @@ def test_stats_and_the_log_say_what_runs_natively(checkpoint, caplog):
     assert "MixtralAttention: 4 native" in caplog.text
 
 
-def clamped_rotation(stock):
-    return lambda q, k, *rest: stock(q.clamp(-20, 20), k, *rest)
+def clamped_rotation(reference):
+    return lambda q, k, *rest: reference(q.clamp(-20, 20), k, *rest)
 
 
-def norm_with_other_epsilon(stock):
+def norm_with_other_epsilon(reference):
     return lambda self, x: self.weight * x / (x.square().mean(-1, keepdim=True).sqrt() + 1e-5)
 
 
-def squared_shares(stock):
+def squared_weights(reference):
     def forward(self, x):
-        logits, shares, routes = stock(self, x)
-        return logits, shares.square(), routes
+        logits, weights, routes = reference(self, x)
+        return logits, weights.square(), routes
 
     return forward
 
@@ -45,23 +45,23 @@ def squared_shares(stock):
     [
         (mixtral, "apply_rotary_pos_emb", clamped_rotation, "MixtralAttention"),
         (mixtral.MixtralRMSNorm, "forward", norm_with_other_epsilon, "MixtralRMSNorm"),
-        (mixtral.MixtralTopKRouter, "forward", squared_shares, "MixtralSparseMoeBlock"),
+        (mixtral.MixtralTopKRouter, "forward", squared_weights, "MixtralSparseMoeBlock"),
     ],
 )
 def test_changed_arithmetic_keeps_its_own_code(checkpoint, monkeypatch, owner, name, change, block):
     monkeypatch.setattr(owner, name, change(getattr(owner, name)))
     with MoE(checkpoint) as model:
         assert "native" not in model.stats()["blocks"][block]
-        assert_close(model(IDS).logits, load_stock(checkpoint)(IDS).logits)
+        assert_close(model(IDS).logits, load_reference(checkpoint)(IDS).logits)
 
 
 def test_a_scan_that_restarts_at_each_chunk_is_carried(tmp_path):
-    stock = load_stock(save_tiny(tmp_path, "jamba", max_position_embeddings=4096))
+    reference = load_reference(save_tiny(tmp_path, "jamba", max_position_embeddings=4096))
     prompts = random_prompts(2050, *range(100, 200, 20))
     with engine_for(tmp_path) as engine:
         assert engine.stats()["blocks"]["JambaMambaMixer"] == {"stock, token by token": 2}
         assert Job(engine, *prompts, max_tokens=3).answers() == [
-            greedy(stock, p, 3) for p in prompts
+            greedy(reference, p, 3) for p in prompts
         ]
 
 
@@ -105,7 +105,7 @@ def test_layers_with_something_between_them_stay_apart(checkpoint, monkeypatch):
 
     monkeypatch.setattr(mixtral.MixtralDecoderLayer, "__call__", halving)
     with MoE(checkpoint) as model:
-        assert_close(model(IDS).logits, load_stock(checkpoint)(IDS).logits)
+        assert_close(model(IDS).logits, load_reference(checkpoint)(IDS).logits)
 
 
 @pytest.mark.parametrize(
@@ -118,22 +118,24 @@ def test_layers_with_something_between_them_stay_apart(checkpoint, monkeypatch):
     ],
 )
 def test_latent_layers_run_natively(family, options, tmp_path):
-    stock = load_stock(save_tiny(tmp_path, family, **options))
+    reference = load_reference(save_tiny(tmp_path, family, **options))
     with engine_for(tmp_path) as engine:
         blocks = engine.stats()["blocks"]
         assert [ways for name, ways in blocks.items() if "Attention" in name] == [{"native": 4}]
-        assert Job(engine, *PROMPTS).answers() == [greedy(stock, prompt) for prompt in PROMPTS]
+        assert Job(engine, *PROMPTS).answers() == [greedy(reference, prompt) for prompt in PROMPTS]
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "axk1"])  # only the first is described
 def test_latent_attention_never_expands_the_past_in_full(tmp_path, family):
-    stock = load_stock(save_tiny(tmp_path, family, num_attention_heads=6, num_key_value_heads=6))
+    reference = load_reference(
+        save_tiny(tmp_path, family, num_attention_heads=6, num_key_value_heads=6)
+    )
     (prompt,) = random_prompts(400)
-    expected = greedy(stock, prompt)
+    expected = greedy(reference, prompt)
     with engine_for(tmp_path) as engine:
         for module in engine.model.generator.module.modules():
             if hasattr(module, "expand_kv"):
-                module.expand_kv.stock = None
+                module.expand_kv.reference = None
         assert Job(engine, prompt[:300], max_tokens=1).wait()
         assert Job(engine, prompt, PROMPTS[1]).answers()[0] == expected
 
@@ -148,5 +150,5 @@ def test_a_layer_with_no_description_leaves_its_neighbours_native(checkpoint, mo
         assert engine.stats()["blocks"]["MixtralAttention"] == {"native": 3, "paged attention": 1}
         assert engine.batching == "continuous batching"
         assert Job(engine, *PROMPTS).answers() == [
-            greedy(load_stock(checkpoint), p) for p in PROMPTS
+            greedy(load_reference(checkpoint), p) for p in PROMPTS
         ]

@@ -9,7 +9,7 @@ from moe_infinity import MoE
 from moe_infinity.hf.fallback import flat_cache
 from moe_infinity.hf.fallback.padding import padding_is_harmless
 from moe_infinity.kernels import native
-from tiny import load_stock, tiny_model
+from tiny import load_reference, tiny_model
 
 
 @pytest.fixture(params=native.instruction_sets())
@@ -55,7 +55,7 @@ def test_granite_passes_every_trial():
 def test_magnified_rounding_passes_every_trial(cancelling):
     with engine_for(cancelling) as engine:
         assert_every_trial_passes(engine, layers=4)
-        assert Job(engine, PROMPTS[0]).answers() == [greedy(load_stock(cancelling), PROMPTS[0])]
+        assert Job(engine, PROMPTS[0]).answers() == [greedy(load_reference(cancelling), PROMPTS[0])]
 
 
 def test_a_slightly_wrong_attention_does_not_hide_in_it(cancelling, monkeypatch):

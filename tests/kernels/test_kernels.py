@@ -169,9 +169,9 @@ def test_latent_attention_cuts_a_matrix_for_each_head(kernels, encoding, begin):
     expected = how.attend(query, keys, both[..., 24:], allowed_by(Paging(), begin, end, "cpu"))
     pools = (paged.Pages(x.view(4, 1, 16, -1)) for x in (latents, rotary))
     seen = torch.zeros(19, dtype=torch.int64), torch.arange(begin, end) + 1
-    reach = paged.Reach(torch.arange(4)[None], torch.tensor([0, 19]), *seen)
+    metadata = paged.AttentionMetadata(torch.arange(4)[None], torch.tensor([0, 19]), *seen)
     heads = LatentHeads(weights, 5, 24)
-    ours = paged.attend_latent(query, heads, *pools, reach, how.scale, how.sinks)
+    ours = paged.attend_latent(query, heads, *pools, metadata, how.scale, how.sinks)
     assert_close(ours, expected.transpose(1, 2), 1e-5)
 
 
@@ -254,9 +254,9 @@ def test_paged_attention(kernels, dtype, width, shared, window, sunk, softcap):
     starts, ends = torch.tensor(
         [(paging.first_seen(at), at + 1) for at in positions]
     ).T.contiguous()
-    reach = paged.Reach(tables, torch.tensor([0, 1, 2, 103, 119]), starts, ends)
+    metadata = paged.AttentionMetadata(tables, torch.tensor([0, 1, 2, 103, 119]), starts, ends)
     ours = paged.attend(
-        torch.cat(queries, 2), *pools[:2], reach, 0.3, how.sinks, softcap, *pools[2:]
+        torch.cat(queries, 2), *pools[:2], metadata, 0.3, how.sinks, softcap, *pools[2:]
     )
     assert_close(ours, torch.cat(expected, dim=2).transpose(1, 2), 1e-5)
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from harness import Job, assert_close, engine_for, random_prompts
-from tiny import load_stock, save_tiny
+from tiny import load_reference, save_tiny
 
 
 @pytest.mark.parametrize(
@@ -19,12 +19,12 @@ from tiny import load_stock, save_tiny
     ],
 )
 def test_a_scan_and_its_snapshots(tmp_path, family, mixer, sizes):
-    stock = load_stock(save_tiny(tmp_path, family, **sizes))
+    reference = load_reference(save_tiny(tmp_path, family, **sizes))
     first, rest, other = random_prompts(120, 9, 5)
     with engine_for(tmp_path) as engine:
         assert list(engine.stats()["blocks"][mixer]) == ["native"]
         for prompts in ([first, other], [first[:110] + rest]):
             for each in Job(engine, *prompts, max_tokens=3, request={"keep_logits": True}).wait():
-                expected = stock(torch.tensor([each.tokens[:-1]])).logits[0, -1]
+                expected = reference(torch.tensor([each.tokens[:-1]])).logits[0, -1]
                 assert_close(each.last_logits, expected)
         assert engine.stats()["prefix_cache_tokens"] == 96

@@ -31,7 +31,7 @@ from moe_infinity.state.batch import Batch, Segment
 from moe_infinity.state.memory import StateMemory
 from moe_infinity.state.table import PageTable
 from moe_infinity.storage.source import CheckpointSource
-from tiny import load_stock, save_tiny
+from tiny import load_reference, save_tiny
 
 # Between them they have every op but the sum over ranks, and every kind of each.
 FAMILIES = [
@@ -113,7 +113,7 @@ class Counting:
 
 @pytest.mark.parametrize("family", ["granitemoe", "deepseek_v3", "qwen3_next"])
 def test_a_step_is_one_call_and_its_misses_need_no_python(tiny, family, monkeypatch):
-    expected = greedy(load_stock(tiny(family)), PROMPTS[0], 4)
+    expected = greedy(load_reference(tiny(family)), PROMPTS[0], 4)
     counting = Counting(native.core())
     with shrink_cache(MoE(tiny(family)), 3) as model:
         model._model.generator.module.model.forward = None
@@ -150,19 +150,19 @@ def test_a_spec_reads_like_its_model(checkpoint):
     [("qwen3_next", {}, ops.Route), ("qwen3_moe", {"mlp_only_layers": [3]}, ops.Attention)],
 )
 def test_what_follows_the_last_mixer_runs_only_for_wanted_rows(family, options, after, tmp_path):
-    stock = load_stock(save_tiny(tmp_path, family, **options))
+    reference = load_reference(save_tiny(tmp_path, family, **options))
     with MoE(tmp_path, prefetch=False) as model:
-        assert_close(model(IDS, logits_to_keep=3).logits, stock(IDS).logits[:, -3:])
+        assert_close(model(IDS, logits_to_keep=3).logits, reference(IDS).logits[:, -3:])
         sequence = program_of(model).spec.ops
     at = sequence.index(ops.SelectRows())
     assert type(sequence[at - 1]) is after
     assert not any(isinstance(op, ops.Attention | ops.Scan | ops.Route) for op in sequence[at:])
 
 
-def test_prompts_that_share_a_step_keep_their_own_rows(checkpoint, stock):
+def test_prompts_that_share_a_step_keep_their_own_rows(checkpoint, reference):
     with engine_for(checkpoint, slots=3) as engine:
         assert Job(engine, LONG[:80], SHORT).answers() == [
-            greedy(stock, p) for p in (LONG[:80], SHORT)
+            greedy(reference, p) for p in (LONG[:80], SHORT)
         ]
 
 
@@ -182,7 +182,7 @@ def test_a_short_turn_of_a_long_chat_reads_only_its_own_experts(tmp_path):
     assert grown["bytes_read"] <= grown["misses"] * before["budget"]["slot_size"]
 
 
-def test_a_long_step_lets_a_signal_in_and_holds_nothing(checkpoint, stock, monkeypatch):
+def test_a_long_step_lets_a_signal_in_and_holds_nothing(checkpoint, reference, monkeypatch):
     def slow(*arguments):
         reads.append(arguments)
         if reads[0] is arguments:
@@ -198,4 +198,4 @@ def test_a_long_step_lets_a_signal_in_and_holds_nothing(checkpoint, stock, monke
             model(IDS)
         assert len(reads) == 8  # the first layer's
         assert_idle(model)
-        assert_close(model(IDS).logits, stock(IDS).logits)
+        assert_close(model(IDS).logits, reference(IDS).logits)

@@ -76,10 +76,10 @@ def prompt_of(served, **body):
     return served.post("/detokenize", served.post("/tokenize", body)[1])[1]["prompt"]
 
 
-def test_the_name_the_template_and_the_checkpoint_s_sampling(gpt, folder, stock):
+def test_the_name_the_template_and_the_checkpoint_s_sampling(gpt, folder, reference):
     assert [model.id for model in gpt.models.list()] == ["my model"]
     tokenizer, options = AutoTokenizer.from_pretrained(folder), {"max_tokens": 12, "messages": HI}
-    expected = tokenizer.decode(greedy(stock, tokenizer.encode(f"[user]|Hi{OPEN}"), 12))
+    expected = tokenizer.decode(greedy(reference, tokenizer.encode(f"[user]|Hi{OPEN}"), 12))
 
     def answer(**extra):
         chat = gpt.chat.completions.create(model="my model", **options, seed=1, extra_body=extra)

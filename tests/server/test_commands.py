@@ -58,7 +58,7 @@ def test_flags_override_the_file_and_reach_the_repository(checkpoint, tmp_path):
     assert (stream.instance_group[0].kind, stream.instance_group[0].gpus) == (1, [1])  # KIND_GPU
 
 
-def test_names_stay_text_and_inside_the_output(checkpoint, stock, tmp_path):
+def test_names_stay_text_and_inside_the_output(checkpoint, reference, tmp_path):
     folder = shutil.copytree(
         checkpoint, tmp_path / '..a "b" {{ 1/0 }}\\é\n} $(touch made)'.replace("/", "%")
     )
@@ -71,7 +71,7 @@ def test_names_stay_text_and_inside_the_output(checkpoint, stock, tmp_path):
     ]
     with serve(name, "--model-repository", output, cwd=tmp_path) as served:
         ids = served.unary([PROMPTS[1]], 3).as_numpy("output_ids")
-        assert ids[0, -3:].tolist() == greedy(stock, PROMPTS[1], 3)
+        assert ids[0, -3:].tolist() == greedy(reference, PROMPTS[1], 3)
     assert not (tmp_path / "made").exists()
 
 
@@ -278,7 +278,7 @@ def test_a_burst_of_refusals_does_not_delay_the_end(checkpoint):
         assert "Exit timeout" not in served.log
 
 
-def test_unload_and_reload_under_load(checkpoint, stock):
+def test_unload_and_reload_under_load(checkpoint, reference):
     explicit = "--triton-arg=--model-control-mode=explicit", "--triton-arg=--load-model=*"
     with (
         serve("tiny", "--model", checkpoint, *explicit) as served,
@@ -292,12 +292,12 @@ def test_unload_and_reload_under_load(checkpoint, stock):
             served.unary([PROMPTS[1]], 1)
         client.load_model("tiny--stream")
         assert served.unary([PROMPTS[1]], 3).as_numpy("output_ids")[0, -3:].tolist() == greedy(
-            stock, PROMPTS[1], 3
+            reference, PROMPTS[1], 3
         )
         assert len(shared_memory(served.shared_memory_prefix)) == regions
 
 
-def test_both_clients(server, stock):
+def test_both_clients(server, reference):
     options = {"max_tokens": 8, "temperature": 0, "ignore_eos": True}
 
     async def ask():
@@ -306,7 +306,9 @@ def test_both_clients(server, stock):
             return pieces, await asyncio.gather(*(client.generate(p, **options) for p in PROMPTS))
 
     pieces, answers = asyncio.run(ask())
-    assert [answer.token_ids for answer in answers] == [greedy(stock, prompt) for prompt in PROMPTS]
+    assert [answer.token_ids for answer in answers] == [
+        greedy(reference, prompt) for prompt in PROMPTS
+    ]
     with Client(server.url) as client:
         whole = client.generate("héllo", **options)
         assert list(client.stream("héllo", **options)) == pieces

@@ -28,13 +28,13 @@ def test_models(api, checkpoint):
     assert api.completions.create(prompt="a", **GREEDY | {"model": str(checkpoint)}).choices
 
 
-def test_chat_uses_the_checkpoint_s_template(api, checkpoint, stock):
+def test_chat_uses_the_checkpoint_s_template(api, checkpoint, reference):
     tokenizer = AutoTokenizer.from_pretrained(checkpoint)
     prompt = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
     answer = api.chat.completions.create(messages=CHAT, **GREEDY)
     (choice,) = answer.choices
     assert choice.message.content == tokenizer.decode(
-        greedy(stock, prompt, 12), skip_special_tokens=True
+        greedy(reference, prompt, 12), skip_special_tokens=True
     )
     assert (choice.message.role, choice.finish_reason) == ("assistant", "length")
     assert (answer.usage.prompt_tokens, answer.usage.total_tokens) == (
@@ -90,10 +90,10 @@ def test_a_logprob_s_bytes_are_its_token_s_own(api):
 
 
 @pytest.mark.parametrize("new", [0, 2])
-def test_echo_gives_the_prompt_s_logprobs(api, checkpoint, stock, new):
+def test_echo_gives_the_prompt_s_logprobs(api, checkpoint, reference, new):
     text, options = "Water boils at", GREEDY | {"echo": True, "logprobs": 1, "max_tokens": new}
     ids = AutoTokenizer.from_pretrained(checkpoint).encode(text)
-    expected = stock(torch.tensor([ids])).logits[0, :-1].log_softmax(-1)[range(13), ids[1:]]
+    expected = reference(torch.tensor([ids])).logits[0, :-1].log_softmax(-1)[range(13), ids[1:]]
     for prompt in (text, ids):
         (choice,) = api.completions.create(prompt=prompt, **options).choices
         first, *rest = choice.logprobs.token_logprobs

@@ -51,7 +51,7 @@ async def crowd(url, stop):
     return answers
 
 
-def test_pauses_under_load_fail_no_request(checkpoint, stock):
+def test_pauses_under_load_fail_no_request(checkpoint, reference):
     """Triton gives up on a backend that is silent for a second in `execute`, and then crashes."""
     stop = threading.Event()
     with serve("tiny", "--model", checkpoint) as served, ThreadPoolExecutor(1) as pool:
@@ -65,7 +65,7 @@ def test_pauses_under_load_fail_no_request(checkpoint, stock):
                     time.sleep(1.5 if at else 3)
         finally:
             stop.set()
-        assert list(answers.result()) == [tuple(greedy(stock, PROMPTS[1], 2))]
+        assert list(answers.result()) == [tuple(greedy(reference, PROMPTS[1], 2))]
         with Client(served.url) as client:
             assert client.generate(PROMPTS[0], max_tokens=1).finish_reason
         served.process.kill()  # Triton may wait 20 s for a request whose client hung up

@@ -8,7 +8,7 @@ import pytest
 from harness import PROMPTS, greedy, random_prompts, wait_for
 from moe_client import AsyncClient, Client, ClientError
 from serving import serve
-from tiny import load_stock, save_byte_tokenizer, save_tiny
+from tiny import load_reference, save_byte_tokenizer, save_tiny
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 
@@ -36,7 +36,7 @@ def test_a_second_turn_hits_though_the_template_drops_the_reasoning(served, clie
     history, opening, rest = random_prompts(1000, 3, 40)
     client.generate(history + opening, max_tokens=30, **GREEDY)
     answer = client.generate(history + rest, max_tokens=8, **GREEDY)
-    assert answer.token_ids == greedy(load_stock(folder), history + rest)
+    assert answer.token_ids == greedy(load_reference(folder), history + rest)
     wait_for(lambda: served.metric("moe_prefix_cache_tokens_total") >= 0.9 * len(history + rest))
 
 

@@ -26,25 +26,25 @@ def tokenizer(checkpoint):
     return AutoTokenizer.from_pretrained(checkpoint)
 
 
-def test_unary_returns_the_prompt_its_answer_and_the_last_logits(server, stock):
+def test_unary_returns_the_prompt_its_answer_and_the_last_logits(server, reference):
     result = server.unary(
         [PROMPTS[0]], 8, outputs=["output_ids", "logits"], sampling_parameters=ENDLESS
     )
-    ids = PROMPTS[0] + greedy(stock, PROMPTS[0])
+    ids = PROMPTS[0] + greedy(reference, PROMPTS[0])
     assert result.as_numpy("output_ids").tolist() == [ids]
     assert_close(
-        torch.tensor(result.as_numpy("logits")), stock(torch.tensor([ids[:-1]])).logits[:, -1]
+        torch.tensor(result.as_numpy("logits")), reference(torch.tensor([ids[:-1]])).logits[:, -1]
     )
     assert server.unary([PROMPTS[0]], 1).as_numpy("logits") is None
 
 
-def test_padded_rows_each_with_their_own_temperature(server, stock):
-    batch = {name: x.int().numpy() for name, x in pad(PROMPTS, stock).items()}
+def test_padded_rows_each_with_their_own_temperature(server, reference):
+    batch = {name: x.int().numpy() for name, x in pad(PROMPTS, reference).items()}
     options = np.array([[json.dumps(ENDLESS | {"seed": 1}).encode()]] * 3, dtype=object)
     rows = server.unary(
         batch.pop("input_ids"), 8, [0, 5, 0], **batch, sampling_parameters=options
     ).as_numpy("output_ids")
-    same = [row[-8:].tolist() == greedy(stock, p) for row, p in zip(rows, PROMPTS, strict=True)]
+    same = [row[-8:].tolist() == greedy(reference, p) for row, p in zip(rows, PROMPTS, strict=True)]
     assert same == [True, False, True]
 
 
@@ -53,7 +53,7 @@ def test_a_row_that_ends_early_is_filled_with_eos(server):
     assert result.as_numpy("output_ids").tolist() == [PROMPTS[1] + [2] * 6]
 
 
-def test_unary_over_http(server, stock):
+def test_unary_over_http(server, reference):
     arrays = {
         "input_ids": ("INT32", np.array([PROMPTS[1]], dtype=np.int32)),
         "tensor_of_seq_len": ("INT32", np.full((1, 3), 77, dtype=np.int32)),
@@ -68,10 +68,10 @@ def test_unary_over_http(server, stock):
     ) as http:
         assert http.infer("tiny", inputs, headers=HTTP_KEY).as_numpy("output_ids")[
             0, -3:
-        ].tolist() == greedy(stock, PROMPTS[1], 3)
+        ].tolist() == greedy(reference, PROMPTS[1], 3)
 
 
-def test_bad_requests_fail_alone_and_name_the_cause(server, stock):
+def test_bad_requests_fail_alone_and_name_the_cause(server, reference):
     bad = {
         "outside the vocabulary": ([[5, VOCABULARY]], 4, 0),
         "token id -1": ([[-1]], 4, 0),
@@ -91,7 +91,9 @@ def test_bad_requests_fail_alone_and_name_the_cause(server, stock):
         with pytest.raises(InferenceServerException, match=cause):
             future.result()
     for prompt, future in zip(prompts, good, strict=True):
-        assert future.result().as_numpy("output_ids")[0, -12:].tolist() == greedy(stock, prompt, 12)
+        assert future.result().as_numpy("output_ids")[0, -12:].tolist() == greedy(
+            reference, prompt, 12
+        )
 
 
 def test_a_short_request_that_arrives_late_finishes_first(server):
@@ -118,9 +120,9 @@ def test_a_request_s_timeout_is_its_deadline(server):
     server.wait_until_idle()
 
 
-def test_streamed_pieces_join_to_the_whole_answer(server, stock, tokenizer):
+def test_streamed_pieces_join_to_the_whole_answer(server, reference, tokenizer):
     prompt = "Grüße, 世界 🙂"
-    tokens = greedy(stock, tokenizer.encode(prompt), 24)
+    tokens = greedy(reference, tokenizer.encode(prompt), 24)
     pieces = server.stream(text_input=prompt, stream=True, sampling_parameters=GREEDY)
     (whole,) = server.stream(text_input=prompt, sampling_parameters=GREEDY)
     text = b"".join(piece.as_numpy("text_output").item() for piece in pieces).decode()
@@ -130,7 +132,7 @@ def test_streamed_pieces_join_to_the_whole_answer(server, stock, tokenizer):
     assert whole.as_numpy("output_ids").tolist() == [tokenizer.encode(prompt) + tokens]
 
 
-def test_optional_outputs(server, stock):
+def test_optional_outputs(server, reference):
     names = [
         "finish_reason",
         "logprobs",
@@ -145,8 +147,10 @@ def test_optional_outputs(server, stock):
         **{f"return_{name}": True for name in names},
     )
     reason, logprobs, total, *counts = (result.as_numpy(name).item() for name in names)
-    tokens = greedy(stock, PROMPTS[1], 3)
-    expected = stock(torch.tensor([PROMPTS[1] + tokens])).logits[0, -4:-1].log_softmax(-1).topk(2)
+    tokens = greedy(reference, PROMPTS[1], 3)
+    expected = (
+        reference(torch.tensor([PROMPTS[1] + tokens])).logits[0, -4:-1].log_softmax(-1).topk(2)
+    )
     steps = json.loads(logprobs)
     assert (reason, counts) == (b"length", [5, 3])
     assert [list(map(int, step)) for step in steps] == expected.indices.tolist()

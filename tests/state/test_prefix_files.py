@@ -6,7 +6,7 @@ import stat
 import pytest
 
 from harness import Job, engine_for, greedy, random_prompts
-from tiny import load_stock, save_tiny
+from tiny import load_reference, save_tiny
 
 PREAMBLE, SHORT, LONG, OTHER = random_prompts(1100, 9, 300, 1100)
 
@@ -25,7 +25,7 @@ def ask(folder, cache, *prompts, **config):
 
 
 def test_a_restart_keeps_the_preamble_and_damage_costs_only_time(folder, tmp_path):
-    expected = greedy(load_stock(folder), PREAMBLE + SHORT)
+    expected = greedy(load_reference(folder), PREAMBLE + SHORT)
     ask(folder, tmp_path, PREAMBLE + LONG, PREAMBLE + LONG[::-1])
     assert ask(folder, tmp_path, PREAMBLE + SHORT) == (expected, 1024)
     files = list(tmp_path.glob("*/*"))

@@ -6,7 +6,7 @@ from harness import Job, engine_for, greedy, random_prompts
 from moe_infinity.config import Config
 from moe_infinity.engine.params import SamplingParams
 from moe_infinity.errors import ConfigError, RequestError
-from tiny import load_stock, save_tiny
+from tiny import load_reference, save_tiny
 
 PREAMBLE, SECRET, GUESS, REST = random_prompts(250, 6, 6, 300)
 PROMPT = PREAMBLE + SECRET + REST
@@ -48,7 +48,7 @@ def test_without_prefix_caching_nothing_is_reused(folder):
         jobs[0].wait()
         jobs.append(Job(engine, PROMPT, PROMPT))
         assert cached(*jobs) == [0] * 4
-        assert jobs[1].answers() == [greedy(load_stock(folder), PROMPT)] * 2
+        assert jobs[1].answers() == [greedy(load_reference(folder), PROMPT)] * 2
         stats = engine.stats()
     assert (stats["prefix_cache_tokens"], stats["prefix_cache_bytes"]) == (0, 0)
     with pytest.raises(ConfigError, match="needs enable_prefix_caching"):

@@ -207,7 +207,7 @@ def test_a_checkpoint_replaced_while_in_use_changes_nothing(packable, exact, tmp
         assert torch.equal(model(IDS).logits, exact)
 
 
-def test_a_bad_sector_fails_only_the_requests_that_need_it(checkpoint, stock, monkeypatch):
+def test_a_bad_sector_fails_only_the_requests_that_need_it(checkpoint, reference, monkeypatch):
     prompts, real_read = [[token] for token in range(3, 15)], os.preadv
     fail_planned_reads(monkeypatch)
     with engine_for(checkpoint, slots=4) as engine:
@@ -233,7 +233,7 @@ def test_a_bad_sector_fails_only_the_requests_that_need_it(checkpoint, stock, mo
                 jobs = [Job(engine, prompt, max_tokens=2) for prompt in prompts]
             assert list(map(outcome, jobs)) == alone
         error = f"cannot read {checkpoint}/model.safetensors: Input/output error"
-        expected = [greedy(stock, prompt, 2) for prompt in prompts]
+        expected = [greedy(reference, prompt, 2) for prompt in prompts]
         assert 0 < alone.count(error) < len(prompts)
         assert all(found in (right, error) for found, right in zip(alone, expected, strict=True))
         assert Job(engine, *prompts, max_tokens=2).answers() == expected

@@ -41,7 +41,7 @@ def prepare(name, chat=None, **params):
     tokenizer = tokenizer_for(name)
     frontend = Frontend(
         tokenizer,
-        Limits(len(tokenizer.stock) + 3, 10**6, 1, 10**6 - 900, 900, True),
+        Limits(len(tokenizer.wrapped) + 3, 10**6, 1, 10**6 - 900, 900, True),
         [END],
         unbudgeted,
     )

@@ -24,17 +24,17 @@ def tokenizer(checkpoint):
     return AutoTokenizer.from_pretrained(checkpoint)
 
 
-def test_more_texts_than_the_queue_holds_come_back_in_order(llm, stock, tokenizer, capsys):
+def test_more_texts_than_the_queue_holds_come_back_in_order(llm, reference, tokenizer, capsys):
     texts = ["Hello", "é" * 20, "a"] * 30
     outputs = llm.generate(texts, GREEDY)
     assert [output.prompt for output in outputs] == texts
-    expected = [greedy(stock, tokenizer.encode(text)) for text in texts[:3]]
+    expected = [greedy(reference, tokenizer.encode(text)) for text in texts[:3]]
     assert [output.outputs[0].token_ids for output in outputs] == expected * 30
     assert outputs[0].outputs[0].text == tokenizer.decode(expected[0], skip_special_tokens=True)
     assert "90/90 prompts" in capsys.readouterr().err
 
 
-def test_chats_ids_logprobs_and_structure_between_tensor_calls(llm, stock, tokenizer):
+def test_chats_ids_logprobs_and_structure_between_tensor_calls(llm, reference, tokenizer):
     chat = [{"role": "user", "content": "Hi"}]
     params = llm.get_default_sampling_params()
     params.temperature, params.logprobs, params.prompt_logprobs = 0, 1, 0
@@ -66,10 +66,10 @@ def test_a_model_that_is_dropped_ends_its_engine(checkpoint):
     assert threading.active_count() <= before
 
 
-def test_it_stands_in_for_a_transformers_model(llm, stock, tokenizer):
+def test_it_stands_in_for_a_transformers_model(llm, reference, tokenizer):
     options = {"max_new_tokens": 6, "do_sample": False}
     ours, theirs = (
-        pipeline("text-generation", x, tokenizer=tokenizer) for x in (llm.eval(), stock)
+        pipeline("text-generation", x, tokenizer=tokenizer) for x in (llm.eval(), reference)
     )
     assert ours("Hello", **options) == theirs("Hello", **options)
     assert (llm.config.model_type, llm.device) == ("mixtral", torch.device("cpu"))
@@ -79,4 +79,4 @@ def test_it_stands_in_for_a_transformers_model(llm, stock, tokenizer):
         output = model.generate(torch.tensor([PROMPTS[0]]), config)
         return model.compute_transition_scores(output.sequences, output.scores)
 
-    assert_close(scores(llm), scores(stock))
+    assert_close(scores(llm), scores(reference))

@@ -22,10 +22,10 @@ LOOP = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% end
 
 
 def render(source, growing=unbudgeted, most_tokens=1000):
-    stock = byte_tokenizer()
-    stock.chat_template = source + ECHO
+    reference = byte_tokenizer()
+    reference.chat_template = source + ECHO
     chat = Conversation.parse([{"role": "user", "content": "Hi"}])
-    return ChatTemplate(Tokenizer(stock), growing).render(chat, most_tokens)
+    return ChatTemplate(Tokenizer(reference), growing).render(chat, most_tokens)
 
 
 @pytest.mark.parametrize(

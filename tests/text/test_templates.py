@@ -66,15 +66,15 @@ def render(name, messages, **options):
 
 
 def written(source):
-    stock = byte_tokenizer()
-    stock.chat_template = source
-    return ChatTemplate(Tokenizer(stock))
+    reference = byte_tokenizer()
+    reference.chat_template = source
+    return ChatTemplate(Tokenizer(reference))
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_plain_chat_is_rendered_as_by_transformers(name):
     needs = NEEDS.get(name, {})
-    expected = tokenizer_for(name).stock.apply_chat_template(
+    expected = tokenizer_for(name).reference.apply_chat_template(
         fit_for(name, TALK[1:]),
         add_generation_prompt=True,
         tokenize=False,
@@ -130,9 +130,9 @@ def test_a_template_for_speech_or_translation_refuses_a_chat(name):
     ("lead", "special", "count"), [("", None, 0), ("", True, 1), ("<s>", True, 1)]
 )
 def test_add_special_tokens_gives_a_chat_one_bos(lead, special, count):
-    stock = byte_tokenizer()
-    stock.chat_template = lead + "{{ messages[0].content }}"
-    stock.backend_tokenizer.post_processor = TemplateProcessing("<s> $A", None, [("<s>", 1)])
-    frontend = Frontend(Tokenizer(stock), None, [], unbudgeted)
+    reference = byte_tokenizer()
+    reference.chat_template = lead + "{{ messages[0].content }}"
+    reference.backend_tokenizer.post_processor = TemplateProcessing("<s> $A", None, [("<s>", 1)])
+    frontend = Frontend(Tokenizer(reference), None, [], unbudgeted)
     tokens = frontend.tokens(Conversation.parse(TALK[1:2]), 99, special=special)
-    assert stock.decode(tokens) == "<s>" * count + "Any rain"
+    assert reference.decode(tokens) == "<s>" * count + "Any rain"

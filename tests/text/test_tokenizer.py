@@ -36,18 +36,18 @@ def test_windows_give_the_tokens_of_the_whole_text(name):
     manual = "".join(path.read_text() for path in sorted(ROOT.glob("docs/*.md")))[:40000]
     runs = "7" * 20001, " " * 20000 + "a", "ab" * 9000, "a\n" + " " * 20000 + "\nb", "=" * 20001
     for text in (mixed, manual, *runs):
-        assert load(name).encode(text, MANY) == load(name).stock.encode(text)
+        assert load(name).encode(text, MANY) == load(name).reference.encode(text)
 
 
 def test_windows_keep_digits_that_are_grouped_from_the_right():
-    stock = AutoTokenizer.from_pretrained("openai-community/gpt2")
+    reference = AutoTokenizer.from_pretrained("openai-community/gpt2")
     threes = pre_tokenizers.Split(Regex(r"\d{1,3}(?=(?:\d{3})*\b)"), "isolated")
-    stock.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+    reference.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [threes, pre_tokenizers.ByteLevel(add_prefix_space=False)]
     )
     for length in (1001, 1002, 1003):
         text = "a " * 3700 + "".join(random.Random(0).choices("0123456789", k=length)) + " b" * 999
-        assert Tokenizer(stock).encode(text, MANY) == stock.encode(text)
+        assert Tokenizer(reference).encode(text, MANY) == reference.encode(text)
 
 
 PEAK = """
@@ -78,7 +78,7 @@ def test_two_million_characters_with_no_word_s_end_take_little_memory():
 
 @pytest.mark.parametrize("setting", ["truncation", "padding", "dropout", "split_special_tokens"])
 def test_what_a_tokenizer_was_saved_with_changes_no_prompt(tmp_path, setting):
-    load(SMOL).stock.save_pretrained(tmp_path)
+    load(SMOL).reference.save_pretrained(tmp_path)
     config, saved = (tmp_path / f"{name}.json" for name in ("tokenizer_config", "tokenizer"))
     backend = AutoTokenizer.from_pretrained(tmp_path).backend_tokenizer
     options = {"tokenizer_class": "TokenizersBackend"}
@@ -95,9 +95,9 @@ def test_what_a_tokenizer_was_saved_with_changes_no_prompt(tmp_path, setting):
     plain = Tokenizer(AutoTokenizer.from_pretrained(SMOL))
     tokenizer = Tokenizer(AutoTokenizer.from_pretrained(tmp_path))
     text = "<|im_start|>" + " ".join(f"word{number}" for number in range(2000))
-    expected = plain.stock.encode(text)
+    expected = plain.reference.encode(text)
     assert tokenizer.encode_chat(text, MANY) == expected
-    tokenizer.stock("a", truncation=True, padding="max_length", max_length=9)  # as a user may
+    tokenizer.wrapped("a", truncation=True, padding="max_length", max_length=9)  # as a user may
     assert tokenizer.encode_chat(text, MANY) == tokenizer.encode(text, MANY) == expected
 
 
@@ -153,7 +153,7 @@ def test_guarded_text_survives_a_template_s_quoting(how):
 
     def render(x):
         options = {"chat_template": f"{{{{ {how} }}}}", "tokenize": False, "x": x}
-        return tokenizer.stock.apply_chat_template([{"role": "user", "content": ""}], **options)
+        return tokenizer.wrapped.apply_chat_template([{"role": "user", "content": ""}], **options)
 
     tokens = tokenizer.encode_chat(render(tokenizer.guard(value)), MANY)
     assert tokenizer.spell(tokens) == render(value)

@@ -39,8 +39,8 @@ def _divide(frequencies: Tensor, factors: Tensor) -> None:
 def _split_gates(model: Any) -> None:
     """gpt-oss's gates and ups alternate in transformers, and are apart in GGUF."""
 
-    def apart(stock: Callable[[Tensor], Tensor], both: Tensor) -> Tensor:
-        return stock(torch.stack(both.chunk(2, dim=-1), dim=-1).flatten(-2))
+    def apart(reference: Callable[[Tensor], Tensor], both: Tensor) -> Tensor:
+        return reference(torch.stack(both.chunk(2, dim=-1), dim=-1).flatten(-2))
 
     for layer in model.model.layers:
         layer.mlp.experts._apply_gate = functools.partial(apart, layer.mlp.experts._apply_gate)

@@ -1,16 +1,16 @@
-/* Unsigned levels times signed bytes, written once over these primitives:
+/* Unsigned quants times signed bytes, written once over these primitives:
  *
- *   dot_add(sums, levels, x)  adds four products to each word, in a form of its own
+ *   dot_add(sums, quants, x)  adds four products to each word, in a form of its own
  *   dot_words(sums)           makes them int32
  *   HALF_SUMS                 is 1 if that form is two int16, which can overflow
- *   TOP_LEVEL                 is the largest level that `dot_add` takes
- *   TILE_LEVEL                is the largest for which a tile is faster than float32
+ *   TOP_QUANT                 is the largest quant that `dot_add` takes
+ *   TILE_QUANT                is the largest for which a tile is faster than float32
  *   DOT                       names the result */
 
-INLINE ivec dot_once(int halved, bytes levels, bytes x) {
-    if (!halved) return dot_words(dot_add((ivec){0}, levels, x));
-    ivec upper = dot_words(dot_add((ivec){0}, (bytes)((halves)levels >> 1) & 127, x));
-    return upper + upper + dot_words(dot_add((ivec){0}, levels & 1, x));
+INLINE ivec dot_once(int halved, bytes quants, bytes x) {
+    if (!halved) return dot_words(dot_add((ivec){0}, quants, x));
+    ivec upper = dot_words(dot_add((ivec){0}, (bytes)((halves)quants >> 1) & 127, x));
+    return upper + upper + dot_words(dot_add((ivec){0}, quants & 1, x));
 }
 
 INLINE void stream_bytes_as(int group, int halved, const unpacked *rows, const uint8_t *x,
@@ -33,7 +33,7 @@ INLINE void stream_bytes_as(int group, int halved, const unpacked *rows, const u
     for (uint64_t i = 0; i < (uint64_t)n; i += sizeof(bytes)) {
         UNROLL for (int r = 0; r < GROUP; r++) {
             if (r % 2) prefetch(&own);
-            ivec products = dot_once(halved, (bytes)load(rows[r].levels + i), (bytes)load(x + i));
+            ivec products = dot_once(halved, (bytes)load(rows[r].quants + i), (bytes)load(x + i));
             acc[r] = madd(to_float(products), spread(scales[r] + i / group, group), acc[r]);
         }
     }
@@ -42,10 +42,10 @@ INLINE void stream_bytes_as(int group, int halved, const unpacked *rows, const u
     for (int r = 0; r < GROUP; r++) y[r] += totals[r];
 }
 
-static void stream_bytes(const unpacked *rows, int format, int top_level, const uint8_t *x,
+static void stream_bytes(const unpacked *rows, int format, int top_quant, const uint8_t *x,
                          int64_t cols, int64_t col, int64_t n, float *y, lookahead *ahead) {
     if (format == BYTES_16) stream_bytes_as(16, 0, rows, x, cols, col, n, y, ahead);
-    else if (top_level > TOP_LEVEL) stream_bytes_as(32, 1, rows, x, cols, col, n, y, ahead);
+    else if (top_quant > TOP_QUANT) stream_bytes_as(32, 1, rows, x, cols, col, n, y, ahead);
     else stream_bytes_as(32, 0, rows, x, cols, col, n, y, ahead);
 }
 
@@ -63,12 +63,12 @@ INLINE void byte_tile(int tokens, int group, int steps, const panel *w, const in
             UNROLL for (int t = 0; t < tokens; t++)
                 UNROLL for (int j = 0; j < WIDE; j++) acc[t][j] = (ivec){0};
             _Pragma("GCC unroll 1") for (int s = 0; s < steps; s++, words += BLOCK) {
-                bytes levels[WIDE];
+                bytes quants[WIDE];
                 prefetch(&own);
-                UNROLL for (int j = 0; j < WIDE; j++) levels[j] = (bytes)load(words + j * LANES);
+                UNROLL for (int j = 0; j < WIDE; j++) quants[j] = (bytes)load(words + j * LANES);
                 UNROLL for (int t = 0; t < tokens; t++) {
                     bytes four = (bytes)splat_word(from[t] + first + 4 * (k + s));
-                    UNROLL for (int j = 0; j < WIDE; j++) acc[t][j] = dot_add(acc[t][j], levels[j], four);
+                    UNROLL for (int j = 0; j < WIDE; j++) acc[t][j] = dot_add(acc[t][j], quants[j], four);
                 }
             }
             const float *scales = (const float *)w->scales + 4 * k / group * BLOCK + part;
@@ -96,10 +96,10 @@ static void tile_bytes(const panel *w, const input *x, int64_t tokens, float *su
 #define HALF_GROUPS(n, first) BYTE_TILE(n, first, 32, 4)
 #define WHOLE_GROUPS(n, first) BYTE_TILE(n, first, 32, 8)
     if (w->format == BYTES_16) EACH_TILE(tokens, SMALL_GROUPS)
-    else if (HALF_SUMS && w->top_level > 16) EACH_TILE(tokens, HALF_GROUPS)
+    else if (HALF_SUMS && w->top_quant > 16) EACH_TILE(tokens, HALF_GROUPS)
     else EACH_TILE(tokens, WHOLE_GROUPS)
 }
 
 #include "dot_one.h"
 
-const byte_kernels DOT = {TILE_LEVEL, tile_bytes, stream_bytes, stream_one};
+const byte_kernels DOT = {TILE_QUANT, tile_bytes, stream_bytes, stream_one};

@@ -1,4 +1,4 @@
-/* One token times the usual integer encodings. Rows are often short, so levels go from memory
+/* One token times the usual integer encodings. Rows are often short, so quants go from memory
  * straight into the multiply. Over dot.h's primitives. */
 #include "integers.h"
 
@@ -7,9 +7,9 @@ enum {
     WIDEST_ONE = 1 << 16, /* columns, as their scales are on the stack */
 };
 
-INLINE vec level_products(int encoding, bytes levels, const uint8_t *x) {
+INLINE vec quant_products(int encoding, bytes quants, const uint8_t *x) {
     int is_wide = encoding == INT8 || encoding == Q8_0 || encoding == IQ4_NL || encoding == IQ4_XS;
-    return to_float(dot_once(is_wide && TOP_LEVEL < 255, levels, (bytes)load(x)));
+    return to_float(dot_once(is_wide && TOP_QUANT < 255, quants, (bytes)load(x)));
 }
 
 /* As `spread`, from registers, with every `step`th scale. All but `scales` are constants. */
@@ -54,7 +54,7 @@ INLINE vec add_folded(vec acc, const uint8_t *p, uint8_t flipped, const bytes *x
 
 INLINE int is_fp4(int encoding) { return encoding == MXFP4 || encoding == GGML_MXFP4; }
 
-INLINE float zero_level(int encoding) {
+INLINE float zero_quant(int encoding) {
     if (is_fp4(encoding)) return 12;
     return encoding == INT4 || encoding == Q4_0 ? 8 : encoding == Q5_0 ? 16 : 128;
 }
@@ -94,7 +94,7 @@ INLINE void stream_groups(int encoding, const product *p, int64_t row, int64_t e
                           : encoding < Q8_0 ? (vec)(widen_u16(from) << 16) : widen_f16(from);
                 own = (vec)((ivec)own & (lane < (int)(groups - g)));
                 store(scales[r] + g, own * load(x_scales + g));
-                acc[r] = madd(own, load(x_sums + g) * -zero_level(encoding), acc[r]);
+                acc[r] = madd(own, load(x_sums + g) * -zero_quant(encoding), acc[r]);
             }
         }
         lookahead ahead = {(uintptr_t)m.data + (row + GROUP) * m.row_bytes + ONE_LEAD, 2 * size};
@@ -110,8 +110,8 @@ INLINE void stream_groups(int encoding, const product *p, int64_t row, int64_t e
             UNROLL for (int r = 0; r < GROUP; r++) {
                 prefetch(&ahead);
                 UNROLL for (int part = 0; part < PARTS; part++) {
-                    bytes levels = block_levels(encoding, rows[r] + g * size, part);
-                    vec products = level_products(encoding, levels, x + 32 * g + part * sizeof(bytes));
+                    bytes quants = block_quants(encoding, rows[r] + g * size, part);
+                    vec products = quant_products(encoding, quants, x + 32 * g + part * sizeof(bytes));
                     acc[r] = madd(products, spread(scales[r] + g + part * sizeof(bytes) / 32, 32), acc[r]);
                 }
             }
@@ -172,7 +172,7 @@ INLINE vec add_super(int encoding, vec acc, const uint8_t *p, const uint8_t *sma
     if (encoding == Q4_K) return add_folded(acc, p + 16, 0, (const bytes *)x, scales);
     UNROLL for (int i = 0; i < 4 * PARTS; i++) {
         int at = i * sizeof(bytes);
-        vec products = level_products(encoding, super_levels(encoding, p, i / PARTS, i % PARTS), x + at);
+        vec products = quant_products(encoding, super_quants(encoding, p, i / PARTS, i % PARTS), x + at);
         acc = madd(products, spread_from(scales, at / group, group, 1), acc);
     }
     return acc;

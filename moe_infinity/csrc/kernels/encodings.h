@@ -7,7 +7,7 @@ typedef struct {
     void (*pair)(const matrix *, int64_t row, int64_t col, int64_t n, float *to); /* if bfloat16 */
     /* An integer one: */
     void (*unpack)(const matrix *, int64_t row, int64_t col, int64_t n, unpacked *to);
-    int format, top_level;
+    int format, top_quant;
     int block; /* weights that it unpacks together, if that is more than BLOCK */
 } encoding;
 
@@ -61,21 +61,21 @@ static const encoding encodings[ENCODINGS] = {
 };
 
 /* As `decode`, for an integer encoding. */
-static void decode_levels(const matrix *m, int64_t row, int64_t col, int64_t n, float *to) {
+static void decode_quants(const matrix *m, int64_t row, int64_t col, int64_t n, float *to) {
     const encoding *how = &encodings[m->encoding];
     int64_t block = MAX(BLOCK, how->block), skipped = col % block;
-    unpacked levels;
-    how->unpack(m, row, col - skipped, round_up(skipped + n, block), &levels);
-    if (how->format == BYTES_32) levels_to_floats(32, &levels, skipped, n, to);
-    else levels_to_floats(16, &levels, skipped, n, to);
+    unpacked quants;
+    how->unpack(m, row, col - skipped, round_up(skipped + n, block), &quants);
+    if (how->format == BYTES_32) quants_to_floats(32, &quants, skipped, n, to);
+    else quants_to_floats(16, &quants, skipped, n, to);
 }
 
 /* A row of GGUF's small blocks may end in half a BLOCK, which is unpacked from a padded copy. */
-static void decode_last_levels(const matrix *m, int64_t row, float *to) {
+static void decode_last_quants(const matrix *m, int64_t row, float *to) {
     uint8_t padded[2 * BLOCK] = {0};
     int64_t size = m->row_bytes / (m->cols / 32);
     memcpy(padded, m->data + (row + 1) * m->row_bytes - size, size);
-    decode_levels(&(matrix){m->encoding, 1, BLOCK, .data = padded}, 0, 0, BLOCK, to);
+    decode_quants(&(matrix){m->encoding, 1, BLOCK, .data = padded}, 0, 0, BLOCK, to);
 }
 
 /* Columns [begin, end) of the GROUP at `row`, as floats, with zeros to the end of the last block
@@ -88,8 +88,8 @@ static void decode_group(const matrix *m, int64_t row, int64_t begin, int64_t en
         float *to = rows + r * stride;
         if (row + r >= m->rows || n % BLOCK) memset(to, 0, round_up(n, BLOCK) * sizeof(float));
         if (row + r >= m->rows) continue;
-        if (whole) (how->unpack ? decode_levels : how->decode)(m, row + r, begin, whole, to);
-        if (whole < n && m->encoding >= Q8_0) decode_last_levels(m, row + r, to + whole);
+        if (whole) (how->unpack ? decode_quants : how->decode)(m, row + r, begin, whole, to);
+        if (whole < n && m->encoding >= Q8_0) decode_last_quants(m, row + r, to + whole);
         else for (int64_t i = whole; i < n; i++) to[i] = decode_one(m, row + r, begin + i);
     }
     patch(FLOATS, e, begin, end, (uint8_t *)rows, stride * sizeof(float), 4);

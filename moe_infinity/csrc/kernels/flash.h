@@ -29,13 +29,13 @@ static void fill_keys(const attention_task *t, const pages *p, int64_t first, in
         const uint8_t *rows = place_of(t, p, first + i, col);
         prefetch_rows(place_of(t, p, first + BLOCK + i, col), p, LANES);
         if (p->type == BF16 && n % 8 == 0) {
-            turn(WIDEN_NEIGHBOURS, rows, p->position_stride, n / 2, words + i);
+            transpose(WIDEN_NEIGHBOURS, rows, p->position_stride, n / 2, words + i);
         } else if (p->type == F32 && n % 4 == 0) {
-            turn(AS_THEY_ARE, rows, p->position_stride, n, words + i);
+            transpose(AS_THEY_ARE, rows, p->position_stride, n, words + i);
         } else {
             float wide[LANES][BLOCK] ALIGNED;
             for (int r = 0; r < LANES; r++) widen_row(p->type, rows + r * p->position_stride, n, wide[r]);
-            turn(AS_THEY_ARE, wide, sizeof *wide, n, words + i);
+            transpose(AS_THEY_ARE, wide, sizeof *wide, n, words + i);
         }
     }
 }
@@ -89,11 +89,11 @@ static void attend(const attention_task *t, void *scratch) {
     int64_t group = a->heads / a->keys.heads, rows = t->tokens * group, stride = result_stride(a);
     float *scores = scratch;
     vec *totals = (vec *)(scores + rows * BLOCK);
-    input *queries = (input *)(totals + rows), *shares = queries + rows;
+    input *queries = (input *)(totals + rows), *probs = queries + rows;
     for (int64_t r = 0; r < rows; r++) {
         int64_t token = t->first_token + r / group, head = t->head * group + r % group;
         queries[r].as[FLOATS] = (void *)(a->queries + token * a->token_stride + head * a->head_stride);
-        shares[r].as[FLOATS] = (void *)(scores + r * BLOCK);
+        probs[r].as[FLOATS] = (void *)(scores + r * BLOCK);
         t->tops[r] = -0x1p127f, totals[r] = splat(0);
     }
     memset(t->results, 0, rows * stride * sizeof(float));
@@ -121,7 +121,7 @@ static void attend(const attention_task *t, void *scratch) {
         panel values = {words, .depth = MIN(BLOCK, t->end - at)};
         for (int64_t col = 0; col < a->values.width; col += BLOCK) {
             fill_values(t, at, col, MIN(BLOCK, a->values.width - col), words);
-            multiply_floats(&values, shares + first, count, t->results + first * stride + col, stride, &none);
+            multiply_floats(&values, probs + first, count, t->results + first * stride + col, stride, &none);
         }
     }
     for (int64_t r = 0; r < rows; r++) t->totals[r] = lane_sum(totals[r]);

@@ -44,14 +44,14 @@ static float decode_one(const matrix *m, int64_t row, int64_t col) {
     }
     case GPTQ: {
         int64_t at = gptq_group(m, row) * m->cols + col;
-        int level = u32_at(m->data, row / 8 * m->cols + col) >> row % 8 * 4 & 15;
+        int quant = u32_at(m->data, row / 8 * m->cols + col) >> row % 8 * 4 & 15;
         int zero = ((m->zeros[at / 2] >> at % 2 * 4) + m->zero_offset) & 15;
-        return (float)(level - zero) * float_at(m->scale_type, m->scales, at);
+        return (float)(quant - zero) * float_at(m->scale_type, m->scales, at);
     }
     case AWQ: {
         int64_t at = row / m->scale_rows * m->cols + col;
-        int level = awq_nibble(m->data, i) - awq_nibble(m->zeros, at);
-        return (float)level * float_at(m->scale_type, m->scales, at);
+        int quant = awq_nibble(m->data, i) - awq_nibble(m->zeros, at);
+        return (float)quant * float_at(m->scale_type, m->scales, at);
     }
     default: return float_at(m->encoding, m->data, i);
     }
@@ -86,9 +86,9 @@ INLINE void decode_gptq(const matrix *m, int64_t row, int64_t col, vec w[VECS]) 
         zeros[2 * i + 1] = ((pairs[i] >> 4) + offset) & 15;
     }
     for (int j = 0; j < VECS; j++) {
-        ivec level = (ivec)((uvec)load(words + j * sizeof(vec)) >> (int)(row % 8 * 4) & 15);
+        ivec quant = (ivec)((uvec)load(words + j * sizeof(vec)) >> (int)(row % 8 * 4) & 15);
         vec scale = widen((int)m->scale_type, m->scales, at + j * LANES);
-        w[j] = to_float(level - widen_i8(zeros + j * LANES)) * scale;
+        w[j] = to_float(quant - widen_i8(zeros + j * LANES)) * scale;
     }
 }
 
@@ -105,8 +105,8 @@ INLINE void decode_awq(const matrix *m, int64_t row, int64_t col, vec w[VECS]) {
     int64_t at = row / m->scale_rows * m->cols + col;
     const uint8_t *data = m->data + (row * m->cols + col) / 2, *zeros = m->zeros + at / 2;
     UNROLL for (int j = 0; j < VECS; j++) {
-        ivec level = awq_nibbles(data, j * LANES) - awq_nibbles(zeros, j * LANES);
-        w[j] = to_float(level) * widen((int)m->scale_type, m->scales, at + j * LANES);
+        ivec quant = awq_nibbles(data, j * LANES) - awq_nibbles(zeros, j * LANES);
+        w[j] = to_float(quant) * widen((int)m->scale_type, m->scales, at + j * LANES);
     }
 }
 

@@ -1,4 +1,4 @@
-/* GGUF's integer encodings, unpacked as in levels.h. The comment on each gives its block's fields.
+/* GGUF's integer encodings, unpacked as in quants.h. The comment on each gives its block's fields.
  * Those whose block has 256 weights take whole blocks. */
 
 enum { MOST_SUPERS = MOST_UNPACKED / SUPER };
@@ -28,7 +28,7 @@ INLINE void offsets_from_zero(float zero, int64_t count, unpacked *to) {
         gather_halves(p, stored_bytes(encoding), n / 32, to->scales);                              \
         if (zero) offsets_from_zero(zero, n / 32, to);                                             \
         else gather_halves(p + 2, stored_bytes(encoding), n / 32, to->offsets);                    \
-        unpack_levels(encoding, m, row, col, n, to);                                               \
+        unpack_quants(encoding, m, row, col, n, to);                                               \
     }
 
 SMALL_BLOCKS(unpack_q8_0, Q8_0, 128)
@@ -44,7 +44,7 @@ static void unpack_ggml_mxfp4(const matrix *m, int64_t row, int64_t col, int64_t
     uint8_t exponents[MOST_UNPACKED / 32 + LANES];
     memset(exponents + n / 32 / LANES * LANES, 127, LANES);
     for (int64_t i = 0; i < n / 32; i++) exponents[i] = p[17 * i];
-    unpack_levels(GGML_MXFP4, m, row, col, n, to);
+    unpack_quants(GGML_MXFP4, m, row, col, n, to);
     unpack_scales(E8M0, exponents, round_up(n / 32, LANES), 0.5f, 12, to);
 }
 
@@ -83,7 +83,7 @@ INLINE void finish_scales(const group_scales *s, int each, int64_t n, float fact
 INLINE void unpack_super(int encoding, const uint8_t *p, int64_t b, unpacked *to) {
     UNROLL for (int j = 0; j < 4; j++)
         UNROLL for (int part = 0; part < PARTS; part++)
-            store_levels(to, b * SUPER + j * BLOCK, part, super_levels(encoding, p, j, part));
+            store_quants(to, b * SUPER + j * BLOCK, part, super_quants(encoding, p, j, part));
 }
 
 INLINE void put_words(uint8_t *to, uint32_t first, uint32_t second) {

@@ -26,7 +26,7 @@ INLINE uint64_t fours_at(const uint8_t *grid, uint64_t first, uint64_t second) {
     return u32_at(grid, first) | (uint64_t)u32_at(grid, second) << 32;
 }
 
-/* Eight magnitudes, none above `zero`, as levels around it. */
+/* Eight magnitudes, none above `zero`, as quants around it. */
 INLINE uint64_t around(uint8_t zero, uint64_t sizes, uint64_t negative) {
     return zero * EACH_BYTE + sizes - 2 * (sizes & negative);
 }
@@ -40,7 +40,7 @@ INLINE uint64_t around(uint8_t zero, uint64_t sizes, uint64_t negative) {
 #define EACH_32 for (uint64_t g = 0; g < 8; g++)
 #define EIGHTS(value)                                                                              \
     UNROLL for (uint64_t i = 0; i < 4; i++)                                                        \
-        memcpy(to->levels + b * SUPER + 32 * g + 8 * i, &(uint64_t){value}, 8)
+        memcpy(to->quants + b * SUPER + 32 * g + 8 * i, &(uint64_t){value}, 8)
 
 INLINE uint8_t odd(uint32_t small) { return (uint8_t)(2 * small + 1); }
 

@@ -1,12 +1,12 @@
-/* Where each integer encoding keeps its levels, for the unpackers and for the kernels that multiply
+/* Where each integer encoding keeps its quants, for the unpackers and for the kernels that multiply
  * them straight from memory. `encoding` is a constant wherever these are inlined. */
 #pragma once
 
 enum { SUPER = 256 }; /* weights in one of GGUF's large blocks */
 
 /* Twice an FP4 value, plus 12. */
-static const uint8_t fp4_levels[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
-static const uint8_t iq4_levels[16] = {1,   24,  45,  63,  79,  93,  106, 118,
+static const uint8_t fp4_quants[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+static const uint8_t iq4_quants[16] = {1,   24,  45,  63,  79,  93,  106, 118,
                                        129, 141, 153, 166, 181, 197, 217, 241};
 
 /* Vector `part` of the 64 nibbles in 32 bytes: the low ones first, then the high ones. */
@@ -37,9 +37,9 @@ INLINE int stored_bytes(int encoding) {
     }
 }
 
-/* Vector `part` of the levels of the BLOCK weights at p, where groups have scales of their own.
+/* Vector `part` of the quants of the BLOCK weights at p, where groups have scales of their own.
  * GGUF's blocks end in their nibbles, and have any fifth bits just before those. */
-INLINE bytes block_levels(int encoding, const uint8_t *p, int part) {
+INLINE bytes block_quants(int encoding, const uint8_t *p, int part) {
     const int size = stored_bytes(encoding), at = part * sizeof(bytes);
     ivec weight; /* the first of each word */
     UNROLL for (int i = 0; i < LANES; i++) weight[i] = at + 4 * i;
@@ -48,19 +48,19 @@ INLINE bytes block_levels(int encoding, const uint8_t *p, int part) {
     case INT4: return nibbles(p, part) ^ 8;
     case MXFP4: case UINT4: case NVFP4: {
         halves both = widen_bytes(p + at / 2);
-        bytes levels = (bytes)((both | both << 4) & 0x0f0f);
-        return encoding == UINT4 ? levels : lookup(fp4_levels, levels);
+        bytes quants = (bytes)((both | both << 4) & 0x0f0f);
+        return encoding == UINT4 ? quants : lookup(fp4_quants, quants);
     }
     case Q8_0: return (bytes)choose(weight < 32, load(p + 2 + at), load(p + 4 + at)) ^ 128;
     }
-    bytes levels = block_nibbles(p += size - 16, size, part);
+    bytes quants = block_nibbles(p += size - 16, size, part);
     if (encoding == Q5_0 || encoding == Q5_1) {
         uvec bits = (uvec)choose(weight < 32, (vec)splat_word(p - 4), (vec)splat_word(p - 4 + size));
         /* The product moves each of four bits to a byte of its own. */
-        return levels | (bytes)((bits >> (uvec)(weight & 31) & 15) * 0x02040810 & 0x10101010);
+        return quants | (bytes)((bits >> (uvec)(weight & 31) & 15) * 0x02040810 & 0x10101010);
     }
-    if (encoding == IQ4_NL) return lookup(iq4_levels, levels);
-    return encoding == GGML_MXFP4 ? lookup(fp4_levels, levels) : levels;
+    if (encoding == IQ4_NL) return lookup(iq4_quants, quants);
+    return encoding == GGML_MXFP4 ? lookup(fp4_quants, quants) : quants;
 }
 
 /* Bits [shift, shift + width) of 32 bytes and then the next `width`, moved up to bit `place`. */
@@ -70,7 +70,7 @@ INLINE bytes bit_fields(const uint8_t *p, int part, int shift, int width, int pl
 }
 
 /* The same for BLOCK j of the SUPER weights at p. ggml.h lists each block's fields. */
-INLINE bytes super_levels(int encoding, const uint8_t *p, int j, int part) {
+INLINE bytes super_quants(int encoding, const uint8_t *p, int j, int part) {
     const int half = j / 2 * 32, shift = j % 2 * 4;
     switch (encoding) {
     case Q2_K: return bit_fields(p + 16 + half, part, shift, 2, 0);
@@ -81,7 +81,7 @@ INLINE bytes super_levels(int encoding, const uint8_t *p, int j, int part) {
         uvec low = (uvec)load(p + 2 * half + part * sizeof(bytes)) >> shift;
         return (bytes)(low & 0x0f0f0f0f) | bit_fields(p + 128 + half, part, shift, 2, 4);
     }
-    default: return lookup(iq4_levels, block_nibbles(p + 8 + 32 * j, 16, part));
+    default: return lookup(iq4_quants, block_nibbles(p + 8 + 32 * j, 16, part));
     }
 }
 

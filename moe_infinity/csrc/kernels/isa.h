@@ -3,7 +3,7 @@
 #include "integers.h"
 
 #include "floats.h"
-#include "levels.h"
+#include "quants.h"
 
 #include "ggml.h"
 #include "ggml_grids.h"

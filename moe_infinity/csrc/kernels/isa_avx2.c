@@ -7,15 +7,15 @@ TARGET("avx2,fma,f16c")
 #define ISA isa_avx2
 #include "isa.h"
 
-INLINE ivec dot_add(ivec sums, bytes levels, bytes x) {
-    return (ivec)((halves)sums + (halves)_mm256_maddubs_epi16((__m256i)levels, (__m256i)x));
+INLINE ivec dot_add(ivec sums, bytes quants, bytes x) {
+    return (ivec)((halves)sums + (halves)_mm256_maddubs_epi16((__m256i)quants, (__m256i)x));
 }
 
 INLINE ivec dot_words(ivec sums) {
     return (ivec)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1));
 }
 
-enum { HALF_SUMS = 1, TOP_LEVEL = 128, TILE_LEVEL = 32 };
+enum { HALF_SUMS = 1, TOP_QUANT = 128, TILE_QUANT = 32 };
 #define DOT bytes_avx2
 #include "dot.h"
 END_TARGET

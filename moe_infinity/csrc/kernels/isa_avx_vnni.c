@@ -4,12 +4,12 @@
 TARGET("avx2,fma,f16c,avxvnni")
 #include "avx2.h"
 
-INLINE ivec dot_add(ivec sums, bytes levels, bytes x) {
-    return (ivec)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)levels, (__m256i)x);
+INLINE ivec dot_add(ivec sums, bytes quants, bytes x) {
+    return (ivec)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)quants, (__m256i)x);
 }
 
 INLINE ivec dot_words(ivec sums) { return sums; }
-enum { HALF_SUMS = 0, TOP_LEVEL = 255, TILE_LEVEL = 255 };
+enum { HALF_SUMS = 0, TOP_QUANT = 255, TILE_QUANT = 255 };
 #define DOT bytes_avx_vnni
 #include "dot.h"
 #endif

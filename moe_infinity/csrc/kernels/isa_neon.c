@@ -5,14 +5,14 @@
 #define ISA isa_neon
 #include "isa.h"
 
-INLINE ivec dot_add(ivec sums, bytes levels, bytes x) {
-    int8x16_t a = (int8x16_t)levels, b = (int8x16_t)x;
+INLINE ivec dot_add(ivec sums, bytes quants, bytes x) {
+    int8x16_t a = (int8x16_t)quants, b = (int8x16_t)x;
     int16x8_t low = vmull_s8(vget_low_s8(a), vget_low_s8(b)), high = vmull_high_s8(a, b);
     return vpadalq_s16(sums, vpaddq_s16(low, high));
 }
 
 INLINE ivec dot_words(ivec sums) { return sums; }
-enum { HALF_SUMS = 0, TOP_LEVEL = 127, TILE_LEVEL = 0 };
+enum { HALF_SUMS = 0, TOP_QUANT = 127, TILE_QUANT = 0 };
 #define DOT bytes_neon
 #include "dot.h"
 #endif

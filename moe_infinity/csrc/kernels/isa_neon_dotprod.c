@@ -1,15 +1,15 @@
-/* Integer dot products with Arm's SDOT, which takes levels as signed. */
+/* Integer dot products with Arm's SDOT, which takes quants as signed. */
 #include "extensions.h"
 #if defined(__aarch64__) && EXTENSIONS
 TARGET("arch=armv8.2-a+dotprod")
 #include "neon.h"
 
-INLINE ivec dot_add(ivec sums, bytes levels, bytes x) {
-    return vdotq_s32(sums, (int8x16_t)levels, (int8x16_t)x);
+INLINE ivec dot_add(ivec sums, bytes quants, bytes x) {
+    return vdotq_s32(sums, (int8x16_t)quants, (int8x16_t)x);
 }
 
 INLINE ivec dot_words(ivec sums) { return sums; }
-enum { HALF_SUMS = 0, TOP_LEVEL = 127, TILE_LEVEL = 127 };
+enum { HALF_SUMS = 0, TOP_QUANT = 127, TILE_QUANT = 127 };
 #define DOT bytes_dotprod
 #include "dot.h"
 #endif

@@ -4,12 +4,12 @@
 TARGET("arch=armv8.2-a+i8mm")
 #include "neon.h"
 
-INLINE ivec dot_add(ivec sums, bytes levels, bytes x) {
-    return vusdotq_s32(sums, levels, (int8x16_t)x);
+INLINE ivec dot_add(ivec sums, bytes quants, bytes x) {
+    return vusdotq_s32(sums, quants, (int8x16_t)x);
 }
 
 INLINE ivec dot_words(ivec sums) { return sums; }
-enum { HALF_SUMS = 0, TOP_LEVEL = 255, TILE_LEVEL = 255 };
+enum { HALF_SUMS = 0, TOP_QUANT = 255, TILE_QUANT = 255 };
 #define DOT bytes_i8mm
 #include "dot.h"
 #endif

@@ -7,12 +7,12 @@
 #define ISA isa_portable
 #include "isa.h"
 
-INLINE ivec dot_add(ivec sums, bytes levels, bytes x) {
-    UNROLL for (int i = 0; i < 4 * LANES; i++) sums[i / 4] += levels[i] * (int8_t)x[i];
+INLINE ivec dot_add(ivec sums, bytes quants, bytes x) {
+    UNROLL for (int i = 0; i < 4 * LANES; i++) sums[i / 4] += quants[i] * (int8_t)x[i];
     return sums;
 }
 
 INLINE ivec dot_words(ivec sums) { return sums; }
-enum { HALF_SUMS = 0, TOP_LEVEL = 255, TILE_LEVEL = 0 };
+enum { HALF_SUMS = 0, TOP_QUANT = 255, TILE_QUANT = 0 };
 #define DOT bytes_portable
 #include "dot.h"

@@ -2,7 +2,7 @@
 
 enum {
     MOST_STREAMED = LANES == 16 ? 8 : 2, /* tokens, past which a panel pays */
-    MOST_STREAMED_LEVELS = 5,
+    MOST_STREAMED_QUANTS = 5,
     MOST_TOKENS = 192, /* that share one panel */
     LEAD = 2048,       /* bytes that prefetching runs ahead of the next GROUP */
     DECODED = 1024,    /* columns of a GROUP that fill half of L1 as floats */
@@ -13,12 +13,12 @@ INLINE int is_whole(const matrix *m) { return whole_blocks(m) * BLOCK == m->cols
 static int narrow_format(const matrix *m, int64_t tokens) {
     const encoding *how = &encodings[m->encoding];
     if (m->transposed || !is_whole(m)) return FLOATS;
-    if (how->unpack && (tokens <= MOST_STREAMED || how->top_level <= cpu.bytes->top_level))
+    if (how->unpack && (tokens <= MOST_STREAMED || how->top_quant <= cpu.bytes->top_quant))
         return how->format;
     return how->pair && cpu.pairs && tokens > STREAM ? PAIRS : FLOATS;
 }
 
-static void stream_levels(const product *p, int64_t row, int64_t end) {
+static void stream_quants(const product *p, int64_t row, int64_t end) {
     const matrix *m = p->weights;
     const encoding *how = &encodings[m->encoding];
     int64_t each = round_up(ceil_div(m->cols, ceil_div(m->cols, MOST_UNPACKED)), 4 * BLOCK);
@@ -30,7 +30,7 @@ static void stream_levels(const product *p, int64_t row, int64_t end) {
     int64_t scale_bytes = m->encoding >= Q8_0 ? 0 : m->cols / (m->encoding == MXFP4 ? 32 : 16);
     unpacked rows[GROUP];
     for (; row < end; row += GROUP) {
-        quad totals[2 * MOST_STREAMED + MOST_STREAMED_LEVELS];
+        quad totals[2 * MOST_STREAMED + MOST_STREAMED_QUANTS];
         for (int64_t t = 0; t < p->tokens; t++) totals[t] = (quad){0};
         lookahead ahead = {(uintptr_t)m->data + (row + GROUP) * m->row_bytes + LEAD};
         for (int64_t i = 0; i < GROUP * scale_bytes; i += LINE)
@@ -44,7 +44,7 @@ static void stream_levels(const product *p, int64_t row, int64_t end) {
             }
             ahead.stride = stride;
             for (int64_t t = 0; t < p->tokens; t++)
-                cpu.bytes->stream(rows, p->format, how->top_level, p->x[t].as[p->format], m->cols,
+                cpu.bytes->stream(rows, p->format, how->top_quant, p->x[t].as[p->format], m->cols,
                                   col, n, (float *)&totals[t], &ahead);
         }
         for (int64_t t = 0; t < p->tokens; t++) write_group(p, t, row, totals[t]);
@@ -112,21 +112,21 @@ static void decode_row(const matrix *m, int64_t row, float *to) {
     }
 }
 
-/* Levels are turned as bytes, which takes a quarter of the shuffles, and widened afterwards. */
+/* Quants are transposed as bytes, which takes a quarter of the shuffles, and widened afterwards. */
 static void multiply_widened(const matrix *m, int64_t row, int64_t begin, int64_t end,
                              const input *x, int64_t tokens, float *sums, lookahead *ahead) {
-    float levels[DEPTH * BLOCK] ALIGNED, scales[DEPTH / 2 * BLOCK] ALIGNED, words[BLOCK * BLOCK] ALIGNED;
+    float quants[DEPTH * BLOCK] ALIGNED, scales[DEPTH / 2 * BLOCK] ALIGNED, words[BLOCK * BLOCK] ALIGNED;
     int64_t words_in_group = group_of(encodings[m->encoding].format) / 4;
-    fill_levels(m, row, begin, end, levels, scales);
+    fill_quants(m, row, begin, end, quants, scales);
     for (int64_t col = 0; col < end - begin; col += BLOCK) {
         for (int64_t k = 0; k < BLOCK / 4; k += 4) {
             const float *own = scales + (col / 4 + k) / words_in_group * BLOCK;
             for (int i = 0; i < BLOCK; i += LANES) {
                 vec scale = load(own + i), offset = load(own + DEPTH / 4 * BLOCK + i);
                 UNROLL for (int j = 0; j < 16; j++) {
-                    uvec four = (uvec)load(levels + (col / 4 + k + j / 4) * BLOCK + i);
-                    vec level = to_float((ivec)(four >> j % 4 * 8 & 255));
-                    store(words + (4 * k + j) * BLOCK + i, madd(level, scale, offset));
+                    uvec four = (uvec)load(quants + (col / 4 + k + j / 4) * BLOCK + i);
+                    vec quant = to_float((ivec)(four >> j % 4 * 8 & 255));
+                    store(words + (4 * k + j) * BLOCK + i, madd(quant, scale, offset));
                 }
             }
         }
@@ -154,8 +154,8 @@ static void multiply_rows(const product *p, int64_t row, const input *x, int64_t
             multiply_widened(m, row, col, end, x, tokens, sums, &ahead);
             continue;
         }
-        panel w = {words, scales, col, (end - col) / in_word, m->cols, p->format, how->top_level};
-        if (p->format > PAIRS) fill_levels(m, row, col, end, words, scales);
+        panel w = {words, scales, col, (end - col) / in_word, m->cols, p->format, how->top_quant};
+        if (p->format > PAIRS) fill_quants(m, row, col, end, words, scales);
         else if (is_packed && p->format == PAIRS) fill_packed(m, row, col, end, e, PAIRS, words);
         else if (is_packed) fill_packed(m, row, col, end, e, FLOATS, words);
         else if (how->pair && is_whole(m)) fill_pairs(m, row, col, end, e, p->format, words);
@@ -205,10 +205,10 @@ static void multiply_panels(const product *p, int64_t begin, int64_t end) {
     }
 }
 
-static void multiply_levels(const product *p, int64_t begin, int64_t end) {
+static void multiply_quants(const product *p, int64_t begin, int64_t end) {
     if (p->tokens == 1 && cpu.bytes->stream_one(p, begin, end)) return;
-    int has_tile = encodings[p->weights->encoding].top_level <= cpu.bytes->top_level;
-    (p->tokens > MOST_STREAMED_LEVELS && has_tile ? multiply_panels : stream_levels)(p, begin, end);
+    int has_tile = encodings[p->weights->encoding].top_quant <= cpu.bytes->top_quant;
+    (p->tokens > MOST_STREAMED_QUANTS && has_tile ? multiply_panels : stream_quants)(p, begin, end);
 }
 
 /* Each token's REST is multiplied as one more token, and then added to it. */
@@ -225,7 +225,7 @@ static void multiply_with_rests(const product *p, int64_t begin, int64_t end) {
             }
             /* One token has faster kernels than two. */
             for (int64_t t = 0, each = tokens == 1 ? 1 : 2 * tokens; t < 2 * tokens; t += each)
-                multiply_levels(&(product){p->weights, each, x + t, y + t, -at, 0, p->format}, at, at + n);
+                multiply_quants(&(product){p->weights, each, x + t, y + t, -at, 0, p->format}, at, at + n);
             for (int64_t t = 0; t < tokens; t++) {
                 add_scaled(y[t], rests[t], 1, n);
                 if (p->bias) add_scaled(y[t], p->bias + p->column + at, 1, n);
@@ -238,7 +238,7 @@ static void multiply(const product *p, int64_t begin, int64_t end) {
     const matrix *m = p->weights;
     const encoding *how = &encodings[m->encoding];
     if (p->format > PAIRS) {
-        (m->sensitive ? multiply_with_rests : multiply_levels)(p, begin, end);
+        (m->sensitive ? multiply_with_rests : multiply_quants)(p, begin, end);
     } else if (p->format == PAIRS) {
         (p->tokens > cpu.pairs->most_streamed ? multiply_panels : stream_pairs)(p, begin, end);
     } else if (m->transposed || p->tokens > MOST_STREAMED) {

@@ -1,5 +1,5 @@
-/* Panels: BLOCK rows turned on their side, so that a token's activations can be broadcast against
- * them. Turning costs as much as a few tokens, and spares every output a sum across lanes. */
+/* Panels: BLOCK rows transposed, so that a token's activations can be broadcast against
+ * them. That costs as much as a few tokens, and spares every output a sum across lanes. */
 
 /* What the words of the rows are, and so what the panel gets. */
 enum {
@@ -10,7 +10,7 @@ enum {
 
 /* Words [w, w + 4) of LANES rows, of which in[i] has every fourth from the ith, into one vector's
  * place in a panel. */
-INLINE void turn_quads(int how, const vec in[4], int64_t w, float *restrict to) {
+INLINE void transpose_quads(int how, const vec in[4], int64_t w, float *restrict to) {
     vec mixed[4], out[4];
     UNROLL for (int i = 0; i < 2; i++) {
         mixed[2 * i] = zip_words_low(in[i], in[i + 2]);
@@ -29,17 +29,17 @@ INLINE void turn_quads(int how, const vec in[4], int64_t w, float *restrict to) 
 }
 
 /* So many `words` of each row, a multiple of four. */
-INLINE void turn(int how, const void *rows, int64_t stride, int64_t words, float *restrict to) {
+INLINE void transpose(int how, const void *rows, int64_t stride, int64_t words, float *restrict to) {
     const uint8_t *p = rows;
     for (int64_t w = 0; w < words; w += 4, p += 16) {
         vec in[4];
         UNROLL for (int i = 0; i < 4; i++) in[i] = gather_quads(p + i * stride, 4 * stride);
-        turn_quads(how, in, w, to);
+        transpose_quads(how, in, w, to);
     }
 }
 
 /* One packed block of each row, unpacked in registers on its way. */
-INLINE void turn_packed(int how, const uint8_t *p, int64_t stride, const uint8_t *table,
+INLINE void transpose_packed(int how, const uint8_t *p, int64_t stride, const uint8_t *table,
                         float *restrict to) {
     UNROLL for (int at = 0; at < BLOCK / 2; at += 16) {
         uvec codes[4];
@@ -53,7 +53,7 @@ INLINE void turn_packed(int how, const uint8_t *p, int64_t stride, const uint8_t
                 bytes high = lookup(table, (bytes)(codes[i] >> 4 * half) & 15);
                 pairs[0][i] = (vec)zip_low(low, high), pairs[1][i] = (vec)zip_high(low, high);
             }
-            UNROLL for (int j = 0; j < 2; j++) turn_quads(how, pairs[j], 16 * j + first / 4, to);
+            UNROLL for (int j = 0; j < 2; j++) transpose_quads(how, pairs[j], 16 * j + first / 4, to);
         }
     }
 }
@@ -104,7 +104,7 @@ static void fill_floats(const matrix *m, int64_t row, int64_t begin, int64_t end
     for (int i = 0; i < BLOCK; i += LANES) {
         for (int r = 0; r < LANES; r += GROUP)
             decode_group(m, row + i + r, begin, end, e++, rows[r], DEPTH + 16);
-        turn(AS_THEY_ARE, rows, sizeof *rows, end - begin, words + i);
+        transpose(AS_THEY_ARE, rows, sizeof *rows, end - begin, words + i);
     }
 }
 
@@ -117,8 +117,8 @@ static void fill_pairs(const matrix *m, int64_t row, int64_t begin, int64_t end,
             encodings[m->encoding].pair(m, MIN(row + i + r, m->rows - 1), begin, end - begin, rows[r]);
         for (int r = 0; r < LANES; r += GROUP)
             patch(PAIRS, e++, begin, end, (uint8_t *)rows[r], sizeof *rows, 4);
-        if (format == PAIRS) turn(AS_THEY_ARE, rows, sizeof *rows, (end - begin) / 2, words + i);
-        else turn(WIDEN_PAIRS, rows, sizeof *rows, (end - begin) / 2, words + i);
+        if (format == PAIRS) transpose(AS_THEY_ARE, rows, sizeof *rows, (end - begin) / 2, words + i);
+        else transpose(WIDEN_PAIRS, rows, sizeof *rows, (end - begin) / 2, words + i);
     }
 }
 
@@ -132,14 +132,14 @@ INLINE void fill_packed(const matrix *m, int64_t row, int64_t begin, int64_t end
         const uint8_t *p = m->data + (row + i) * stride + begin / BLOCK * PACKED_BYTES;
         float *to = words + i;
         for (int64_t col = begin; col < end; col += BLOCK, p += PACKED_BYTES, to += depth * BLOCK)
-            turn_packed(format == PAIRS ? AS_THEY_ARE : WIDEN_PAIRS, p, stride, table, to);
+            transpose_packed(format == PAIRS ? AS_THEY_ARE : WIDEN_PAIRS, p, stride, table, to);
     }
     for (int r = 0; r < BLOCK; r += GROUP)
         patch(format, e++, begin, end, (uint8_t *)(words + r), 4, 4 * BLOCK);
 }
 
-/* The same from levels. `scales` gets DEPTH / 4 groups' scales, and then their offsets. */
-static void fill_levels(const matrix *m, int64_t row, int64_t begin, int64_t end, float *words,
+/* The same from quants. `scales` gets DEPTH / 4 groups' scales, and then their offsets. */
+static void fill_quants(const matrix *m, int64_t row, int64_t begin, int64_t end, float *words,
                         float *scales) {
     const encoding *how = &encodings[m->encoding];
     int64_t n = end - begin, groups = n / group_of(how->format);
@@ -147,9 +147,9 @@ static void fill_levels(const matrix *m, int64_t row, int64_t begin, int64_t end
     for (int i = 0; i < BLOCK; i += LANES) {
         for (int r = 0; r < LANES; r++)
             how->unpack(m, MIN(row + i + r, m->rows - 1), begin, n, &rows[r]);
-        turn(AS_THEY_ARE, rows->levels, sizeof *rows, n / 4, words + i);
-        turn(AS_THEY_ARE, rows->scales, sizeof *rows, groups, scales + i);
-        turn(AS_THEY_ARE, rows->offsets, sizeof *rows, groups, scales + DEPTH / 4 * BLOCK + i);
+        transpose(AS_THEY_ARE, rows->quants, sizeof *rows, n / 4, words + i);
+        transpose(AS_THEY_ARE, rows->scales, sizeof *rows, groups, scales + i);
+        transpose(AS_THEY_ARE, rows->offsets, sizeof *rows, groups, scales + DEPTH / 4 * BLOCK + i);
     }
 }
 

@@ -66,17 +66,17 @@ static void merge(const item *parts, float *out) {
     for (int64_t row = 0; row < first->tokens * group; row++) {
         int64_t head = first->head * group + row % group;
         float *y = out + (first->first_token + row / group) * a->out_stride + head * width;
-        float sink = a->sinks ? a->sinks[head] : -INFINITY, top = sink, shares[parts->parts];
+        float sink = a->sinks ? a->sinks[head] : -INFINITY, top = sink, probs[parts->parts];
         for (int64_t i = 0; i < parts->parts; i++) top = MAX(top, parts[i].task.tops[row]);
         float total = expf(sink - top);
         for (int64_t i = 0; i < parts->parts; i++) {
-            shares[i] = expf(parts[i].task.tops[row] - top);
-            total += shares[i] * parts[i].task.totals[row];
+            probs[i] = expf(parts[i].task.tops[row] - top);
+            total += probs[i] * parts[i].task.totals[row];
         }
         memset(y, 0, width * sizeof(float));
         for (int64_t i = 0; i < parts->parts; i++) {
             const float *result = parts[i].task.results + row * result_stride(a);
-            cpu.vectors->add_scaled(y, result, shares[i] / total, width);
+            cpu.vectors->add_scaled(y, result, probs[i] / total, width);
         }
     }
 }

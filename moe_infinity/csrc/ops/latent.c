@@ -143,8 +143,8 @@ static void place_tokens(const void *context, int64_t begin, int64_t end) {
         store_token(&p->state->keys, own, 0, p->places[t]);
         store_token(&p->state->values, own + rank, 0, p->places[t]);
         for (int64_t h = 0; h < op->heads.heads; h++) {
-            float *turned = row(p->queries, t) + h * (key_size + rotary) + key_size;
-            rotate(&op->rope, p->angles, t, turned, turned);
+            float *rotated = row(p->queries, t) + h * (key_size + rotary) + key_size;
+            rotate(&op->rope, p->angles, t, rotated, rotated);
         }
     }
 }

@@ -105,9 +105,9 @@ static int run_in_place(const program *p, const op *o, step *s, const registers 
 static int run_op(const program *p, const op *o, step *s, const registers *r, workspace w) {
     if (o->kind == EMBED || o->kind >= ADD) return is_planning(w) ? DONE : run_in_place(p, o, s, r);
     rows x = {s->value, s->width}, y = {place_for(p, s, r, o), o->width};
-    const rope *turn = rope_of(o);
-    if (turn && turn->pairs && !is_planning(w) && s->frequencies != turn->frequencies)
-        fill_angles(turn, s->positions, s->rows, r->angles), s->frequencies = turn->frequencies;
+    const rope *own = rope_of(o);
+    if (own && own->pairs && !is_planning(w) && s->frequencies != own->frequencies)
+        fill_angles(own, s->positions, s->rows, r->angles), s->frequencies = own->frequencies;
     int status = DONE;
     switch (o->kind) {
     case ROUTE: return run_route(p, o->fields, s, r, x, w), DONE;

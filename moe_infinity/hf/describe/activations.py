@@ -15,17 +15,17 @@ _FUNCTIONS = [function for function in Function if function is not Function.SOFT
 
 
 def described(
-    stock: Callable[[Tensor], Tensor], owner: object = None
+    reference: Callable[[Tensor], Tensor], owner: object = None
 ) -> Activation | Callable[[Tensor], Tensor]:
-    """An `Activation`, or else `stock` itself. `owner` may have its constants."""
+    """An `Activation`, or else `reference` itself. `owner` may have its constants."""
     x = noise(16, 64) * torch.logspace(-1, 3, 16)[:, None]  # so as to reach any clamp
     with failure_is_an_answer():
-        expected = stock(x)
+        expected = reference(x)
         tolerance = 2e-6 * expected.abs().amax(dim=1, keepdim=True)
         for candidate in _candidates(owner, gated=expected.shape != x.shape):
             if ((activate(candidate, x) - expected).abs() <= tolerance).all():
                 return candidate
-    return stock
+    return reference
 
 
 def _candidates(owner: object, gated: bool) -> Iterator[Activation]:

@@ -50,7 +50,7 @@ def describe_layers(
 ) -> dict[nn.Module, list[ops.Op]]:
     model, found, proved = parts.model, list[_Layer](), {}
     blocks = {model.get_submodule(moe.block): moe for moe in moes}
-    stacks = dict.fromkeys(layer_of(path).rpartition(".")[0] for path in flat.ways)
+    stacks = dict.fromkeys(layer_of(path).rpartition(".")[0] for path in flat.backends)
     for module in (x for stack in stacks for x in model.get_submodule(stack).children()):
         with failure_is_an_answer():
             found.append(_find(parts, module, flat, blocks, shapes.hidden))
@@ -58,13 +58,17 @@ def describe_layers(
     ropes = mixers.find_ropes(parts) if shapes.steady_length == UNLIMITED else []
     batch = far_batch(flat, shapes)
 
-    def check(layer: _Layer, stock: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def check(
+        layer: _Layer, reference: Any, hidden_states: Tensor, *args: Any, **kwargs: Any
+    ) -> Any:
         with failure_is_an_answer():
-            trial = _Trial(parts, layer, batch, lambda x: stock(x, *args, **kwargs), hidden_states)
+            trial = _Trial(
+                parts, layer, batch, lambda x: reference(x, *args, **kwargs), hidden_states
+            )
             each = mixers.candidates(parts, layer.mixer, ropes) if layer.mixer else iter([[]])
             proved[layer.module] = layer.with_blocks(trial.first_right(each), layer.feed_forward)
             return hidden_states
-        return stock(hidden_states, *args, **kwargs)
+        return reference(hidden_states, *args, **kwargs)
 
     with contextlib.ExitStack() as patches, failure_is_an_answer():
         for x in found:
@@ -82,10 +86,12 @@ def _find(
     """Raises unless it has the parts that ops compute, and no others."""
     children = [child for child in module.children() if [*child.parameters()]]
     norms = [child for child in children if is_norm(child)]
-    own = [child for child in children if parts.paths[child] in flat.ways]
+    own = [child for child in children if parts.paths[child] in flat.backends]
     rest = [child for child in children if child not in (*norms, *own)]
     require(len(own) <= 1 and len(norms) == len(own) + bool(rest), "a norm for each block")
-    require(not any(flat.ways[parts.paths[x]].piecewise for x in own), "a mixer on the whole batch")
+    require(
+        not any(flat.backends[parts.paths[x]].chunked for x in own), "a mixer on the whole batch"
+    )
     require(all(child in moes or mlp_parts(child) for child in rest), "known feed-forwards")
     norms.sort(
         key=lambda norm: any(x in parts.paths[norm].rpartition(".")[2] for x in ("post", "ff"))
@@ -126,10 +132,10 @@ class _Trial:
         parts: Parts,
         layer: _Layer,
         batch: Batch,
-        stock: Callable[[Tensor], Any],
+        reference: Callable[[Tensor], Any],
         like: Tensor,
     ) -> None:
-        self._parts, self._layer, self._batch, self._stock = parts, layer, batch, stock
+        self._parts, self._layer, self._batch, self._reference = parts, layer, batch, reference
         self._x, index = parts.noise(*like.shape), getattr(layer.mixer, "layer_idx", None)
         self._states = [each for (at, _), each in batch.memory.tensors.items() if at == index]
         self._theirs = functools.cache(self._run_theirs)
@@ -154,7 +160,7 @@ class _Trial:
 
     def _run_theirs(self, loudness: float) -> list[Tensor]:
         with self._layer.norms[0].register_forward_hook(lambda *call: loudness * call[2]):
-            return self._results(self._stock(self._x))
+            return self._results(self._reference(self._x))
 
     def _agrees(self, mixer: list[ops.Op], loudness: float, tolerance: float) -> bool:
         layer, weights, theirs = self._layer, self._parts.weights, self._theirs(loudness)

@@ -63,7 +63,7 @@ def describe_model(
     if sum(len(run.layers) for run in runs) != len(layers):  # some layer runs twice
         return []
     with failure_is_an_answer():
-        inside = {layer_of(path) for path in (*flat.ways, *(moe.path for moe in moes))}
+        inside = {layer_of(path) for path in (*flat.backends, *(moe.path for moe in moes))}
         require(len(runs) == 1 and inside <= {*map(parts.paths.get, layers)}, "every layer")
         assert logits is not None
         return [_whole(parts, runs[0], layers, batch.tokens, logits)]

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moe_infinity.hf.describe.parts import NoDescriptionError, Parts, mlp_parts, require
-from moe_infinity.hf.fallback.survey import first_output
+from moe_infinity.hf.fallback.probe import first_output
 from moe_infinity.hf.fallback.trial import failure_is_an_answer, forward_as, noise
 from moe_infinity.hf.rounding import alike
 from moe_infinity.kernels.router import choose, route

@@ -1,4 +1,4 @@
-"""A stock model, made to run flat batches."""
+"""A reference model, made to run flat batches."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -9,9 +9,9 @@ from torch import Tensor
 
 from moe_infinity.gpu.device import Gpu
 from moe_infinity.hf.fallback.flat_cache import FLAT, Expansion, FlatCache, switch_attention
-from moe_infinity.hf.fallback.mixers import PiecewiseMixer, Way
+from moe_infinity.hf.fallback.mixers import Backend, ChunkedMixer
 from moe_infinity.hf.fallback.native_scan import NativeScan
-from moe_infinity.hf.fallback.survey import Survey
+from moe_infinity.hf.fallback.probe import Probe
 from moe_infinity.state.batch import Batch
 from moe_infinity.state.kinds import LayerState, Recurrent
 from moe_infinity.state.layout import StateLayout
@@ -27,29 +27,29 @@ def layout_in(dtype: torch.dtype, states: Sequence[LayerState]) -> StateLayout:
 
 
 class FlatModel:
-    """Building one changes the model's mixers, in ways that its own passes do not notice."""
+    """Building one changes the model's mixers, such that its own passes do not notice."""
 
     def __init__(
         self,
         model: Any,
-        survey: Survey,
-        ways: Mapping[str, Way],
-        piece: int,
+        probe: Probe,
+        backends: Mapping[str, Backend],
+        chunk: int,
         gpu: Gpu | None = None,
     ) -> None:
-        """`ways` has each mixer's, by its path. `piece` is the most tokens for a stock mixer."""
-        self.survey, self.ways, self._piece, self.gpu = survey, ways, piece, gpu
+        """`backends` is by each mixer's path. `chunk` is the most tokens for a reference mixer."""
+        self.probe, self.backends, self._chunk, self.gpu = probe, backends, chunk, gpu
         self._forward, self._config = model.forward, model.config.get_text_config()
-        self.has_stock_mixers = any(way.piecewise for way in ways.values())
+        self.has_reference_mixers = any(backend.chunked for backend in backends.values())
         self.batch: Batch | None = None  # while one runs
         self._patches: list[tuple[Any, str]] = []
-        for path, way in ways.items():
+        for path, backend in backends.items():
             module = model.get_submodule(path)
-            if way.native:
-                self._patch(module, "forward", NativeScan(module, path, survey.mixers[path]))
-            elif not way.paged:
-                piecewise = PiecewiseMixer(module, survey.mixers[path], way, self._config)
-                self._patch(module, "forward", piecewise)
+            if backend.native:
+                self._patch(module, "forward", NativeScan(module, path, probe.mixers[path]))
+            elif not backend.paged:
+                chunked = ChunkedMixer(module, probe.mixers[path], backend, self._config)
+                self._patch(module, "forward", chunked)
             elif hasattr(module, "expand_kv"):
                 self._patch(module, "expand_kv", Expansion(module))
 
@@ -64,17 +64,17 @@ class FlatModel:
 
     def run(self, batch: Batch, wanted: Sequence[int]) -> Tensor:
         """The logits of the tokens at these places in the batch: [len(wanted), V]."""
-        stock, self.batch = switch_attention(self._config, FLAT), batch
+        reference, self.batch = switch_attention(self._config, FLAT), batch
         try:
             output = self._forward(
                 input_ids=batch.input_ids,
                 position_ids=batch.position_ids,
-                cache=FlatCache(batch, self._piece),
+                cache=FlatCache(batch, self._chunk),
                 use_cache=False,  # or some models would insist on a cache of their own class
                 logits_to_keep=batch.input_ids.new_tensor(list(wanted)),
             )
         finally:
             self.batch = None
-            switch_attention(self._config, stock)
+            switch_attention(self._config, reference)
         logits: Tensor = output.logits[0].float()
         return logits

@@ -1,4 +1,4 @@
-"""How a flat batch enters a stock model: through three of transformers' seams.
+"""How a flat batch enters a reference model: through three of transformers' seams.
 
 The cache writes to our pages, the attention function reads them, and the mask function only notes
 what mask was asked for.
@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from moe_infinity.hf.fallback.piece_cache import Piece
+from moe_infinity.hf.fallback.chunk_cache import Chunk
 from moe_infinity.kernels.heads import LatentHeads, can_cut
 from moe_infinity.kernels.matrix import WeightBuffer
 from moe_infinity.kernels.paged import attend_latent
@@ -40,9 +40,9 @@ class FlatCache:
 
     layers = ()
 
-    def __init__(self, batch: Batch, piece_tokens: int) -> None:
-        self.batch, self._piece_tokens = batch, piece_tokens
-        self.shared: dict[int, Any] = {}  # by `Piece.at`: keys and values that layers pass on
+    def __init__(self, batch: Batch, chunk_tokens: int) -> None:
+        self.batch, self._chunk_tokens = batch, chunk_tokens
+        self.shared: dict[int, Any] = {}  # by `Chunk.at`: keys and values that layers pass on
 
     def get_seq_length(self, *_: object, **__: object) -> int:
         return 0
@@ -61,38 +61,38 @@ class FlatCache:
         return keys, values
 
     @functools.cached_property
-    def pieces(self) -> list[Piece]:
-        """The segments, cut where a snapshot is due, and to bound a stock mixer's memory."""
-        pieces = []
+    def chunks(self) -> list[Chunk]:
+        """The segments, cut where a snapshot is due, and to bound a reference mixer's memory."""
+        chunks = []
         for segment, at in zip(self.batch.segments, self.batch.bounds, strict=False):
             cuts = sorted({segment.begin, *segment.snapshots, segment.end})
             for first, last in itertools.pairwise(cuts):
-                for begin in range(first, last, self._piece_tokens):
-                    end = min(begin + self._piece_tokens, last)
-                    pieces.append(Piece(segment, begin, end, at + begin - segment.begin))
-        return pieces
+                for begin in range(first, last, self._chunk_tokens):
+                    end = min(begin + self._chunk_tokens, last)
+                    chunks.append(Chunk(segment, begin, end, at + begin - segment.begin))
+        return chunks
 
 
 class Expansion:
     """In place of MLA's `expand_kv`: in a flat batch, it leaves the expanding to attention."""
 
     def __init__(self, module: Any) -> None:
-        self.stock, self._layer = module.expand_kv, getattr(module, "kv_b_proj", None)
+        self.reference, self._layer = module.expand_kv, getattr(module, "kv_b_proj", None)
         self._kept: LatentHeads | None = None
         # What the C core allocates: a base, and bytes for each position of a prefill.
         self.scratch: tuple[int, int] | None = None
 
     def __call__(self, latent: Tensor, rotary: Tensor) -> Any:
-        return (latent, rotary) if hasattr(latent, _STORED_AS) else self.stock(latent, rotary)
+        return (latent, rotary) if hasattr(latent, _STORED_AS) else self.reference(latent, rotary)
 
     def attend(self, batch: Batch, layer: int, query: Tensor, how: Scoring) -> Tensor:
         latents, rotary = batch.memory.attention[layer]
         heads = batch.native and self._heads(query.shape[1], query.shape[3] - rotary.width)
         if not heads:
-            return attend(batch, layer, query, how, self.stock)
+            return attend(batch, layer, query, how, self.reference)
         self.scratch = self.scratch or heads.scratch_bytes(rotary.width)
         scoring = how.scale, how.sinks, how.softcap
-        return attend_latent(query, heads, latents, rotary, batch.reach(layer), *scoring)
+        return attend_latent(query, heads, latents, rotary, batch.metadata(layer), *scoring)
 
     def _heads(self, heads: int, key_width: int) -> LatentHeads | None:
         """Weights whose heads cannot be told apart where they lie are copied for each call."""

@@ -30,7 +30,7 @@ def float16_where_safe(model: Any, flat: FlatModel, hidden: int) -> StateLayout:
     """
     batch = lone_batch(flat, PROMPTS[0])
     with contextlib.ExitStack() as hooks, failure_is_an_answer():
-        for layer in {model.get_submodule(layer_of(path)) for path in flat.ways}:
+        for layer in {model.get_submodule(layer_of(path)) for path in flat.backends}:
             hooks.enter_context(layer.register_forward_pre_hook(_feed_noise))
         flat.run(batch, [0])
     most = torch.finfo(torch.float16).max / (_MARGIN * math.sqrt(hidden))
@@ -39,7 +39,7 @@ def float16_where_safe(model: Any, flat: FlatModel, hidden: int) -> StateLayout:
         peaks = (batch.memory.tensors[state.layer, name].abs().max() for name in state.fields)
         return torch.float16 if all(0 < float(x) <= most for x in peaks) else torch.bfloat16
 
-    return StateLayout([narrowed(state, kv_type(state)) for state in flat.survey.states])
+    return StateLayout([narrowed(state, kv_type(state)) for state in flat.probe.states])
 
 
 def _feed_noise(_: object, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

@@ -1,4 +1,4 @@
-"""The ways in which a stock mixer can run on a flat batch."""
+"""The backends that run a mixer of transformers' on a flat batch."""
 
 import inspect
 import itertools
@@ -10,55 +10,55 @@ import torch
 from torch import Tensor
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
+from moe_infinity.hf.fallback.chunk_cache import Chunk, ChunkCache
 from moe_infinity.hf.fallback.flat_cache import FlatCache, MaskRequest, switch_attention
 from moe_infinity.hf.fallback.native_scan import has_known_parts
-from moe_infinity.hf.fallback.piece_cache import Piece, PieceCache
-from moe_infinity.hf.fallback.survey import Mixer, first_output
+from moe_infinity.hf.fallback.probe import Mixer, first_output
 from moe_infinity.state.batch import Batch
 from moe_infinity.state.kinds import FullAttention, Recurrent
 from moe_infinity.state.paging import Paging, Sliding
 
 
 @dataclass(frozen=True)
-class Way:
+class Backend:
     paged: bool = False  # it sees the whole batch, and its attention is ours
     native: bool = False  # it sees the whole batch, and its scan is ours
-    # Otherwise it sees one piece of one sequence at a time, and all its code is transformers'.
+    # Otherwise it sees one chunk of one sequence at a time, and all its code is transformers'.
     stacks: bool = False  # but sequences that add one token come together, as rows
     stepped: bool = False  # its scan goes token by token, as its faster one would restart
 
     @property
-    def piecewise(self) -> bool:
+    def chunked(self) -> bool:
         return not (self.paged or self.native)
 
     def __str__(self) -> str:
-        if self.piecewise:
+        if self.chunked:
             return "stock" + ", token by token" * self.stepped
         return "native" if self.native else "paged attention"
 
 
-def ways_for(module: Any, mixer: Mixer, in_c: bool) -> list[Way]:
+def backends_for(module: Any, mixer: Mixer, in_c: bool) -> list[Backend]:
     """Those that might be right, the fastest first. The trial decides."""
     if mixer.calls <= {"update"}:
-        return [Way(paged=True), Way()]
+        return [Backend(paged=True), Backend()]
     recurrent = all(isinstance(state, Recurrent) for state in mixer.states)
     stacking = (True, False) if recurrent else (False,)
-    stock = [
-        Way(stacks=stacks, stepped=stepped) for stacks in stacking for stepped in (False, True)
+    reference = [
+        Backend(stacks=stacks, stepped=stepped) for stacks in stacking for stepped in (False, True)
     ]
-    return [Way(native=True), *stock] if in_c and has_known_parts(module) else stock
+    return [Backend(native=True), *reference] if in_c and has_known_parts(module) else reference
 
 
 class _PerPiece(dict[int, Any]):
-    """What a mixer returned for a later one to use, such as an indexer's choice, by `Piece.at`."""
+    """What a mixer returned for a later one to use, such as an indexer's choice, by `Chunk.at`."""
 
 
-class PiecewiseMixer:
-    """A mixer's `forward`. In a flat batch it runs the stock code on one piece after another, each
-    with the arguments that it would have had alone."""
+class ChunkedMixer:
+    """A mixer's `forward`. In a flat batch it runs the reference code on one chunk after another,
+    each with the arguments that it would have had alone."""
 
-    def __init__(self, module: Any, mixer: Mixer, way: Way, config: Any) -> None:
-        self._stock, self._way, self._config = module.forward, way, config
+    def __init__(self, module: Any, mixer: Mixer, backend: Backend, config: Any) -> None:
+        self._reference, self._backend, self._config = module.forward, backend, config
         self._attention = config._attn_implementation
         self._names = list(inspect.signature(module.forward).parameters)
         self._recurrent = [(s.layer, s.name) for s in mixer.states if isinstance(s, Recurrent)]
@@ -67,28 +67,28 @@ class PiecewiseMixer:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         cache = next((x for x in (*args, *kwargs.values()) if isinstance(x, FlatCache)), None)
         if cache is None:
-            return self._stock(*args, **kwargs)
+            return self._reference(*args, **kwargs)
         named = dict(zip(self._names, args, strict=False)) | kwargs
         flat = switch_attention(self._config, self._attention)
         try:
-            outputs = {g[0].at: self._run(named, cache, g) for g in self._groups(cache.pieces)}
+            outputs = {g[0].at: self._run(named, cache, g) for g in self._groups(cache.chunks)}
         finally:
             switch_attention(self._config, flat)
         return _joined(outputs)
 
-    def _groups(self, pieces: list[Piece]) -> list[list[Piece]]:
-        def stacks(piece: Piece) -> bool:
-            return self._way.stacks and len(piece.segment.tokens) == 1 and piece.begin > 0
+    def _groups(self, chunks: list[Chunk]) -> list[list[Chunk]]:
+        def stacks(chunk: Chunk) -> bool:
+            return self._backend.stacks and len(chunk.segment.tokens) == 1 and chunk.begin > 0
 
         groups = []
-        for together, run in itertools.groupby(pieces, stacks):
+        for together, run in itertools.groupby(chunks, stacks):
             alike = list(run)
-            groups += [alike] if together else [[piece] for piece in alike]
+            groups += [alike] if together else [[chunk] for chunk in alike]
         return groups
 
-    def _run(self, named: dict[str, Any], cache: FlatCache, group: list[Piece]) -> Any:
-        own = PieceCache(cache.batch, group, self._way.stepped)
-        output = self._stock(
+    def _run(self, named: dict[str, Any], cache: FlatCache, group: list[Chunk]) -> Any:
+        own = ChunkCache(cache.batch, group, self._backend.stepped)
+        output = self._reference(
             **{
                 name: own if value is cache else self._argument(name, value, cache, group)
                 for name, value in named.items()
@@ -100,54 +100,54 @@ class PiecewiseMixer:
         # A second output is attention weights or a state, which no layer uses.
         return (hidden, None, *output[2:]) if isinstance(output, tuple) else hidden
 
-    def _take_snapshot(self, batch: Batch, piece: Piece) -> None:
-        if (target := piece.segment.snapshots.get(piece.end)) is not None:
+    def _take_snapshot(self, batch: Batch, chunk: Chunk) -> None:
+        if (target := chunk.segment.snapshots.get(chunk.end)) is not None:
             for key in self._recurrent:
                 slots = batch.memory.tensors[key]
-                slots[target].copy_(slots[batch.span(piece.segment, *key).pages[0]])
+                slots[target].copy_(slots[batch.span(chunk.segment, *key).pages[0]])
 
-    def _argument(self, name: str, value: Any, cache: FlatCache, group: Sequence[Piece]) -> Any:
-        piece = group[0]
+    def _argument(self, name: str, value: Any, cache: FlatCache, group: Sequence[Chunk]) -> Any:
+        chunk = group[0]
         if isinstance(value, Tensor):
             return _tensor_for(name, value, cache.batch.bounds[-1], group)
         if isinstance(value, MaskRequest):
-            return self._mask(value, piece)
+            return self._mask(value, chunk)
         if isinstance(value, _PerPiece):
-            return value[piece.at]
+            return value[chunk.at]
         if name == "shared_kv_states" and value is not None:
-            return cache.shared.setdefault(piece.at, type(value)())
+            return cache.shared.setdefault(chunk.at, type(value)())
         if isinstance(value, tuple):
             return tuple(self._argument(name, x, cache, group) for x in value)
         if isinstance(value, dict):
             return {key: self._argument(name, x, cache, group) for key, x in value.items()}
         return value
 
-    def _mask(self, request: MaskRequest, piece: Piece) -> Any:
+    def _mask(self, request: MaskRequest, chunk: Chunk) -> Any:
         paging = self._paging or (Sliding(size=request.window) if request.window else Paging())
-        first = paging.first_seen(piece.begin)
+        first = paging.first_seen(chunk.begin)
         sizes = {
-            "q_length": piece.end - piece.begin,
-            "q_offset": piece.begin,
-            "kv_length": piece.end - first,
+            "q_length": chunk.end - chunk.begin,
+            "q_offset": chunk.begin,
+            "kv_length": chunk.end - first,
             "kv_offset": first,
         }
         return ALL_MASK_ATTENTION_FUNCTIONS[self._attention](**request.arguments | sizes)
 
 
-def _tensor_for(name: str, x: Tensor, tokens: int, group: Sequence[Piece]) -> Tensor:
-    """A piece's part of an argument that was made for a flat batch of so many tokens."""
-    piece = group[0]
+def _tensor_for(name: str, x: Tensor, tokens: int, group: Sequence[Chunk]) -> Tensor:
+    """A chunk's part of an argument that was made for a flat batch of so many tokens."""
+    chunk = group[0]
     if name == "alibi":
-        return x[..., : piece.end]
+        return x[..., : chunk.end]
     if name == "attention_mask" and x.dtype is torch.int64:  # counts of tokens, for an indexer
-        return torch.arange(piece.end + 1, device=x.device)[None]
+        return torch.arange(chunk.end + 1, device=x.device)[None]
     dims = [x.ndim - 1] if name == "position_ids" else range(1, x.ndim)
     dim = next((dim for dim in dims if x.shape[dim] == tokens), None)
     if dim is None:
         return x
     if len(group) > 1:
-        return x.narrow(dim, piece.at, len(group)).transpose(dim - 1, dim)
-    return x.narrow(dim, piece.at, piece.end - piece.begin)
+        return x.narrow(dim, chunk.at, len(group)).transpose(dim - 1, dim)
+    return x.narrow(dim, chunk.at, chunk.end - chunk.begin)
 
 
 def _joined(outputs: dict[int, Any]) -> Any:

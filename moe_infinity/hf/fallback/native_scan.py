@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_infinity.hf.fallback.flat_cache import FlatCache
-from moe_infinity.hf.fallback.survey import Mixer
+from moe_infinity.hf.fallback.probe import Mixer
 from moe_infinity.kernels.native import NativeKernels
 from moe_infinity.model.ops import Op, Rule, Scan
 from moe_infinity.model.spec import ModelSpec
@@ -101,7 +101,7 @@ class NativeScan:
     """A mixer's `forward`, for a flat batch."""
 
     def __init__(self, module: Any, path: str, mixer: Mixer) -> None:
-        self._stock, self._module, self._path = module.forward, module, path
+        self._reference, self._module, self._path = module.forward, module, path
         self._layer, self.weights = mixer.states[0].layer, Weights()
         self._parts, self._kernels = _known_as(module) or (), NativeKernels()
         self.projections = [getattr(module, name) for name in self._parts if "proj" in name]
@@ -127,7 +127,7 @@ class NativeScan:
     def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         cache = kwargs.get("cache")
         if not isinstance(cache, FlatCache):
-            return self._stock(hidden_states, *args, **kwargs)
+            return self._reference(hidden_states, *args, **kwargs)
         if self._together:
             projected = self._kernels.linear(hidden_states, self._together)
         else:

@@ -25,13 +25,13 @@ class ProgramForBlock:
     """The same for a block of a router and its experts."""
 
     def __init__(self, block: nn.Module, program: Program, returns_tuple: bool) -> None:
-        self._stock, self._program, self._returns_tuple = block.forward, program, returns_tuple
+        self._reference, self._program, self._returns_tuple = block.forward, program, returns_tuple
         # transformers collects router logits through a hook.
         self._hooks = [part._forward_hooks for part in block.modules()]
 
     def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         if any(self._hooks) or args or kwargs:
-            return self._stock(hidden_states, *args, **kwargs)
+            return self._reference(hidden_states, *args, **kwargs)
         y = self._program.run(Inputs(hidden=hidden_states.flatten(0, -2))).view(hidden_states.shape)
         return (y, None) if self._returns_tuple else y
 
@@ -40,11 +40,11 @@ def run_in_place_of(layers: Sequence[Any], program: Program, flat: FlatModel) ->
     """In a flat batch, the first layer computes them all."""
 
     def replace(layer: Any) -> None:
-        stock = layer.forward
+        reference = layer.forward
 
         def forward(hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
             if flat.batch is None:
-                return stock(hidden_states, *args, **kwargs)
+                return reference(hidden_states, *args, **kwargs)
             if layer is not layers[0]:
                 return hidden_states
             return program.run(Inputs(flat.batch, hidden_states[0]))[None]

@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from moe_infinity.hf.fallback.flat import FlatModel
-from moe_infinity.hf.fallback.mixers import Way
-from moe_infinity.hf.fallback.survey import Mixer
+from moe_infinity.hf.fallback.mixers import Backend
+from moe_infinity.hf.fallback.probe import Mixer
 from moe_infinity.memory.footprint import UNLIMITED, MixerBytes
 from moe_infinity.state.batch import Batch, Segment
 from moe_infinity.state.layout import StateLayout
@@ -55,7 +55,7 @@ class _Profile:
     """Of one step."""
 
     mixers: dict[str, list[int]] = field(default_factory=dict)  # each one's own history
-    peak: int = 0  # but for mixers that go piece by piece
+    peak: int = 0  # but for mixers that go chunk by chunk
     shares: set[str] = field(default_factory=set)  # mixers that keep their keys for later layers
 
 
@@ -64,7 +64,7 @@ class _SeenEnough(Exception):
 
 
 def measure(
-    model: Any, flat: FlatModel, layout: StateLayout, piece: int, in_c: bool
+    model: Any, flat: FlatModel, layout: StateLayout, chunk: int, in_c: bool
 ) -> tuple[int, tuple[MixerBytes, ...]]:
     """Bytes for each token of a step, without the experts', and each kind of mixer's.
 
@@ -74,7 +74,7 @@ def measure(
     firsts = _first_of_each_kind(model, flat)
     runs = {
         (tokens, begin): _profile(model, flat, layout, firsts, tokens, begin, in_c)
-        for tokens in (1, piece)
+        for tokens in (1, chunk)
         for begin in (_NEAR, _FAR)
     }
 
@@ -85,18 +85,18 @@ def measure(
 
     measured = (
         _mixer_bytes(
-            flat.survey.mixers[path],
-            flat.ways[path],
+            flat.probe.mixers[path],
+            flat.backends[path],
             line(path, 1),
-            line(path, piece),
-            piece,
-            shares=path in runs[piece, _FAR].shares,
+            line(path, chunk),
+            chunk,
+            shares=path in runs[chunk, _FAR].shares,
             in_c=in_c,
         )
         for path in firsts
     )
     mixers = tuple(map(_with_latent_scratch, map(model.get_submodule, firsts), measured))
-    return runs[piece, _NEAR].peak // piece, mixers
+    return runs[chunk, _NEAR].peak // chunk, mixers
 
 
 def _with_latent_scratch(mixer: Any, measured: MixerBytes) -> MixerBytes:
@@ -113,25 +113,25 @@ def _with_latent_scratch(mixer: Any, measured: MixerBytes) -> MixerBytes:
 
 def _mixer_bytes(
     mixer: Mixer,
-    way: Way,
+    backend: Backend,
     decode: tuple[int, int],
     prefill: tuple[int, int],
-    piece: int,
+    chunk: int,
     shares: bool,
     in_c: bool,
 ) -> MixerBytes:
     """`decode` and `prefill` are each a base, and bytes for a position."""
     windows = [getattr(s.paging, "size", UNLIMITED) for s in mixer.states if not s.paging.in_place]
     decoding = MixerBytes(*decode, window=max(windows, default=UNLIMITED))
-    if not way.piecewise:
+    if not backend.chunked:
         return replace(decoding, prefill_position=prefill[1], score=0 if in_c else _MASK_BYTES)
     return replace(
         decoding,
         prefill=prefill[0],
         prefill_position=decode[1],
-        score=-(-max(0, prefill[1] - decode[1]) // piece),
-        piece=piece,
-        stacks=way.stacks,
+        score=-(-max(0, prefill[1] - decode[1]) // chunk),
+        chunk=chunk,
+        stacks=backend.stacks,
         adds_up=shares,
     )
 
@@ -139,11 +139,11 @@ def _mixer_bytes(
 def _first_of_each_kind(model: Any, flat: FlatModel) -> list[str]:
     """Mixers are of one kind if their layers are made of the same classes, and keep the same."""
     firsts: dict[object, str] = {}
-    for path, mixer in flat.survey.mixers.items():
+    for path, mixer in flat.probe.mixers.items():
         module, layer = (model.get_submodule(x) for x in (path, path.rpartition(".")[0]))
         states = tuple((state.paging, *state.fields.values()) for state in mixer.states)
         parts = frozenset(type(part) for part in layer.modules())
-        firsts.setdefault((type(module), flat.ways[path], states, parts), path)
+        firsts.setdefault((type(module), flat.backends[path], states, parts), path)
     return list(firsts.values())
 
 
@@ -176,11 +176,11 @@ def _profile(
     def leave(path: str, *_: object) -> None:
         if path in firsts:
             profile.mixers[path] = [size - outside for size in live.history]
-        if flat.ways[path].piecewise:
+        if flat.backends[path].chunked:
             live.history = [live.now]
 
     with contextlib.ExitStack() as hooks, contextlib.suppress(_SeenEnough):
-        for path in flat.ways:
+        for path in flat.backends:
             module, hook = model.get_submodule(path), functools.partial(enter, path)
             hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
             hooks.enter_context(module.register_forward_hook(functools.partial(leave, path)))

@@ -12,8 +12,8 @@ from torch import Tensor
 from moe_infinity.errors import MoEError
 from moe_infinity.gpu.device import Gpu
 from moe_infinity.hf.fallback.flat import FlatModel
-from moe_infinity.hf.fallback.mixers import ways_for
-from moe_infinity.hf.fallback.survey import Survey, first_output, take_survey
+from moe_infinity.hf.fallback.mixers import backends_for
+from moe_infinity.hf.fallback.probe import Probe, first_output, probe_model
 from moe_infinity.hf.rounding import Jittered, alike
 from moe_infinity.hf.shapes import Shapes
 from moe_infinity.kernels import native
@@ -55,7 +55,7 @@ def forward_as(module: Any, forward: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def failure_is_an_answer() -> Iterator[None]:
-    """Stock code may raise anything on input that it was not written for."""
+    """Reference code may raise anything on input that it was not written for."""
     try:
         yield
     except MoEError:
@@ -66,7 +66,7 @@ def failure_is_an_answer() -> Iterator[None]:
 
 def lone_batch(flat: FlatModel, tokens: list[int]) -> Batch:
     """One new sequence, in float32 memory of its own."""
-    layout = StateLayout(flat.survey.states)
+    layout = StateLayout(flat.probe.states)
     table = PageTable(layout.pools)
     state = table.new()
     table.extend(state, len(tokens))
@@ -88,56 +88,56 @@ def layer_of(path: str) -> str:
 
 
 def flatten(model: Any, shapes: Shapes, gpu: Gpu | None) -> FlatModel:
-    """With the fastest way for each mixer that passes. Experts treat each token alone, so the model
-    need not have any."""
+    """With the fastest backend for each mixer that passes. Experts treat each token alone, so the
+    model need not have any."""
     if shapes.encoder_decoder:
         raise NotFlatError("it is an encoder-decoder")
-    surveys, device = None, gpu.device if gpu else torch.device("cpu")
+    probes, device = None, gpu.device if gpu else torch.device("cpu")
 
-    def survey_each() -> list[Survey]:
-        return [take_survey(model, prompt, device) for prompt in PROMPTS]
+    def probe_each() -> list[Probe]:
+        return [probe_model(model, prompt, device) for prompt in PROMPTS]
 
     with failure_is_an_answer():
-        surveys = survey_each()
-    if surveys is None or not surveys[0].states:
+        probes = probe_each()
+    if probes is None or not probes[0].states:
         raise NotFlatError("it does not keep its state in a cache of transformers'")
-    jittered = Jittered(model, survey_each)
-    in_c, mixers = gpu is None and native.available(), surveys[0].mixers.items()
-    options = {path: ways_for(model.get_submodule(path), mixer, in_c) for path, mixer in mixers}
+    jittered = Jittered(model, probe_each)
+    in_c, mixers = gpu is None and native.available(), probes[0].mixers.items()
+    options = {path: backends_for(model.get_submodule(path), mixer, in_c) for path, mixer in mixers}
     while all(options.values()):
-        ways = {path: each[0] for path, each in options.items()}
-        flat = FlatModel(model, surveys[0], ways, shapes.piece, gpu)
-        trial = _Trial(model, surveys, jittered, gpu)
+        backends = {path: each[0] for path, each in options.items()}
+        flat = FlatModel(model, probes[0], backends, shapes.mixer_chunk, gpu)
+        trial = _Trial(model, probes, jittered, gpu)
         if trial.passes(flat):
             return flat
         flat.undo()
         if trial.suspect is None:
             raise NotFlatError("a trial batch did not give its own logits")
         # Its likes are spared the same failure.
-        kind, failed = _kind(model, surveys[0], trial.suspect), options[trial.suspect][0]
+        kind, failed = _kind(model, probes[0], trial.suspect), options[trial.suspect][0]
         for path, each in options.items():
-            if _kind(model, surveys[0], path) == kind and each[0] == failed:
+            if _kind(model, probes[0], path) == kind and each[0] == failed:
                 del each[0]
     name = next(type(model.get_submodule(path)).__name__ for path, x in options.items() if not x)
     raise NotFlatError(f"{name} gave other results in chunks than whole")
 
 
-def _kind(model: Any, survey: Survey, path: str) -> tuple[type, set[str]]:
-    return type(model.get_submodule(path)), survey.mixers[path].calls
+def _kind(model: Any, probe: Probe, path: str) -> tuple[type, set[str]]:
+    return type(model.get_submodule(path)), probe.mixers[path].calls
 
 
 class _Trial:
-    """Each mixer's output is compared with the stock one, and then replaced by it. So rounding
+    """Each mixer's output is compared with the reference one, and then replaced by it. So rounding
     errors do not add up, and the first mixer that differs is the one at fault."""
 
     def __init__(
         self,
         model: Any,
-        surveys: Sequence[Survey],
-        jittered: Iterable[Sequence[Survey]],
+        probes: Sequence[Probe],
+        jittered: Iterable[Sequence[Probe]],
         gpu: Gpu | None,
     ) -> None:
-        self._model, self._surveys, self._jittered, self._gpu = model, surveys, jittered, gpu
+        self._model, self._probes, self._jittered, self._gpu = model, probes, jittered, gpu
         self._spans: Spans = ()
         self._doubts: list[tuple[str, Spans, Tensor]] = []  # outputs that were not plainly alike
         self.suspect: str | None = None  # the mixer that is running, or that differed
@@ -145,7 +145,7 @@ class _Trial:
     def passes(self, flat: FlatModel) -> bool:
         logits = None
         with contextlib.ExitStack() as hooks, failure_is_an_answer():
-            for path in flat.ways:
+            for path in flat.backends:
                 module = self._model.get_submodule(path)
                 enter, leave = (functools.partial(f, path) for f in (self._enter, self._leave))
                 hooks.enter_context(module.register_forward_pre_hook(enter))
@@ -153,15 +153,15 @@ class _Trial:
             logits = self._run(flat)
         for path, spans, ours in self._doubts:
             jittered = (_output(each, path, spans) for each in self._jittered)
-            if not alike(ours, _output(self._surveys, path, spans), jittered=jittered):
+            if not alike(ours, _output(self._probes, path, spans), jittered=jittered):
                 self.suspect = path
                 return False
         if logits is None:
             return False
-        return alike(logits, _logits(self._surveys), jittered=map(_logits, self._jittered))
+        return alike(logits, _logits(self._probes), jittered=map(_logits, self._jittered))
 
     def _run(self, flat: FlatModel) -> Tensor:
-        layout = StateLayout(self._surveys[0].states)
+        layout = StateLayout(self._probes[0].states)
         table = PageTable(layout.pools)
         states = [table.new() for _ in PROMPTS]
         for state, prompt in zip(states, PROMPTS, strict=True):
@@ -176,16 +176,16 @@ class _Trial:
         self.suspect = path
 
     def _leave(self, path: str, _: object, __: object, output: Any) -> Any:
-        stock = _output(self._surveys, path, self._spans)
-        if not alike(ours := first_output(output), stock):
+        reference = _output(self._probes, path, self._spans)
+        if not alike(ours := first_output(output), reference):
             self._doubts.append((path, self._spans, ours.clone()))
         self.suspect = None
-        return (stock, *output[1:]) if isinstance(output, tuple) else stock
+        return (reference, *output[1:]) if isinstance(output, tuple) else reference
 
 
-def _output(surveys: Sequence[Survey], path: str, spans: Spans) -> Tensor:
-    return torch.cat([surveys[i].mixers[path].output[:, a:b] for i, a, b in spans], dim=1)
+def _output(probes: Sequence[Probe], path: str, spans: Spans) -> Tensor:
+    return torch.cat([probes[i].mixers[path].output[:, a:b] for i, a, b in spans], dim=1)
 
 
-def _logits(surveys: Sequence[Survey]) -> Tensor:
-    return torch.stack([survey.logits for survey in surveys])
+def _logits(probes: Sequence[Probe]) -> Tensor:
+    return torch.stack([probe.logits for probe in probes])

@@ -100,7 +100,7 @@ class FlatForward:
     ) -> None:
         self._config, self._runner, self._layout = model.config, runner, layout
         self._shapes, self.footprint, self._budget, self._gpu = shapes, footprint, budget, gpu
-        self._survey = runner.model.survey
+        self._probe = runner.model.probe
         self._has_positions = "position_ids" in inspect.signature(model.forward).parameters
         text = model.config.get_text_config()
         self._defaults = {
@@ -109,15 +109,15 @@ class FlatForward:
         }
 
     @property
-    def stock_chunks_carry(self) -> bool:
+    def reference_chunks_carry(self) -> bool:
         """Whether transformers' own prefill may be cut into chunks."""
-        stepped = any(way.stepped for way in self._runner.model.ways.values())
-        return self._survey.cache_class is DynamicCache and not stepped
+        stepped = any(backend.stepped for backend in self._runner.model.backends.values())
+        return self._probe.cache_class is DynamicCache and not stepped
 
     def takes(self, cache: Any) -> bool:
         if isinstance(cache, PagedCache):
             return cache.rows.layout is self._layout
-        return cache is None or can_adopt(cache, self._survey.cache_class)
+        return cache is None or can_adopt(cache, self._probe.cache_class)
 
     def plain(self, named: Mapping[str, Any]) -> PlainCall | None:
         """None for a call that only transformers' own forward pass can answer."""
@@ -155,7 +155,7 @@ class FlatForward:
 
     def __call__(self, call: PlainCall, observe: Observer, beside: int) -> Any:
         """`beside` is the bytes that the caller needs too."""
-        count, cache, kind = len(call.tokens), call.cache, self._survey.cache_class
+        count, cache, kind = len(call.tokens), call.cache, self._probe.cache_class
         if cache is None:
             cache = DynamicCache(config=self._config) if kind is DynamicCache else kind()
         paged = isinstance(cache, PagedCache)
@@ -170,7 +170,7 @@ class FlatForward:
             adopt(cache, rows)
         logits = self._logits(call, rows, held, observe)
         rows.length += call.width
-        return self._survey.output_class(logits=logits, cache=cache if call.returns_cache else None)
+        return self._probe.output_class(logits=logits, cache=cache if call.returns_cache else None)
 
     def _require(self, call: PlainCall, rows: Rows, held: _Held) -> None:
         """Refuse what cannot fit, before any state changes."""
@@ -186,9 +186,9 @@ class FlatForward:
         """[rows, keep, V]"""
         left, total, result = dict(enumerate(call.tokens)), len(call.tokens) * call.keep, None
         while left:
-            shares = self._reserve_step(call, rows, left, held)
+            counts = self._reserve_step(call, rows, left, held)
             segments, wanted, targets, at = [], list[int](), list[int](), 0
-            for row, count in shares.items():
+            for row, count in counts.items():
                 state, rest = rows.states[row], len(left[row])
                 rows.table.extend(state, state.length + count)
                 segments.append(Segment(left[row][:count], state.length, state.spans))
@@ -204,7 +204,7 @@ class FlatForward:
                 result = logits.new_empty(total, logits.shape[1]) if result is None else result
                 result[targets] = logits
             places = routes.places(at)
-            for (row, count), segment in zip(shares.items(), segments, strict=True):
+            for (row, count), segment in zip(counts.items(), segments, strict=True):
                 rows.table.advance(rows.states[row], segment.end)
                 observe(row, places[:count])
                 places, left[row] = places[count:], left[row][count:]
@@ -219,19 +219,19 @@ class FlatForward:
         length = rows.length + call.width
         whole = call.width == 1 or length > self._shapes.steady_length
         for chunk in [UNLIMITED] if whole else self.footprint.chunks(sum(map(len, left.values()))):
-            shares, room = {}, chunk
+            counts, room = {}, chunk
             for row, tokens in left.items():
                 if room:
-                    shares[row] = min(len(tokens), room)
-                    room -= shares[row]
-            ends = [(rows.states[row], rows.states[row].length + n) for row, n in shares.items()]
+                    counts[row] = min(len(tokens), room)
+                    room -= counts[row]
+            ends = [(rows.states[row], rows.states[row].length + n) for row, n in counts.items()]
             pages = sum(self._layout.bytes_of(rows.table.lacking(*each)) for each in ends)
             extents = [Extent(end - state.length, end) for state, end in ends]
-            logit_rows = sum(min(count, call.keep) for count in shares.values())
+            logit_rows = sum(min(count, call.keep) for count in counts.values())
             work = self.footprint.step_bytes(extents, logit_rows)
             kept = rows.bytes + pages + held.size
             thirds = 3 if chunk > self.footprint.prefill_tokens else 4
             if kept + work * thirds // 3 <= self._budget.available:
                 break
         self._budget.reserve(kept + work, held.what)
-        return dict(sorted(shares.items(), key=lambda share: share[1] > 1))
+        return dict(sorted(counts.items(), key=lambda item: item[1] > 1))

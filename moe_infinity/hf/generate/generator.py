@@ -90,7 +90,11 @@ class Generator:
         continues = prompt is not None and not self.shapes.encoder_decoder
         length = prompt.shape[-1] if prompt is not None and continues else 0
         with _Call(self, prompt, length, checked).watching(cache_of(kwargs)):
-            if prompt is not None and continues and (chunk := self._stock_chunk(prompt, kwargs)):
+            if (
+                prompt is not None
+                and continues
+                and (chunk := self._reference_chunk(prompt, kwargs))
+            ):
                 kwargs["prefill_chunk_size"] = chunk
             return self.module.generate(prompt, **kwargs)
 
@@ -104,7 +108,7 @@ class Generator:
         sampling = rows * USUAL_COPIES * 4 * self.shapes.vocabulary
         return states + sampling + footprint.step_bytes([Extent(step, length)] * rows, rows)
 
-    def _stock_chunk(self, prompt: Tensor, kwargs: dict[str, Any]) -> int | None:
+    def _reference_chunk(self, prompt: Tensor, kwargs: dict[str, Any]) -> int | None:
         """For a prompt that will not go flat, and should not go in whole."""
         options = kwargs.get("generation_config") or self.module.generation_config
 
@@ -112,13 +116,13 @@ class Generator:
             return kwargs.get(name, getattr(options, name, None))
 
         (rows, length), flat = prompt.shape, self.flat
-        if flat is None or not flat.stock_chunks_carry or length > self.shapes.steady_length:
+        if flat is None or not flat.reference_chunks_carry or length > self.shapes.steady_length:
             return None
         if any(option(name) not in (None, False) for name in _NEEDS_WHOLE_PROMPT):
             return None
         goes_flat = flat.takes(cache_of(kwargs)) and is_left_padded(kwargs.get("attention_mask"))
-        stock_cache = option("cache_implementation") or option("prompt_lookup_num_tokens")
-        if option("use_cache") is False or (goes_flat and not stock_cache):
+        reference_cache = option("cache_implementation") or option("prompt_lookup_num_tokens")
+        if option("use_cache") is False or (goes_flat and not reference_cache):
             return None
 
         def needs(tokens: int) -> int:
@@ -180,7 +184,7 @@ class _Call:
         self._source_length = length
         work = self._generator.footprint.step_bytes([Extent(length, length)] * rows, 0)
         self._budget.reserve(work, f"encoding {rows} x {length} tokens")
-        return self._run_stock(functools.partial(forward, *args, **kwargs), rows, length)
+        return self._run_reference(functools.partial(forward, *args, **kwargs), rows, length)
 
     def _decode(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         named, flat = _named(forward, args, kwargs), self._generator.flat
@@ -192,8 +196,8 @@ class _Call:
             output = flat(call, functools.partial(self._count, rows), beside)
         else:
             unpaged(cache)
-            self._reserve_stock(rows, new, length, named.get("logits_to_keep") or 0, beside)
-            output = self._run_stock(functools.partial(forward, *args, **kwargs), rows, new)
+            self._reserve_reference(rows, new, length, named.get("logits_to_keep") or 0, beside)
+            output = self._run_reference(functools.partial(forward, *args, **kwargs), rows, new)
         if self._checked:
             require_finite(_logits_in(output))
         if self._phase == trace.PROMPT and length >= self._prompt_length:
@@ -220,7 +224,7 @@ class _Call:
             self._kept += outputs
         return size
 
-    def _reserve_stock(self, rows: int, new: int, length: int, keep: Any, beside: int) -> None:
+    def _reserve_reference(self, rows: int, new: int, length: int, keep: Any, beside: int) -> None:
         footprint, context = self._generator.footprint, length + self._source_length
         logits = rows * (min(keep, new) or new if isinstance(keep, int) else keep.numel())
         what = describe_pass(rows, length, logits > rows, beside)
@@ -229,7 +233,7 @@ class _Call:
             kept + footprint.step_bytes([Extent(new, context)] * rows, logits), what
         )
 
-    def _run_stock(self, forward: Callable[[], Any], rows: int, tokens: int) -> Any:
+    def _run_reference(self, forward: Callable[[], Any], rows: int, tokens: int) -> Any:
         output, routes = self._generator.runner.run(forward, rows * tokens, rows)
         for row, places in enumerate(routes.places(rows)):
             self._count(rows, row, places)

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache
 
-from moe_infinity.hf.fallback.piece_cache import CONV, LINEAR, SCAN
+from moe_infinity.hf.fallback.chunk_cache import CONV, LINEAR, SCAN
 from moe_infinity.hf.generate.rows import Rows
 from moe_infinity.kernels.matrix import ceil_div
 from moe_infinity.state.batch import gather

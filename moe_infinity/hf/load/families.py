@@ -141,16 +141,16 @@ class Switch(Family):
         return ExpertParts(described(module["expert_0"].act))
 
     def attach(self, module: Any, block: Any, experts: ExpertsFunction) -> None:
-        def forward(x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:  # chosen: [T, 1, E]
+        def forward(x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:  # chosen: [T, 1, E]
             kept, routes = chosen.max(dim=-1)
-            return experts(x, routes.masked_fill(kept == 0, NOWHERE), shares)
+            return experts(x, routes.masked_fill(kept == 0, NOWHERE), weights)
 
         module.forward = forward
 
 
 class Nllb(Switch):
-    """The router's [T, E] probabilities are zero outside a token's two experts. The stock forward
-    reads the wrong mask and runs only experts 0 and 1; this one follows the probabilities."""
+    """The router's [T, E] probabilities are zero outside a token's two experts. transformers'
+    forward reads the wrong mask and runs only experts 0 and 1; this follows the probabilities."""
 
     projections = ("fc1", "fc2")
     rows_apart = False  # its experts' capacity is shared by the whole batch
@@ -167,9 +167,9 @@ class Nllb(Switch):
 
     def attach(self, module: Any, block: Any, experts: ExpertsFunction) -> None:
         def forward(x: Tensor, _mask: Tensor, probabilities: Tensor) -> Tensor:
-            shares, routes = probabilities.topk(2)
-            routes = routes.masked_fill(shares == 0, NOWHERE)
-            return experts(x, routes, shares * (1 - module.moe_token_dropout))
+            weights, routes = probabilities.topk(2)
+            routes = routes.masked_fill(weights == 0, NOWHERE)
+            return experts(x, routes, weights * (1 - module.moe_token_dropout))
 
         module.forward = forward
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from transformers import Cache, logging
 from transformers.cache_utils import get_layer_types_and_kwargs
 
-from moe_infinity.hf.fallback.piece_cache import CONV, ENTRIES, LINEAR, SCAN, TAIL, state_name
+from moe_infinity.hf.fallback.chunk_cache import CONV, ENTRIES, LINEAR, SCAN, TAIL, state_name
 from moe_infinity.state.kinds import (
     FullAttention,
     IndexerKeys,
@@ -36,7 +36,7 @@ class Mixer:
 
 
 @dataclass(frozen=True)
-class Survey:
+class Probe:
     mixers: dict[str, Mixer]  # by path, in the order that they ran
     cache_class: type[Cache]
     output_class: type
@@ -47,7 +47,7 @@ class Survey:
         return [state for mixer in self.mixers.values() for state in mixer.states]
 
 
-def take_survey(model: Any, tokens: list[int], device: torch.device) -> Survey:
+def probe_model(model: Any, tokens: list[int], device: torch.device) -> Probe:
     mixers: dict[str, Mixer] = {}
     config = model.config.get_text_config(decoder=True)
 
@@ -74,7 +74,7 @@ def take_survey(model: Any, tokens: list[int], device: torch.device) -> Survey:
         # Given a count of logits in place of their indices, some models skip the other tokens.
         ids = torch.tensor([tokens], device=device)
         output = model(ids, use_cache=True, logits_to_keep=ids.new_tensor([len(tokens) - 1]))
-    return Survey(mixers, type(output.cache), type(output), output.logits[0, -1])
+    return Probe(mixers, type(output.cache), type(output), output.logits[0, -1])
 
 
 def first_output(output: Any) -> Tensor:
@@ -111,10 +111,10 @@ class _Spy:
         size = options[layer_idx].get("sliding_window") if layer_idx < len(options) else None
         if not size:
             return [Latent(*common, Paging()) if self._latent else FullAttention(*common)]
-        reach = (
+        window = (
             Chunked(size=size) if kinds[layer_idx] == "chunked_attention" else Sliding(size=size)
         )
-        return [Latent(*common, reach) if self._latent else Window(*common, reach)]
+        return [Latent(*common, window) if self._latent else Window(*common, window)]
 
     def _update_conv_state(
         self, x: Tensor, layer_idx: int, state_idx: int = 0, conv_kernel_size: int | None = None

@@ -7,13 +7,13 @@ from moe_infinity.errors import MemoryLimitError, OverloadedError
 from moe_infinity.memory.units import MIB, mib
 
 _IN_THE_MARGIN = 8 * MIB  # so much needs no reservation
-_SMALL = 32 << 10  # such a request is let in however full the ledger is; the queue bounds them
+_SMALL = 32 << 10  # such a request is let in however much is held; the queue bounds them
 _PROMPT_TOKEN, _SEQUENCE_TOKEN, _SEQUENCE = 40, 24, 8 << 10
 _LOGPROB = 600  # as an object, and as the JSON that it becomes, in the copies that sending takes
 _LOGIT = 4 * 4  # likewise
 
 
-class Ledger:
+class RequestMemory:
     """A request counts until its last answer has been sent. The engine's lock guards this."""
 
     def __init__(self, reservable: int, context: int) -> None:

@@ -1,4 +1,4 @@
-"""What a stock mixer takes for transformers' cache, while it runs on one piece of a flat batch."""
+"""What a reference mixer takes for transformers' cache, on one chunk of a flat batch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ def state_name(role: str, which: int | str) -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class Piece:
+class Chunk:
     """Positions [begin, end) of a segment."""
 
     segment: Segment
@@ -31,17 +31,17 @@ class Piece:
     at: int  # where they start in the flat batch
 
 
-class PieceCache:
+class ChunkCache:
     """The methods and their arguments are those of transformers' `Cache`.
 
-    Several pieces are rows of one batch. Each must then be one token that follows others, and the
+    Several chunks are rows of one batch. Each must then be one token that follows others, and the
     mixer must have recurrent states only.
     """
 
-    def __init__(self, batch: Batch, pieces: Sequence[Piece], stepped: bool) -> None:
+    def __init__(self, batch: Batch, chunks: Sequence[Chunk], stepped: bool) -> None:
         """With `stepped`, a scan goes token by token, as if every state were to be kept."""
-        self._batch, self._pieces, self._stepped = batch, pieces, stepped
-        self._segment, self._begin, self._end = pieces[0].segment, pieces[0].begin, pieces[0].end
+        self._batch, self._chunks, self._stepped = batch, chunks, stepped
+        self._segment, self._begin, self._end = chunks[0].segment, chunks[0].begin, chunks[0].end
         self._lent: dict[tuple[int, str], Tensor] = {}  # copies that the mixer changes in place
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
@@ -99,7 +99,7 @@ class PieceCache:
     def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
         key = layer_idx, state_name(CONV, state_idx)
         state = self._get(*key)
-        if state is not None and len(self._pieces) > 1:
+        if state is not None and len(self._chunks) > 1:
             self._lent[key] = state
         return state
 
@@ -136,7 +136,7 @@ class PieceCache:
 
     def _slots(self, layer: int, name: str) -> list[Tensor]:
         all_slots = self._batch.memory.tensors[layer, name]
-        return [all_slots[self._batch.span(p.segment, layer, name).pages[0]] for p in self._pieces]
+        return [all_slots[self._batch.span(p.segment, layer, name).pages[0]] for p in self._chunks]
 
     def _get(self, layer: int, name: str) -> Tensor | None:
         """[rows, ...]: for one row, the slot itself."""

@@ -6,7 +6,7 @@ _READ_BYTES_PER_SECOND = 8e9  # a read that stalls nothing still takes its share
 _MEMORY = 0.25  # weight of the newest prefill in the running speed
 
 
-class Rent:
+class PrefixCost:
     """Misses are taken to fall evenly on the experts that have no slot, so each byte that they were
     given would save the same share of the time lost."""
 

@@ -12,7 +12,7 @@ _USUAL_CONTEXT = 4096  # tokens, for which a GPU's memory is divided among the p
 
 
 @dataclass(frozen=True)
-class Room:
+class KVCapacity:
     layout: StateLayout
     footprint: Footprint
     available: Callable[[], int]  # bytes for pages and activations together
