@@ -352,16 +352,24 @@ static int64_t next_prefetch(cache *c) {
     return NONE;
 }
 
-/* The likeliest absent key for the lowest free slot. A gap would take memory too, in huge pages. */
+static int64_t likelier(const cache *c, int64_t known, int64_t key) {
+    return known == NONE || c->policy.scores[key] > c->policy.scores[known] ? key : known;
+}
+
+/* The likeliest absent key for the lowest free slot, since a gap would take memory too, in huge
+ * pages. But keys that have been used go before those that have not. */
 static int64_t next_fill(cache *c) {
-    int64_t slot = 0, best = NONE, smaller = NONE;
+    int64_t slot = 0, best = NONE, smaller = NONE, any = NONE;
     while (c->owners[slot] != NONE) slot++;
     for (int64_t key = 0, size = c->layout.slot_sizes[slot]; key < c->layout.keys; key++) {
-        int64_t *choice = c->layout.key_sizes[key] == size ? &best : &smaller;
-        if (c->entries[key].state != ABSENT || c->layout.key_sizes[key] > size) continue;
-        if (*choice == NONE || c->policy.scores[key] > c->policy.scores[*choice]) *choice = key;
+        if (c->entries[key].state != ABSENT) continue;
+        any = likelier(c, any, key);
+        if (c->layout.key_sizes[key] == size) best = likelier(c, best, key);
+        if (c->layout.key_sizes[key] < size) smaller = likelier(c, smaller, key);
     }
-    return best != NONE ? best : smaller;
+    if (best == NONE) best = smaller;
+    if (best == NONE || c->policy.scores[best] > 0 || c->policy.scores[any] == 0) return best;
+    return free_slot(c, c->layout.key_sizes[any]) == NONE ? best : any;
 }
 
 /* Before the number of loads changes. */
