@@ -1,5 +1,6 @@
 """`MoE`, against transformers."""
 
+import contextlib
 import copy
 import gc
 import json
@@ -7,6 +8,7 @@ import logging
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -22,6 +24,7 @@ from harness import (
     greedy,
     open_files,
     shrink_cache,
+    wait_for,
 )
 from moe_infinity import MoE, MoEError
 from moe_infinity.hf.fallback.padding import pad
@@ -213,7 +216,11 @@ def test_two_models_and_many_threads(checkpoint, packable, model, reference):
 @pytest.mark.parametrize("how", ["closed", "forgotten"])
 def test_nothing_is_left_behind(packable, tmp_path, how):
     def ours():
-        return sum(thread.name.startswith("moe-") for thread in threading.enumerate())
+        names = [thread.name for thread in threading.enumerate()]
+        for path in Path("/proc/self/task").glob("*/comm"):  # the C core's
+            with contextlib.suppress(OSError):  # it has just ended
+                names.append(path.read_text())
+        return sum(name.startswith("moe-") for name in names)
 
     gc.collect()
     before = ours(), open_files()
@@ -228,7 +235,7 @@ def test_nothing_is_left_behind(packable, tmp_path, how):
     else:
         del model
         gc.collect()
-    assert (ours(), open_files()) == before
+    wait_for(lambda: (ours(), open_files()) == before, 5)
 
 
 def test_a_limit_that_is_too_small_says_what_would_do(checkpoint):

@@ -122,7 +122,7 @@ int moe_readers_serve(readers *r, cache *c, source *s, int64_t threads) {
     lock(r);
     r->cache = c, r->source = s;
     while (r->count < MIN(threads, MOST_READERS) && !pthread_create(&r->threads[r->count], 0, serve, r))
-        r->count++;
+        pthread_setname_np(r->threads[r->count++], "moe-reader");
     unlock(r, 0);
     pthread_sigmask(SIG_SETMASK, &before, 0);
     return !r->count;
