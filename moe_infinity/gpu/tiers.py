@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import statistics
 import time
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -93,14 +93,16 @@ class TieredPager(Pager):
     def observe(self, layer: int, routes: Tensor | None = None) -> None:
         """The host hears only of what the device lacks, so the two hold different experts."""
         super().observe(layer, routes)
-        keys, first = self.directory.keys[layer], self.directory.offsets[layer]
-        used = keys if routes is None else {*(routes.flatten() + first).tolist()} & {*keys}
-        absent = [key for key in used if not self.cache.has(key)]
         if routes is not None:
+            first = self.directory.offsets[layer]
+            used = {*(routes.flatten() + first).tolist()} & {*self.directory.keys[layer]}
+            absent = [key for key in used if not self.cache.has(key)]
             routes = routes.where(torch.isin(routes + first, routes.new_tensor(absent)), -1)
         self.host.observe(layer, routes)
-        on_disk = sum(not self.host.has(key) for key in absent)
-        self._hits += len(used) - on_disk
+
+    def _count(self, keys: Collection[int]) -> None:
+        on_disk = sum(not (self.cache.has(key) or self.host.has(key)) for key in keys)
+        self._hits += len(keys) - on_disk
         self._misses += on_disk
 
     def for_host(self, counts: Mapping[int, int]) -> list[int]:
@@ -108,10 +110,13 @@ class TieredPager(Pager):
         absent = {key: n for key, n in counts.items() if not self.cache.has(key, or_loads=True)}
         keys = keep_on_host(absent, self.speeds)
         self._computed_on_host += len(keys)
+        self._count(keys)
         return keys
 
     @contextlib.contextmanager
     def fetch(self, keys: Iterable[int], counted: bool = True) -> Iterator[Batches]:
+        keys = set(keys)
+        self._count(keys if counted else ())
         fetch = self.cache.fetch(keys, counted)
         with fetch as batches, contextlib.closing(self._fenced(batches)) as fenced:
             yield fenced
