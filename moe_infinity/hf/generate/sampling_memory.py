@@ -11,6 +11,7 @@ import transformers
 USUAL_COPIES = 5
 _COPIES = {
     transformers.TopPLogitsWarper: 8,
+    transformers.UnbatchedClassifierFreeGuidanceLogitsProcessor: 8,
     transformers.EtaLogitsWarper: 9,
     transformers.TypicalLogitsWarper: 14,
 }
