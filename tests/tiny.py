@@ -59,6 +59,7 @@ WINDOW = 7  # shorter than the tests' prompts
 _MLA = {"num_key_value_heads": 2, "head_dim": 6}
 _MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 22, "mamba_d_state": 6, "mamba_chunk_size": 8}
 _HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2}
+_GROUPS = {"num_expert_group": 2, "num_experts_per_token": 2}
 SPECIAL = {
     "mixtral": {"sliding_window": WINDOW},
     "phimoe": {"sliding_window": WINDOW},
@@ -66,8 +67,8 @@ SPECIAL = {
     "qwen3_moe": {"head_dim": 22},
     "granitemoe": {"residual_multiplier": 0.5, "logits_scaling": 2.0, "tie_word_embeddings": True},
     "granitemoehybrid": _MAMBA | _HYBRID,
-    "bailing_hybrid": _HYBRID | {"num_expert_group": 2, "num_experts_per_token": 2},
-    "kimi_linear": _HYBRID,
+    "bailing_hybrid": _HYBRID | _GROUPS,
+    "kimi_linear": _HYBRID | _GROUPS,
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
     "nemotron_h": {"mamba_num_heads": 4, "mamba_head_dim": 22, "n_groups": 2, "ssm_state_size": 6},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
@@ -142,10 +143,33 @@ def _widened(value):
     return _WIDER.get(value, value) if isinstance(value, int) else value
 
 
-def tiny_config(family, wide=False, **overrides):
+_NO_CHOICES = {
+    **_each(4, "num_experts num_local_experts n_routed_experts moe_num_experts"),
+    **_each(4, "num_experts_per_tok num_experts_per_token moe_topk moe_k moe_top_k top_k_experts"),
+    "topk_group": 2,
+    "expert_capacity": 512,
+    "moe_eval_capacity_token_fraction": 1.0,
+    **_each(512, "index_topk indexer_budget"),
+    "rms_norm_eps": 1e-3,  # or the norm of a recurrent head's small output is its sign
+}
+_FIXED_TOP_K = {"switch_transformers": 1, "zaya": 1, "nllb-moe": 2, "phimoe": 2}
+
+
+def _without_choices(settings, family):
+    """Every token goes to every expert, and sees every key. So logits are a continuous function
+    of the activations, where rounding would otherwise tip a close choice."""
+    count = _FIXED_TOP_K.get(family, 4)
+    changed = {key: count if value == 4 else value for key, value in _NO_CHOICES.items()}
+    return {
+        key: _without_choices(value, family) if isinstance(value, dict) else changed.get(key, value)
+        for key, value in settings.items()
+    }
+
+
+def tiny_config(family, wide=False, choosing=True, **overrides):
     kind, sized = transformers.CONFIG_MAPPING[family], _widened if wide else dict
     if "text_config" in kind.sub_configs:
-        text = tiny_config(kind().text_config.model_type, wide, **overrides)
+        text = tiny_config(kind().text_config.model_type, wide, choosing, **overrides)
         return kind(text_config=text.to_dict(), **sized(SPECIAL.get(family, {})))
     usual = kind().to_dict()
     small = {key: value for key, value in SMALL.items() if key in usual}
@@ -153,14 +177,17 @@ def tiny_config(family, wide=False, **overrides):
         small["sliding_window"] = WINDOW
     if "kv_lora_rank" in usual:
         small |= {key: value for key, value in _MLA.items() if key in usual}
-    return kind(**sized(small | SPECIAL.get(family, {})) | overrides)
+    settings = sized(small | SPECIAL.get(family, {}))
+    if not choosing:
+        settings = _without_choices(dict.fromkeys(usual.keys() & _NO_CHOICES) | settings, family)
+    return kind(**settings | overrides)
 
 
 def auto_class(config):
     return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
 
 
-def tiny_model(family, seed=0, **overrides):
+def tiny_model(family, seed=0, gain=1.2, **overrides):
     """Weights large enough that every expert, bias and norm moves the logits."""
     torch.manual_seed(seed)
     config = tiny_config(family, **overrides)
@@ -168,11 +195,8 @@ def tiny_model(family, seed=0, **overrides):
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.ndim > 1:
-                parameter.normal_(
-                    std=1.2 * min(parameter.shape[-2:]) ** -0.5
-                    if min(parameter.shape[-2:]) > 20
-                    else 0.2
-                )
+                size = min(parameter.shape[-2:])
+                parameter.normal_(std=gain * size**-0.5 if size > 20 else 0.2)
             else:
                 parameter.add_(0.1 * torch.randn_like(parameter))
     return model

@@ -134,9 +134,10 @@ def test_family_matches_transformers(family, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("family", [f for f in FAMILIES if documented().get(f) != "refused"])
 def test_family_in_bfloat16_from_a_packed_store(family, tmp_path, monkeypatch):
-    """A narrow type may tip a close choice of experts, so not every token can be near."""
+    """No position is much further from float32 than transformers' own bfloat16 gets."""
     monkeypatch.setattr(NllbMoeExperts, "forward", plain_nllb_experts)
-    folder = save_tiny(tmp_path / "model", family, torch.bfloat16, wide=True)
+    calm = {"choosing": False, "gain": 0.3}  # larger weights amplify rounding without bound
+    folder = save_tiny(tmp_path / "model", family, torch.bfloat16, wide=True, **calm)
     reference, ids = load_reference(folder), torch.tensor([LONG[:32]])
     two_stacks = reference.config.is_encoder_decoder
     with MoE(folder, {"offload_path": tmp_path / "store"}) as model:
@@ -150,12 +151,12 @@ def test_family_in_bfloat16_from_a_packed_store(family, tmp_path, monkeypatch):
     exact = logits_of(reference, LONG[:32], two_stacks)[0]
     narrow = logits_of(load_reference(folder, torch.bfloat16), LONG[:32], two_stacks)
 
-    def errors(logits, last):
-        return (logits[0, -last:] - exact[-last:]).norm(dim=1) / exact[-last:].norm(dim=1)
+    def errors(logits):
+        last = exact[-logits.shape[1] :]
+        return (logits[0] - last).norm(dim=1) / last.norm(dim=1)
 
     for logits in ours:
-        count = logits.shape[1]
-        assert errors(logits, count).quantile(0.2) < 3 * errors(narrow, count).median()
+        assert errors(logits).max() < 1.5 * errors(narrow).max() < 0.3
 
 
 @pytest.mark.parametrize("family", [*DENSE, "qwen2_moe", "deepseek_v3"])
