@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from harness import GRANITE, ROOT, Job, engine_for, greedy, run, shrink_cache, wait_for
 from moe_client import Client
 from moe_infinity import MoE
+from moe_infinity.hf.fallback.padding import pad
 from moe_perf.analyzer import find_analyzer
 from moe_perf.cgroup import memory_cgroup
 from moe_perf.load import LoadTest
@@ -32,15 +33,14 @@ def oracle():
         load_reference(GRANITE),
         short_prompts(AutoTokenizer.from_pretrained(GRANITE))[:3],
     )
-    answers = [greedy(reference, prompt, NEW) for prompt in prompts]
-    with torch.no_grad():
-        logits = [answer_logits(reference, *pair) for pair in zip(prompts, answers, strict=True)]
-    return prompts, answers, logits
+    batch = pad(prompts, reference) | {"max_new_tokens": NEW, "eos_token_id": None}
+    output = reference.generate(**batch, output_logits=True, return_dict_in_generate=True)
+    return prompts, output.sequences[:, -NEW:].tolist(), list(torch.stack(output.logits, 1))
 
 
 def test_float32_tokens_equal_transformers_in_place_at_the_least_cache(oracle):
     prompts, answers, _ = oracle
-    with shrink_cache(MoE(GRANITE, {"dtype": "float32"})) as model:
+    with shrink_cache(MoE(GRANITE, dtype="float32", prefetch=False)) as model:
         assert greedy(model, prompts[0], NEW) == answers[0]
     with engine_for(GRANITE, slots=2, dtype="float32") as engine:
         assert Job(engine, *prompts, max_tokens=NEW).answers() == answers
@@ -81,12 +81,14 @@ def test_through_triton_packed_and_under_the_limit(oracle):
             data = ROOT / "perf" / "data" / f"{mode}.json"
             test = LoadTest(find_analyzer(), served.url, name, data, mode == "streaming", 2, batch)
             assert test.measure("concurrency", 2, requests=4).tokens_per_second > 0
+        for counter in ("expert_misses", "stall_seconds", "prefetches_used"):
+            assert served.metric(f"moe_{counter}_total") > 0
         assert 0.8 * LIMIT < peak_bytes(served.engine_process().pid) <= LIMIT
 
 
 def test_the_policy_hits_as_often_as_lru_and_lfu():
     prompts = short_prompts(AutoTokenizer.from_pretrained(GRANITE))[:8]
-    with MoE(GRANITE) as model:
+    with MoE(GRANITE, prefetch=False) as model:
         rates = sweep(Recording.make(model._model, prompts, 32), [0.125, 0.25, 0.5], streams=1)
     for lru, lfu, ours, _, belady in zip(*rates.values(), strict=True):
         assert max(lru, lfu) <= ours <= belady

@@ -58,7 +58,7 @@ def test_the_sample_speaks_for_experts_that_have_not_been_read(folder, tmp_path)
 
 def test_a_store_is_not_repaired_from_a_twin(folder, tmp_path):
     twin = twin_of(folder, tmp_path / "twin")
-    with MoE(folder, offload_path=tmp_path) as model:
+    with MoE(folder, offload_path=tmp_path, prefetch=False) as model:
         (store,) = tmp_path.glob("*.store")
         os.truncate(store, 4096)
         copy_over(twin, folder)
