@@ -143,6 +143,8 @@ def test_the_core_under_a_sanitizer(tmp_path, sanitizers, runtime, tests):
     )
     settings = [f"LD_PRELOAD={' '.join(runtimes)}", "ASAN_OPTIONS=detect_leaks=0"]
     settings.append("TSAN_OPTIONS=halt_on_error=1 ignore_noninstrumented_modules=1")
+    if sanitizers == "thread":  # it cannot see libgomp's barriers; our own threads still run
+        settings.append("OMP_THREAD_LIMIT=1")
     options = "-q", "-s", "-p", "no:cacheprovider", "-k", "not (200-320 or 17-1088)"
     # ThreadSanitizer cannot map its memory under the randomisation of newer kernels.
     command = "setarch", "-R", "env", *settings, sys.executable, "-c", script, library
