@@ -3,7 +3,7 @@ LIMIT ?= 1536MiB
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo serve test test-models test-servers test-rest test-stand-in test-tools ecosystem gpu lint setup
+.PHONY: demo serve test test-tools ecosystem gpu lint setup
 
 demo: setup
 	$(BIN)/python -m moe_server.demo --model "$(MODEL)" --memory-limit "$(LIMIT)"
@@ -11,27 +11,25 @@ demo: setup
 serve: setup
 	$(BIN)/moe-serve --model "$(MODEL)" --memory-limit "$(LIMIT)" $(FLAGS)
 
-# Two things run at a time, so threads must not spin.
+# Each lane is a pytest process, the longest first. Three run at a time, so threads must not spin.
+LANES := models real kernels servers rest stand-in
+models := tests/hf
+real := tests/test_granite.py tests/test_readme.py tests/test_packaging.py tests/distributed tests/perf
+kernels := tests/kernels tests/checkpoint tests/text
+servers := tests/server tests/client tests/engine tests/state
+rest := $(addprefix --ignore=,$(models) $(real) $(kernels) $(servers))
+stand-in := tests/gpu
+
 test:
 	$(MAKE) -j2 --output-sync test-tools setup .venv/triton-language
-	OMP_WAIT_POLICY=passive $(MAKE) -j2 -k --output-sync \
-		test-models test-rest test-servers test-stand-in lint
+	$(BIN)/python -m compileall -q client converter moe_infinity perf server
+	OMP_WAIT_POLICY=passive $(MAKE) -j3 -k --output-sync $(addprefix lane-,$(LANES)) lint
 
 # These compute on tiny tensors, for which a second thread costs more than it gives.
-MODEL_TESTS := tests/hf tests/kernels tests/checkpoint tests/text
-SERVER_TESTS := tests/server tests/client tests/engine tests/state
+lane-models lane-kernels: export OMP_NUM_THREADS = 1
 
-test-models:
-	OMP_NUM_THREADS=1 $(BIN)/pytest -p no:cacheprovider --durations=10 $(MODEL_TESTS)
-
-test-servers:
-	$(BIN)/pytest -p no:cacheprovider --durations=10 $(SERVER_TESTS)
-
-test-rest:
-	$(BIN)/pytest --durations=10 $(addprefix --ignore=,$(MODEL_TESTS) $(SERVER_TESTS))
-
-test-stand-in:
-	$(BIN)/pytest -p no:cacheprovider tests/gpu
+lane-%:
+	$(BIN)/pytest -p no:cacheprovider --durations=10 $($*)
 
 # Debian's and Ubuntu's names. Elsewhere, install their likes and run `make test TEST_TOOLS=`.
 TEST_TOOLS ?= build-essential gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user libsimde-dev \

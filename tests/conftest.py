@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -22,6 +23,10 @@ settings.load_profile("seeded")
 os.environ["MOE_API_KEY"] = KEY
 transformers.logging.disable_progress_bar()
 transformers.logging.set_verbosity_error()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection walks all of torch and transformers
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -11,6 +11,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from typer.testing import CliRunner
 
 from harness import run
 from moe_infinity import MoE, MoEError
@@ -19,12 +20,25 @@ from moe_infinity.checkpoint.locate import locate
 from moe_perf import offload
 from moe_perf.analyzer import find_analyzer
 from moe_perf.cgroup import Cgroup, delegate_memory, memory_cgroup
+from moe_perf.cli import app
 from moe_perf.compare import CONTENDERS, Bench, Contender, Result
 from moe_perf.policies import belady_reads
 from moe_perf.replay import Recording, sweep
 from moe_perf.results import Results
 from moe_perf.whole_model import NARROW, Stored, read_routes, token_for, write_model
 from tiny import save_byte_tokenizer
+
+
+@pytest.fixture
+def moe_perf(monkeypatch):
+    """The command, in this process, which has imported torch already."""
+    monkeypatch.setattr("moe_converter.options.log_to_stderr", lambda: None)
+
+    def invoke(*arguments, env=None):
+        done = CliRunner().invoke(app, list(map(str, arguments)), env=env, catch_exceptions=False)
+        assert done.exit_code == 0, done.output
+
+    return invoke
 
 
 def test_compare(packable, tmp_path):
@@ -132,9 +146,9 @@ def test_cgroup_v2_files(tmp_path):
     assert Cgroup(tmp_path, v1=False).kills() == 2
 
 
-def test_load_sweeps_with_the_real_perf_analyzer(server, tmp_path):
+def test_load_sweeps_with_the_real_perf_analyzer(moe_perf, server, tmp_path):
     levels = "--concurrency", "1,3", "--request-rate", 20, "--requests", 6, "--new-tokens", 5
-    run("moe-perf", "load", "--url", server.url, *levels, "--output", tmp_path)
+    moe_perf("load", "--url", server.url, *levels, "--output", tmp_path)
     points = json.loads((tmp_path / "load.json").read_text())
     assert [(p["mode"], p["level"]) for p in points] == [
         (m, level) for m in ("unary", "streaming") for level in (1, 3, 20)
@@ -143,7 +157,7 @@ def test_load_sweeps_with_the_real_perf_analyzer(server, tmp_path):
     assert (tmp_path / "load.png").exists()
 
 
-def test_a_level_is_run_again_when_perf_analyzer_leaves_an_empty_export(server, tmp_path):
+def test_a_level_is_run_again_when_perf_analyzer_leaves_an_empty_export(moe_perf, server, tmp_path):
     real, forgetful = find_analyzer(), tmp_path / "perf_analyzer"
     forgetful.write_text(
         "#!/bin/sh\nfor last; do :; done\n"
@@ -153,7 +167,7 @@ def test_a_level_is_run_again_when_perf_analyzer_leaves_an_empty_export(server, 
     forgetful.chmod(0o755)
     environment = real.environment | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
     flags = "--concurrency", 1, "--requests", 6, "--new-tokens", 5, "--output", tmp_path
-    run("moe-perf", "load", "--url", server.url, *flags, env=environment)
+    moe_perf("load", "--url", server.url, *flags, env=environment)
     assert (tmp_path / "perf_analyzer.failed").exists()
     assert len(json.loads((tmp_path / "load.json").read_text())) == 2
 
@@ -169,9 +183,9 @@ def test_results_replace_only_their_own_unedited_files(tmp_path):
     assert (tmp_path / "a.json").read_bytes() == b"second, with my notes"
 
 
-def test_replay_and_heat_map(checkpoint, tmp_path):
+def test_replay_and_heat_map(moe_perf, checkpoint, tmp_path):
     flags = "--model", checkpoint, "--requests", 4, "--new-tokens", 8, "--shares", "0.25,1"
-    run("moe-perf", "replay", *flags, "--output", tmp_path)
+    moe_perf("replay", *flags, "--output", tmp_path)
     rates = json.loads((tmp_path / "replay.json").read_text())["hit_rates"]
     assert all(
         rates["Belady"][0] >= small and large == rates["LRU"][1] for small, large in rates.values()
@@ -181,5 +195,5 @@ def test_replay_and_heat_map(checkpoint, tmp_path):
     book = TraceBook(4, 8, 9, tmp_path / "traces")
     book.add(recording.trace_of(*recording.requests[0]))
     book.save()
-    run("moe-perf", "heatmap", tmp_path / "traces", "--output", tmp_path)
+    moe_perf("heatmap", tmp_path / "traces", "--output", tmp_path)
     assert (tmp_path / "heatmap.png").read_bytes().startswith(b"\x89PNG")

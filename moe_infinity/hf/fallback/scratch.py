@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from moe_infinity.hf.fallback.flat import FlatModel
 from moe_infinity.hf.fallback.mixers import Backend
@@ -37,7 +36,7 @@ class _LiveBytes(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        given = {id(x) for x in _storages((args, kwargs))}
+        given = {id(x) for x in _storages((*args, *(kwargs or {}).values()))}
         for storage in _storages(result):
             if id(storage) not in given and id(storage) not in self._sizes:
                 self._sizes[id(storage)] = storage.nbytes()
@@ -47,7 +46,10 @@ class _LiveBytes(TorchDispatchMode):
 
 
 def _storages(values: Any) -> list[Any]:
-    return [x.untyped_storage() for x in tree_leaves(values) if isinstance(x, Tensor)]
+    """torch's operators take and give tensors in lists and tuples only."""
+    if isinstance(values, list | tuple):
+        return [storage for each in values for storage in _storages(each)]
+    return [values.untyped_storage()] if isinstance(values, Tensor) else []
 
 
 @dataclass
