@@ -74,7 +74,7 @@ def written(source):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_plain_chat_is_rendered_as_by_transformers(name):
     needs = NEEDS.get(name, {})
-    expected = tokenizer_for(name).reference.apply_chat_template(
+    expected = tokenizer_for(name).wrapped.apply_chat_template(
         fit_for(name, TALK[1:]),
         add_generation_prompt=True,
         tokenize=False,

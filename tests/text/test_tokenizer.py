@@ -36,7 +36,7 @@ def test_windows_give_the_tokens_of_the_whole_text(name):
     manual = "".join(path.read_text() for path in sorted(ROOT.glob("docs/*.md")))[:40000]
     runs = "7" * 20001, " " * 20000 + "a", "ab" * 9000, "a\n" + " " * 20000 + "\nb", "=" * 20001
     for text in (mixed, manual, *runs):
-        assert load(name).encode(text, MANY) == load(name).reference.encode(text)
+        assert load(name).encode(text, MANY) == load(name).wrapped.encode(text)
 
 
 def test_windows_keep_digits_that_are_grouped_from_the_right():
@@ -78,7 +78,7 @@ def test_two_million_characters_with_no_word_s_end_take_little_memory():
 
 @pytest.mark.parametrize("setting", ["truncation", "padding", "dropout", "split_special_tokens"])
 def test_what_a_tokenizer_was_saved_with_changes_no_prompt(tmp_path, setting):
-    load(SMOL).reference.save_pretrained(tmp_path)
+    load(SMOL).wrapped.save_pretrained(tmp_path)
     config, saved = (tmp_path / f"{name}.json" for name in ("tokenizer_config", "tokenizer"))
     backend = AutoTokenizer.from_pretrained(tmp_path).backend_tokenizer
     options = {"tokenizer_class": "TokenizersBackend"}
@@ -95,7 +95,7 @@ def test_what_a_tokenizer_was_saved_with_changes_no_prompt(tmp_path, setting):
     plain = Tokenizer(AutoTokenizer.from_pretrained(SMOL))
     tokenizer = Tokenizer(AutoTokenizer.from_pretrained(tmp_path))
     text = "<|im_start|>" + " ".join(f"word{number}" for number in range(2000))
-    expected = plain.reference.encode(text)
+    expected = plain.wrapped.encode(text)
     assert tokenizer.encode_chat(text, MANY) == expected
     tokenizer.wrapped("a", truncation=True, padding="max_length", max_length=9)  # as a user may
     assert tokenizer.encode_chat(text, MANY) == tokenizer.encode(text, MANY) == expected
