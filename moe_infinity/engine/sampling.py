@@ -65,24 +65,22 @@ class Sampler:
 
     def sample(self, logits: Tensor, tokens: Sequence[int], prompt_length: int) -> int:
         """`logits` is [V], and is left as it is. `tokens` is the prompt and the answer so far."""
-        require_finite(logits)
+        best = _likeliest(logits)
+        require_finite(logits[best])
         scores = self._adjusted(logits, tokens, prompt_length)
         if self._constraint:
             scores = scores.masked_fill(self._constraint.forbidden(), -torch.inf)
         if len(tokens) - prompt_length < self._params.min_tokens and self._end_tokens:
             going_on = scores.index_fill(0, torch.tensor(self._end_tokens), -torch.inf)
             scores = scores if going_on.max() == -torch.inf else going_on
-        token = self._draw(scores)
+        if scores is not logits and not scores[best := _likeliest(scores)].isfinite():
+            raise MoEError("the model gives no chance to any token that may come next")
+        token = best if self._params.temperature < _GREEDY_BELOW else self._draw(scores, best)
         if self._constraint:
             self._constraint.accept(token)
         return token
 
-    def _draw(self, scores: Tensor) -> int:
-        best = int(scores.numpy().argmax())
-        if not scores[best].isfinite():
-            raise MoEError("the model gives no chance to any token that may come next")
-        if self._params.temperature < _GREEDY_BELOW:
-            return best
+    def _draw(self, scores: Tensor, best: int) -> int:
         scores = ((scores - scores[best]) / min(self._params.temperature, 1e30))[None]
         for keep in self._filters:
             scores = keep(None, scores)
@@ -102,6 +100,11 @@ class Sampler:
                 scores - params.frequency_penalty * counts - params.presence_penalty * (counts > 0)
             )
         return scores
+
+
+def _likeliest(scores: Tensor) -> int:
+    """Or the first NaN, if there is one."""
+    return int(scores.numpy().argmax())
 
 
 def nucleus(scores: Tensor, top_p: float) -> Tensor:
