@@ -58,12 +58,15 @@ def assert_gives_the_answer(path, is_rough=False, **config):
     weights too, its median error is 0.09."""
     with MoE(path, config, dtype="float32") as exact, MoE(path, config) as model:
         expected, output = exact(IDS).logits[0], model(IDS, use_cache=True)
-    errors = (output.logits[0] - expected).norm(dim=1) / expected.norm(dim=1)
-    assert errors.median() < (0.15 if is_rough else 0.05)
     with engine_for(path, **config) as engine:
-        ((token,),) = Job(engine, PROMPTS[0], max_tokens=1).answers()
-    assert token == output.logits[0, -1].argmax()
-    assert is_rough or token == expected[-1].argmax()
+        (served,) = Job(engine, PROMPTS[0], max_tokens=1, request={"keep_logits": True}).wait()
+
+    def error(found, right):
+        return ((found - right).norm(dim=-1) / right.norm(dim=-1)).median()
+
+    assert error(output.logits[0], expected) < (0.15 if is_rough else 0.05)
+    assert error(served.last_logits, output.logits[0, -1].float()) < 0.05
+    assert is_rough or served.tokens[-1] == expected[-1].argmax()
     return [layer.keys.dtype for layer in output.cache.layers]
 
 
