@@ -24,6 +24,7 @@ WRITERS = {
     ],
     "perf compare --model {model} --systems ours --output out": ["compare.json", "compare.png"],
     "perf offload --routes routes.npy --output out": ["offload.json"],
+    "perf figures --routes routes.npy --output out": ["offload.json", "compare.json"],
     REPLAY: ["replay.json", "replay.png", "routes.npz"],
     f"{REPLAY} --routes out/a": ["a"],
     "perf load --url {url} --concurrency 1 --new-tokens 2 --output out": [

@@ -40,6 +40,11 @@ from moe_perf.workloads import DEFAULT_MODEL, WORKLOADS, short_prompts
 log = logging.getLogger(__name__)
 
 Output = Annotated[Path, typer.Option(help="Folder for the JSON and the chart.")]
+RoutesFile = Annotated[Path, typer.Option(help="A .npy of the experts chosen, [steps, layers, k].")]
+LlamaClis = Annotated[
+    list[str] | None, typer.Option(help="NAME=COMMAND adds a `llama-cli` as a peer.")
+]
+_COMPARED = "compare.json", "compare.png"
 _FOR_MODELS = {
     "systems": "ours,llama.cpp,transformers,accelerate",
     "limits": "1536MiB,resident",
@@ -102,7 +107,7 @@ def compare(
         None if text == "resident" else Config.parse(memory_limit=text).memory_limit
         for text in _split(limits or usual["limits"])
     ]
-    folder = Results(output, ["compare.json", "compare.png"])
+    folder = Results(output, _COMPARED)
     bench = Bench(
         locate(shape_folder(shape) if shape else model),
         threads or available_cores(),
@@ -165,11 +170,9 @@ def compare(
 @app.command()
 @explaining_errors
 def offload(
-    routes: Annotated[Path, typer.Option(help="A .npy of the experts chosen, [steps, layers, k].")],
+    routes: RoutesFile,
     systems: Annotated[str, typer.Option(help="The peers.")] = "llama.cpp",
-    llama_cli: Annotated[
-        list[str] | None, typer.Option(help="NAME=COMMAND adds a `llama-cli` as a peer.")
-    ] = None,
+    llama_cli: LlamaClis = None,
     limits: Annotated[str, typer.Option(help="The first is the main one.")] = "6GiB,3GiB",
     throttle: Annotated[str, typer.Option(help="Bytes a second of the slow disk.")] = "500MB",
     parts: Annotated[str, typer.Option(help="To measure.")] = ",".join(PARTS),
@@ -205,6 +208,21 @@ def offload(
     folder.write_json(
         "offload.json", {"disk": disk, "figures": bench.figures, "failures": bench.failures}
     )
+
+
+@app.command()
+@explaining_errors
+def figures(
+    routes: RoutesFile,
+    llama_cli: LlamaClis = None,
+    rounds: Annotated[int, typer.Option(min=1, help="Turns that each system takes.")] = 1,
+    output: Output = Path("results"),
+) -> None:
+    """Every figure of the manual: `offload`, `compare` on Granite, and `quality`."""
+    Results(output, _COMPARED)
+    offload(routes=routes, llama_cli=llama_cli, rounds=rounds, output=output)
+    compare(systems="ours,llama.cpp", rounds=rounds, output=output)
+    quality.main()
 
 
 def _limit_name(size: int | None) -> str:

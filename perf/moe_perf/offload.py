@@ -86,24 +86,31 @@ class OffloadBench:
                 f"narrow, {name}: ms a token, stalls aside", 1e3 * each.busy_seconds / self._steps
             )
 
-    def resident(self) -> None:
-        first, warm = self._passes(self.whole, "ours", [self._once] * 2, None, idle=_IDLE_SECONDS)
-        self._note(f"no limit, after {_IDLE_SECONDS} s of idling: ours", first.rate)
-        self._note("resident: ours", warm.rate)
-        self._note("resident: serial share", warm.serial_share)
+    def _twice(self, name: str, limit: int | None, **options: Any) -> list[Pass]:
+        """Cold and warm, or nothing if the system fails."""
+        if not self.whole.contenders[name].is_ours:
+            decode, steps = self.whole.tokenizer.decode, self._steps
+            answer = [decode([token_for(step + 1, steps)]) for step in range(steps)]
+            options = {"prompt": decode([0]), "answer": answer}  # token 0 is routed as step 0
+        try:
+            return self._passes(self.whole, name, [self._once] * 2, limit, **options)
+        except RunError as error:
+            self.failures[f"{mib(limit) if limit else 'resident'}: {name}"] = str(error)
+            return []
+
+    def resident(self, name: str) -> None:
+        if not (passes := self._twice(name, None, idle=_IDLE_SECONDS)):
+            return
+        first, warm = passes
+        self._note(f"resident: {name}", warm.rate)
+        if name == "ours":
+            self._note(f"no limit, after {_IDLE_SECONDS} s of idling: ours", first.rate)
+            self._note("resident: serial share", warm.serial_share)
 
     def paging(self, name: str, limit: int) -> None:
-        tokens = [token_for(step + 1, self._steps) for step in range(self._steps)]
-        text = {"prompt": self.whole.tokenizer.decode([0])}  # which is routed as step 0
-        text["answer"] = [self.whole.tokenizer.decode([token]) for token in tokens]
-        is_ours = self.whole.contenders[name].is_ours
-        try:
-            cold, warm = self._passes(
-                self.whole, name, [self._once] * 2, limit, **{} if is_ours else text
-            )
-        except RunError as error:
-            self.failures[f"{mib(limit)}: {name}"] = str(error)
+        if not (passes := self._twice(name, limit)):
             return
+        cold, warm = passes
         self._note(f"{mib(limit)}, cold: {name}", cold.rate)
         self._note(f"{mib(limit)}, warm: {name}", warm.rate)
         if name == "ours":
@@ -195,8 +202,8 @@ def measure(
     for _ in range(rounds):
         if "bookkeeping" in parts:
             bench.bookkeeping()
-        if "resident" in parts:
-            bench.resident()
+        for name in ("ours", *peers) if "resident" in parts else ():
+            bench.resident(name)
         for name in ("ours", *peers) if "paging" in parts else ():
             bench.paging(name, limit)
         if "throttled" in parts:
