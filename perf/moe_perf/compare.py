@@ -80,7 +80,7 @@ def bench_contenders(given: Iterable[str]) -> dict[str, Contender]:
     for name, _, command in (text.partition("=") for text in given):
         words = tuple(shlex.split(command))
         if not words or not shutil.which(words[0]):
-            raise ConfigError(f"--llama-bench takes NAME=PATH, and {command!r} is no program")
+            raise ConfigError(f"a peer is NAME=COMMAND, and {command!r} is no program")
         for suffix, kind in (("", "BF16"), ("-q8", "Q8_0"), ("-q4", "Q4_K_M")):
             found[name + suffix] = Contender("llama_cli.LlamaCli", gguf=kind, command=words)
     return found

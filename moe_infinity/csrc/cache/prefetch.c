@@ -8,8 +8,9 @@
 static const double UNTRIED = 0.8;
 static const double PRECISION_MEMORY = 0.02, TIME_MEMORY = 0.25; /* weights of the newest */
 /* Of a wrong read, beside the delay: the cores and the memory bus that it takes, and the expert that
- * it evicts. It is in reads hidden. */
-static const double SIDE_COST = 0.35;
+ * it evicts. It is in reads hidden. On a virtual disk, a read slows the arithmetic beside it by about
+ * as long as it would have stalled it. */
+static const double SIDE_COST = 1;
 
 enum { DENSE_AHEAD = 8 }; /* units of streamed dense layers to have on their way */
 
