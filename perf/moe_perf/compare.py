@@ -79,8 +79,9 @@ def bench_contenders(given: Iterable[str]) -> dict[str, Contender]:
     found = {}
     for name, _, command in (text.partition("=") for text in given):
         words = tuple(shlex.split(command))
-        if not words or not shutil.which(words[0]):
+        if not words or not (program := shutil.which(words[0])):
             raise ConfigError(f"a peer is NAME=COMMAND, and {command!r} is no program")
+        words = os.path.abspath(program), *words[1:]
         for suffix, kind in (("", "BF16"), ("-q8", "Q8_0"), ("-q4", "Q4_K_M")):
             found[name + suffix] = Contender("llama_cli.LlamaCli", gguf=kind, command=words)
     return found

@@ -85,9 +85,11 @@ def test_weights_replay_their_recording_and_early_predictions_are_often_wrong(re
     assert belady_reads(ROUTES, 512) == len({*(ROUTES + 128 * np.arange(4)[:, None]).ravel()}) / 16
 
 
-def test_offload_times_ours_and_refuses_a_peer_that_goes_astray(replaying, monkeypatch):
+def test_offload_times_ours_and_refuses_a_peer_that_goes_astray(replaying, monkeypatch, tmp_path):
     monkeypatch.setattr(offload, "model_file", lambda *_: replaying)
-    astray = Contender("llama_cli.LlamaCli", command=("echo", "some other answer"))
+    monkeypatch.chdir(tmp_path)
+    script = "touch main.log; echo some other answer"
+    astray = Contender("llama_cli.LlamaCli", command=("sh", "-c", script))
     bench = offload.OffloadBench(ROUTES, 1, CONTENDERS | {"astray": astray})
     offload.measure(bench, ["paging"], ["astray"], [1 << 30], throttle=0, rounds=1)
     medians = bench.medians()
@@ -95,6 +97,7 @@ def test_offload_times_ours_and_refuses_a_peer_that_goes_astray(replaying, monke
     assert offload.ratios(medians, 1 << 30, ["astray"]) == {"cold, of warm": expected}
     assert medians["1024 MiB, warm: hit rate"] == 1
     assert "its token 0 is b'so" in bench.failures["1024 MiB: astray"]
+    assert not (tmp_path / "main.log").exists()
 
 
 def test_each_system_names_the_files_that_it_reads(packable, tmp_path):

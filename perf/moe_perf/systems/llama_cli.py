@@ -1,5 +1,6 @@
 """A `llama-cli`, such as that of a fork, timed by when it prints each token of a known answer."""
 
+import os
 import subprocess
 import time
 from typing import Any
@@ -14,9 +15,12 @@ class LlamaCli:
     def __init__(self, setup: Setup) -> None:
         sizes = "-t", setup.threads, "-n", -1, "-c", 1024, "-p", setup.options["prompt"]
         greedy = "--temp", 0, "--ignore-eos", "--no-warmup", "--no-display-prompt"
-        command = *setup.options["command"], "-m", setup.weights, *sizes, *greedy
+        command = *setup.options["command"], "-m", os.path.abspath(setup.weights), *sizes, *greedy
         self._answer, self._done = [text.encode() for text in setup.options["answer"]], 0
-        self._process = subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE)
+        # It writes a log where it runs.
+        self._process = subprocess.Popen(
+            list(map(str, command)), stdout=subprocess.PIPE, cwd=setup.scratch
+        )
 
     def run(self, prompts: list[list[int]], new_tokens: int) -> list[float]:
         assert self._process.stdout
