@@ -28,7 +28,9 @@ _ATTENTIONS: dict[str, dict[str, Any]] = {
     "grouped": SHAPES["qwen3-30b-a3b"] | _NARROW | {"num_key_value_heads": 2},
     "latent": SHAPES["deepseek-v2-lite"]
     | _NARROW
-    | {"num_key_value_heads": 4, "first_k_dense_replace": 0},
+    | {"num_key_value_heads": 4, "first_k_dense_replace": 0}
+    # As in real models, `kv_b_proj` is smaller than an expert, and so is not cut within a head.
+    | {"moe_intermediate_size": 384},
 }
 
 
