@@ -24,17 +24,17 @@ from moe_infinity.loading.load import load_checkpoint
 from moe_infinity.memory.cores import available_cores
 from moe_infinity.memory.units import mib
 from moe_infinity.storage.bandwidth import disk_bandwidth, memory_bandwidth
-from moe_perf import agents, quality, ranks, scaling, scenarios, soak
+from moe_perf import agents, llama_build, quality, ranks, scaling, scenarios, soak
 from moe_perf.analyzer import find_analyzer
-from moe_perf.compare import CONTENDERS, Bench, Result, bench_contenders, check_names
+from moe_perf.compare import CONTENDERS, Bench, Result, bench_contenders, check_names, ik_contenders
 from moe_perf.limits import arithmetic_peak
 from moe_perf.load import LoadTest, Point, input_data
 from moe_perf.offload import PARTS, OffloadBench, measure, ratios
 from moe_perf.replay import Recording, sweep
 from moe_perf.report import chart, heat_map, print_table
 from moe_perf.results import Results
-from moe_perf.shapes import SHAPES, shape_folder
-from moe_perf.whole_model import read_routes
+from moe_perf.shapes import SHAPES, shape_folder, shape_gguf
+from moe_perf.whole_model import WHOLE, model_file, read_routes
 from moe_perf.workloads import DEFAULT_MODEL, WORKLOADS, short_prompts
 
 log = logging.getLogger(__name__)
@@ -55,6 +55,11 @@ _FOR_SHAPES = {
     "limits": "resident",
     "workloads": "decode,deep4096,prefill256,prefill4096,streams8",
 }
+_FOR_GGUF = {
+    "systems": "ours,llama.cpp",
+    "limits": "resident",
+    "workloads": "decode,deep4096,prefill512,prefill4096,streams8",
+}
 
 app = new_app()
 for _module in (agents, quality, ranks, scaling, scenarios, soak):
@@ -72,6 +77,14 @@ def _numbers(text: str) -> list[float]:
         raise ConfigError(f"expected numbers with commas between them; got {text!r}") from None
 
 
+def _weights(model: str, shape: str | None, routes: Path | None, gguf: str | None) -> str | Path:
+    if routes:
+        return model_file(read_routes(routes), WHOLE)
+    if shape:
+        return shape_gguf(shape, gguf) if gguf else shape_folder(shape)
+    return llama_build.gguf(locate(model), gguf) if gguf else model
+
+
 @app.command()
 @explaining_errors
 def compare(
@@ -80,7 +93,16 @@ def compare(
         str | None,
         typer.Option(help=f"In place of a model, random weights like one of: {', '.join(SHAPES)}."),
     ] = None,
+    routes: Annotated[
+        Path | None, typer.Option(help="In place of a model, the whole one of `offload`.")
+    ] = None,
+    gguf: Annotated[
+        str | None, typer.Option(help="One file for every system, quantised so: Q4_K_M, IQ2_XXS...")
+    ] = None,
     systems: Annotated[str | None, typer.Option(help=f"Of: {', '.join(CONTENDERS)}.")] = None,
+    ik: Annotated[
+        Path | None, typer.Option(help="A built tree of ik_llama.cpp, which adds the system `ik`.")
+    ] = None,
     llama_bench: Annotated[
         list[str] | None,
         typer.Option(help="NAME=COMMAND adds the systems NAME, NAME-q8 and NAME-q4."),
@@ -97,7 +119,8 @@ def compare(
     output: Output = Path("results"),
 ) -> None:
     """Tokens/s beside other systems, on the same weights and under the same memory limits."""
-    usual, peers = _FOR_SHAPES if shape else _FOR_MODELS, bench_contenders(llama_bench or [])
+    usual = _FOR_GGUF if gguf or routes else _FOR_SHAPES if shape else _FOR_MODELS
+    peers = bench_contenders(llama_bench or []) | ik_contenders(ik)
     names = _split(systems) if systems else [*_split(usual["systems"]), *list(peers)[::3]]
     kinds = _split(workloads or usual["workloads"])
     check_names(names, CONTENDERS | peers, "system")
@@ -109,7 +132,7 @@ def compare(
     ]
     folder = Results(output, _COMPARED)
     bench = Bench(
-        locate(shape_folder(shape) if shape else model),
+        locate(_weights(model, shape, routes, gguf)),
         threads or available_cores(),
         Config.parse(memory_limit=gpu_memory).memory_limit,
         CONTENDERS | peers,

@@ -45,7 +45,7 @@ class RunError(MoEError):
 @dataclass(frozen=True)
 class Contender:
     system: str  # a module of moe_perf.systems, and a class in it
-    options: dict[str, Any] = field(default_factory=dict)  # our config keys
+    options: dict[str, Any] = field(default_factory=dict)  # our config keys, or a peer's own
     gguf: str | None = None
     command: tuple[str, ...] = ()  # a `llama-bench` or a `llama-cli`
 
@@ -72,6 +72,14 @@ CONTENDERS = {
     "llama.cpp-q8": Contender("llama.LlamaCpp", gguf="Q8_0"),
     "llama.cpp-q4": Contender("llama.LlamaCpp", gguf="Q4_K_M"),
 }
+
+
+def ik_contenders(tree: Path | None) -> dict[str, Contender]:
+    if tree is None:
+        return {}
+    if not (library := tree.expanduser() / "build/src/libllama.so").exists():
+        raise ConfigError(f"{library} is missing; build ik_llama.cpp with `cmake -B build` first")
+    return {"ik": Contender("ik.IkLlama", {"tree": str(tree.expanduser().resolve())}, "BF16")}
 
 
 def bench_contenders(given: Iterable[str]) -> dict[str, Contender]:
@@ -169,9 +177,11 @@ class Bench:
 
     def disks(self, name: str) -> list[Path]:
         """A file on each disk that a system reads its experts from."""
-        weights, config = self.weights(name), Config.parse(self.options(name))
-        if self.contenders[name].is_ours and (config.offload_path or config.quantize):
-            return store_paths(self.checkpoint, config, Ranks())
+        weights = self.weights(name)
+        if self.contenders[name].is_ours:
+            config = Config.parse(self.options(name))
+            if config.offload_path or config.quantize:
+                return store_paths(self.checkpoint, config, Ranks())
         return [weights if weights.is_file() else self.checkpoint.files[0]]
 
     def prompts(self, kind: str) -> list[Batch]:

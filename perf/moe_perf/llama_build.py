@@ -23,12 +23,6 @@ from moe_infinity.errors import MoEError
 log = logging.getLogger(__name__)
 
 RELEASE = "0.3.38"
-_QUANTIZE = """
-import ctypes, sys, llama_cpp
-params = llama_cpp.llama_model_quantize_default_params()
-params.ftype = getattr(llama_cpp, "LLAMA_FTYPE_MOSTLY_" + sys.argv[3])
-sys.exit(llama_cpp.llama_model_quantize(*map(str.encode, sys.argv[1:3]), ctypes.byref(params)))
-"""
 
 # The converter, but for its check of the tokenizer, which a shape has borrowed from another model.
 _CONVERT = """
@@ -111,7 +105,8 @@ def convert(*jobs: Sequence[object]) -> None:
 
 def gguf(checkpoint: Checkpoint, kind: str) -> Path:
     """`kind` is BF16, or one of llama.cpp's quantisations such as Q8_0. GGUF stays as it is."""
-    site, path = str(build()), home() / f"{checkpoint.fingerprint()[:12]}-{kind}.gguf"
+    build()
+    path = home() / f"{checkpoint.fingerprint()[:12]}-{kind}.gguf"
     if checkpoint.is_gguf:
         return checkpoint.files[0]
     if not path.exists():
@@ -120,6 +115,11 @@ def gguf(checkpoint: Checkpoint, kind: str) -> Path:
             log.info("Converting %s to GGUF", checkpoint.name)
             convert([checkpoint.folder, "--outtype", "bf16", "--outfile", partial])
         else:
-            run_python("-c", _QUANTIZE, gguf(checkpoint, "BF16"), partial, kind, PYTHONPATH=site)
+            quantise(gguf(checkpoint, "BF16"), partial, kind)
         partial.rename(path)
     return path
+
+
+def quantise(source: Path, target: Path, kind: str) -> None:
+    log.info("Quantising to %s", kind)
+    run_python("-m", "moe_perf.llama_quantise", source, target, kind, PYTHONPATH=str(build()))

@@ -9,11 +9,14 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import gguf
+import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from moe_infinity.config import cache_folder
+from moe_perf import llama_build
 from moe_perf.workloads import DEFAULT_MODEL
 
 log = logging.getLogger(__name__)
@@ -90,6 +93,8 @@ SHAPES: dict[str, dict[str, Any]] = {
 }
 _SPREAD = 0.01  # of weights. The embedding's is 1, so that routing follows the token.
 _POOL = 1 << 24  # drawing billions of numbers takes far longer than writing them
+_QUANTISED_EXPERTS = 4  # which are then repeated, as the I-quants take a minute for 100M weights
+_EXPERT_COUNTS = "num_experts", "num_local_experts", "n_routed_experts"
 
 
 def shape_folder(name: str) -> Path:
@@ -103,6 +108,47 @@ def shape_folder(name: str) -> Path:
             AutoTokenizer.from_pretrained(DEFAULT_MODEL).save_pretrained(Path(scratch) / name)
             (Path(scratch) / name).rename(folder)
     return folder
+
+
+def shape_gguf(name: str, kind: str) -> Path:
+    """The same in one of llama.cpp's quantisations, which is written once."""
+    path, sizes = cache_folder() / "shapes" / f"{name}-{kind}.gguf", COMMON | SHAPES[name]
+    if not path.exists():
+        count = next(key for key in _EXPERT_COUNTS if key in sizes)
+        top_k = AutoConfig.for_model(**sizes).num_experts_per_tok
+        few = sizes | {count: _QUANTISED_EXPERTS, "num_experts_per_tok": 1}
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            folder, floats, quantised, whole = (Path(scratch, x) for x in "abcd")
+            write_shape(folder, **few)
+            AutoTokenizer.from_pretrained(DEFAULT_MODEL).save_pretrained(folder)
+            llama_build.convert([folder, "--outtype", "bf16", "--outfile", floats])
+            llama_build.quantise(floats, quantised, kind)
+            repeat_experts(quantised, whole, sizes[count], top_k)
+            whole.rename(path)
+    return path
+
+
+def repeat_experts(source: Path, target: Path, experts: int, top_k: int) -> None:
+    """Copy a GGUF file with more experts, and with random routers for them."""
+    reader, draw = gguf.GGUFReader(source), np.random.default_rng(0)
+    family = reader.fields["general.architecture"].contents()
+    writer = gguf.GGUFWriter(target, family)
+    counts = {f"{family}.expert_count": experts, f"{family}.expert_used_count": top_k}
+    for key, field in reader.fields.items():
+        if not key.startswith(("GGUF.", "general.architecture")):
+            writer.add_key_value(key, counts.get(key, field.contents()), *field.types)
+    for tensor in reader.tensors:
+        data, part = tensor.data, tensor.name.split(".")[-2]
+        if part == "ffn_gate_inp":
+            data = _SPREAD * draw.standard_normal((experts, *data.shape[1:]), np.float32)
+        elif part.endswith("_exps") or part == "exp_probs_b":
+            data = np.resize(data, (experts, *data.shape[1:]))
+        writer.add_tensor(tensor.name, data, raw_dtype=tensor.tensor_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
 
 
 @torch.no_grad()

@@ -1,19 +1,16 @@
 """llama.cpp with its own defaults, through the thin ctypes layer of llama-cpp-python."""
 
-import time
 from collections.abc import Sequence
 from typing import Any
 
 import llama_cpp as llama
 import numpy as np
-from numpy.typing import NDArray
 
 from moe_perf.systems import Setup
+from moe_perf.systems.stepped import Logits, Stepped, Token
 
-Token = tuple[int, int, int, bool]  # sequence, position, id, and whether its logits are wanted
 
-
-class LlamaCpp:
+class LlamaCpp(Stepped):
     def __init__(self, setup: Setup) -> None:
         llama.llama_backend_init()
         loading = llama.llama_model_default_params()
@@ -26,15 +23,14 @@ class LlamaCpp:
         params.n_threads = params.n_threads_batch = setup.threads
         params.n_outputs_max_per_seq = setup.options.get("logits_per_sequence", 1)
         self._context = llama.llama_init_from_model(self._model, params)
-        self._most = params.n_batch
+        self.most_tokens = params.n_batch
         self._batch = llama.llama_batch_init(params.n_batch, 0, 1)
         self._vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self._model))
 
     def forget(self) -> None:
         llama.llama_memory_clear(llama.llama_get_memory(self._context), False)
 
-    def step(self, tokens: Sequence[Token]) -> list[NDArray[np.float32]]:
-        """The wanted logits, valid until the next step."""
+    def step(self, tokens: Sequence[Token]) -> list[Logits]:
         batch = self._batch
         batch.n_tokens = len(tokens)
         for at, (sequence, position, token, wanted) in enumerate(tokens):
@@ -49,28 +45,6 @@ class LlamaCpp:
             for at, (*_, wanted) in enumerate(tokens)
             if wanted
         ]
-
-    def run(self, prompts: list[list[int]], new_tokens: int) -> list[float]:
-        self.forget()
-        tokens = [
-            (row, at, token, at == len(prompt) - 1)
-            for row, prompt in enumerate(prompts)
-            for at, token in enumerate(prompt)
-        ]
-        times, start = [], time.perf_counter()
-        while len(tokens) > self._most and len(prompts) == 1:
-            self.step(tokens[: self._most])
-            del tokens[: self._most]
-        for step in range(new_tokens):
-            tokens = [
-                (row, len(prompts[row]) + step, int(logits.argmax()), True)
-                for row, logits in enumerate(self.step(tokens))
-            ]
-            times.append(time.perf_counter() - start)
-        return times
-
-    def counters(self) -> dict[str, float]:
-        return {}
 
     def close(self) -> dict[str, Any]:
         return {"build": llama.llama_print_system_info().decode()}
