@@ -1,5 +1,8 @@
 /* Share work among threads that may lose their core at any moment.
  *
+ * Each thread has a range of a phase's items, so that it reads memory in order, and what it prefetches
+ * is what it needs next. When that is done, it takes from the ends of the others'.
+ *
  * A phase ends when its items are done, whichever threads took part. So the caller waits only for
  * an item that another thread has begun, and it gives up its core if that takes long.
  *
@@ -18,21 +21,28 @@
 #include <omp.h>
 #else
 static int omp_get_max_threads(void) { return 1; }
+static int omp_get_thread_num(void) { return 0; }
 static void omp_set_num_threads(int count) { (void)count; }
 #endif
 
 enum {
     WORKER_PATIENCE = 2000000, /* nanoseconds: longer than the Python between two steps */
     CALLER_PATIENCE = 150000,
+    MOST_RANGES = 64,          /* further threads share them */
     HUGE_PAGE = 2 << 20,
 };
 
+/* Items that nobody has claimed: the first in the lower half, and the end in the upper. */
 typedef struct {
-    _Atomic int64_t unclaimed ALIGNED, least, most, threads;
+    _Atomic uint64_t items ALIGNED;
+} range;
+
+typedef struct {
+    _Atomic int64_t number ALIGNED, least, most, threads;
     task *work;
     const void *context;
-    int64_t count;
     _Atomic int64_t unfinished ALIGNED;
+    range ranges[MOST_RANGES];
 } job;
 
 static struct {
@@ -92,16 +102,36 @@ static void wake(pthread_cond_t *condition) {
     pthread_mutex_unlock(&pool.lock);
 }
 
-/* Long runs come first, as they stream best, and short ones last, so that the threads end together.
- * A job cannot end while a run of it is claimed, so only then is the rest of it read. */
-static void take_part(job *j) {
-    for (int64_t left; (left = j->unclaimed) > 0;) {
-        int64_t share = left / (3 * j->threads), least = j->least, most = j->most;
-        int64_t run = MIN(left, MAX(least, MIN(most, share)));
-        if (!atomic_compare_exchange_weak(&j->unclaimed, &left, left - run)) continue;
-        j->work(j->context, j->count - left, j->count - left + run);
-        if (atomic_fetch_sub(&j->unfinished, run) == run && pool.caller_sleeps) wake(&pool.finished);
+static void post(job *j, task *work, const void *context, int64_t count, int64_t least, int64_t most,
+                 int64_t threads) {
+    const uint64_t ranges = MIN(threads, MOST_RANGES);
+    j->work = work, j->context = context;
+    atomic_store_explicit(&j->least, least, memory_order_relaxed);
+    atomic_store_explicit(&j->most, most, memory_order_relaxed);
+    atomic_store_explicit(&j->threads, threads, memory_order_relaxed);
+    atomic_store_explicit(&j->unfinished, count, memory_order_relaxed);
+    for (uint64_t i = 0; i < ranges; i++) {
+        uint64_t items = ceil_div(count * i, ranges) | (uint64_t)ceil_div(count * (i + 1), ranges) << 32;
+        atomic_store_explicit(&j->ranges[i].items, items, memory_order_release);
     }
+    j->number++;
+}
+
+/* Long runs come first, and short ones last, so that the threads end together. A job cannot end
+ * while a run of it is claimed, so only then is the rest of it read. */
+static void take_from(job *j, range *r, int is_own) {
+    for (uint64_t items; items = r->items, (uint32_t)items < items >> 32;) {
+        int64_t begin = (uint32_t)items, end = items >> 32, left = end - begin, least = j->least, most = j->most;
+        uint64_t run = MIN(left, MAX(least, MIN(most, left / 3)));
+        if (!atomic_compare_exchange_weak(&r->items, &items, is_own ? items + run : items - (run << 32))) continue;
+        j->work(j->context, is_own ? begin : end - (int64_t)run, is_own ? begin + (int64_t)run : end);
+        if (atomic_fetch_sub(&j->unfinished, run) == (int64_t)run && pool.caller_sleeps) wake(&pool.finished);
+    }
+}
+
+static void take_part(job *j, int64_t thread) {
+    int64_t threads = j->threads, ranges = MIN(threads, MOST_RANGES);
+    for (int64_t i = 0; i < ranges && thread < threads; i++) take_from(j, &j->ranges[(thread + i) % ranges], !i);
 }
 
 static int current_cpu(void) {
@@ -125,22 +155,23 @@ static void leave_the_caller_s_core(void) {
 #endif
 }
 
-static int is_needed(int64_t worker) { return pool.job.unclaimed > 0 && worker < pool.job.threads; }
+static int is_needed(int64_t worker, int64_t done) { return pool.job.number != done && worker < pool.job.threads; }
 
 static void *serve(void *number) {
-    for (int64_t worker = (intptr_t)number;; take_part(&pool.job)) {
+    for (int64_t worker = (intptr_t)number, done = 0;; take_part(&pool.job, worker)) {
         /* Yielding lets another process in now, when this thread holds no work. */
-        for (int64_t spins = 1, start = now(); !is_needed(worker); spins++, relax()) {
+        for (int64_t spins = 1, start = now(); !is_needed(worker, done); spins++, relax()) {
             if (spins % 64) continue;
             sched_yield();
             if (now() - start < WORKER_PATIENCE) continue;
             pthread_mutex_lock(&pool.lock);
             pool.sleepers++;
-            if (!is_needed(worker)) pthread_cond_wait(&pool.posted, &pool.lock);
+            if (!is_needed(worker, done)) pthread_cond_wait(&pool.posted, &pool.lock);
             pool.sleepers--;
             pthread_mutex_unlock(&pool.lock);
             if (worker < pool.job.threads) start = now();
         }
+        done = pool.job.number;
         leave_the_caller_s_core();
     }
     return 0;
@@ -170,28 +201,23 @@ static void wait_for_the_rest(void) {
 
 void parallel(task *work, const void *context, int64_t count, int64_t least, int64_t most) {
     int64_t threads = count > least ? moe_thread_count() : 1;
-    if (threads == 1 || !own_threads || pthread_mutex_trylock(&pool.in_use)) {
-        job own = {count, least, most, threads, work, context, count, count};
-        if (threads == 1) {
-            if (count) work(context, 0, count);
-            return;
-        }
+    if (threads == 1) {
+        if (count) work(context, 0, count);
+        return;
+    }
+    if (!own_threads || pthread_mutex_trylock(&pool.in_use)) {
+        job own = {0};
+        post(&own, work, context, count, least, most, threads);
 #pragma omp parallel num_threads(threads)
-        take_part(&own);
+        take_part(&own, omp_get_thread_num());
         return;
     }
     if (pool.workers < threads - 1) start_workers(threads - 1);
     if (pool.caller_cpu != current_cpu()) pool.caller_cpu = current_cpu();
     int64_t start = now();
-    job *j = &pool.job;
-    j->work = work, j->context = context, j->count = count;
-    j->least = least;
-    j->most = most;
-    j->threads = threads;
-    j->unfinished = count;
-    j->unclaimed = count;
+    post(&pool.job, work, context, count, least, most, threads);
     if (pool.sleepers > pool.workers - (threads - 1)) wake(&pool.posted);
-    take_part(j);
+    take_part(&pool.job, 0);
     wait_for_the_rest();
     shared_time += now() - start;
     pthread_mutex_unlock(&pool.in_use);
