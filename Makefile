@@ -74,7 +74,7 @@ setup: .venv/built
 	$(BIN)/pip install -r requirements.txt
 	touch $@
 
-.venv/built: .venv/installed pyproject.toml setup.py $(wildcard $(addsuffix .[ch],moe_infinity/csrc/* moe_infinity/csrc/*/* server/*/*))
+.venv/built: .venv/installed pyproject.toml setup.py $(wildcard $(addsuffix .[ch],moe_infinity/csrc/* moe_infinity/csrc/*/* moe_infinity/csrc/*/*/* server/*/*))
 	$(BIN)/pip install --no-deps -e .
 	touch $@
 

@@ -35,37 +35,46 @@ enum {
     BLOCK = 64,        /* weights of one row that are decoded together */
     GROUP = 4,         /* rows that are streamed together */
     PACKED_BYTES = 96, /* a packed block: 64 low bytes, then 64 four-bit table indices */
-    MOST_UNPACKED = 2048,
+    STRIP = 16,        /* rows of an integer encoding that are interleaved */
+    SUPER = 256,       /* weights in one of GGUF's large blocks */
+    MOST_PAIRED = 2048,
 };
 
 INLINE int64_t inputs_of(const matrix *m) { return m->transposed ? m->rows : m->cols; }
 INLINE int64_t outputs_of(const matrix *m) { return m->transposed ? m->cols : m->rows; }
 
-/* Part of a row of an integer encoding: weight = quant * scale + offset, for each group. */
-typedef struct {
-    uint8_t quants[MOST_UNPACKED];
-    float scales[MOST_UNPACKED / 16 + 16], offsets[MOST_UNPACKED / 16 + 16];
-} ALIGNED unpacked;
-
 /* Part of a row of bfloat16 weights, as PAIRS. The spare line spreads rows over a cache's sets. */
 typedef struct {
-    float words[(MOST_UNPACKED * 2 + LINE) / 4];
+    float words[(MOST_PAIRED * 2 + LINE) / 4];
 } ALIGNED paired;
 
 /* ---- Activations ---- */
 
-/* PAIRS are bfloat16, with columns c and c + 16 in one word. BYTES are int8 in groups of 32 or 16,
- * and after them each group's scale, and then each group's sum. A REST is what they rounded off, in
- * the same form. */
-enum { FLOATS, PAIRS, BYTES_32, BYTES_16, REST_32, REST_16, FORMATS };
+/* PAIRS are bfloat16, with columns c and c + 16 in one word. BYTES are int8 with a scale for so many,
+ * in `token_block`s. SPLIT is BYTES_32 with the even columns of each eight before the odd ones. The REST
+ * is what BYTES_32 rounded off, in the same form. */
+enum { FLOATS, PAIRS, BYTES_256, BYTES_32, SPLIT, REST, FORMATS };
 
-INLINE int rest_of(int format) { return format - BYTES_32 + REST_32; }
+/* Weights' offsets multiply the sums of groups of 16 or 32. */
+typedef struct {
+    int8_t quants[SUPER];
+    union {
+        struct {
+            int16_t sums_16[16], sums_32[8]; /* in the order 0, 2, 1, 3, 4, 6... */
+            float scale;
+        };
+        struct {
+            float scales[8], totals_32[8], totals_16[16]; /* a total is a sum times its scale */
+        };
+    };
+} token_block;
 
-INLINE int group_of(int format) { return format == BYTES_32 ? 32 : 16; }
-INLINE int64_t sums_at(int64_t n) { return n + round_up(n / 4, LINE) + LINE; }
 INLINE int64_t prepared_bytes(int format, int64_t n) {
-    return format == PAIRS ? 2 * n + LINE : 2 * sums_at(n) - n + LINE;
+    return (format == PAIRS ? round_up(2 * n, LINE) : ceil_div(n, SUPER) * (int64_t)sizeof(token_block)) + LINE;
 }
+
+/* Beside the error of fewer bits, a REST would not be noticed. */
+INLINE int takes_rest(const matrix *m) { return m->sensitive && (m->encoding == INT8 || m->encoding == Q8_0); }
 
 /* One token's activations, in those formats that its products need. */
 typedef struct {
@@ -99,6 +108,7 @@ INLINE activation plain(int function, int gated) {
 
 struct attention_task;
 struct scan;
+struct unpacked;
 
 /* Kernels for one width of vector. */
 typedef struct {
@@ -122,22 +132,19 @@ typedef struct {
 /* A panel is some rows of weights, transposed so that each vector has one word of each row. Its tile
  * kernels add the products of `depth` words, from column `col` of each token, to sums[t]. */
 typedef struct {
-    const void *words, *scales;
-    int64_t col, depth, cols;
-    int format, top_quant;
+    const void *words;
+    int64_t col, depth;
 } panel;
 
 typedef void tile_kernel(const panel *, const input *x, int64_t tokens, float *sums, lookahead *);
 
-/* Dot products of unsigned quants with signed bytes. */
+/* The integer encodings. */
 typedef struct {
-    int top_quant; /* up to which `tile` is faster than float32 */
-    tile_kernel *tile;
-    /* Add the products of n columns of a GROUP, from `col` of a token that has `cols`, to y. */
-    void (*stream)(const unpacked *rows, int format, int top_quant, const uint8_t *x, int64_t cols,
-                   int64_t col, int64_t n, float *y, lookahead *);
-    /* Outputs [begin, end) of one token's product; or 0, if its encoding has no such shortcut. */
-    int (*stream_one)(const product *, int64_t begin, int64_t end);
+    /* As an `isa`'s, with activations as BYTES. */
+    void (*multiply)(const product *, int64_t begin, int64_t end);
+    /* Up to SUPER columns of a STRIP, from a multiple of each. `to` gets one for each vector of rows. */
+    void (*unpack)(const matrix *, int64_t row, int64_t col, struct unpacked *to);
+    void (*interleave)(const matrix *, uint8_t *spare);
 } byte_kernels;
 
 /* Add the products of n columns of a GROUP, from `col` of each token, to y[T, GROUP]. */

@@ -29,7 +29,8 @@ typedef struct {
     int64_t transposed;                         /* rows are inputs, not outputs */
     int64_t scale_type, scale_rows, scale_cols; /* weights that share a scale */
     int64_t zero_offset;                        /* GPTQ: added to each zero; NVFP4: divide */
-    int64_t sensitive;                          /* int8 activations come with their REST */
+    int64_t sensitive;                          /* its inputs have outlier channels */
+    int64_t interleaved;                        /* by `moe_interleave` */
     int64_t row_bytes, exceptions;
     const uint8_t *data, *scales, *zeros, *row_groups;
 } matrix;
@@ -46,6 +47,9 @@ typedef struct {
 /* Pack bfloat16 weights[rows][cols] into `out`, which is as large. Returns the size, or 0 for a
  * matrix that would not shrink or whose shape the format cannot hold. */
 int64_t moe_pack(const uint8_t *weights, int64_t rows, int64_t cols, uint8_t *out);
+/* Lay an integer encoding's `data` out for the kernels, in place. Its rows are a multiple of 16, and
+ * `spare` has room for so many. */
+void moe_interleave(const matrix *, uint8_t *spare);
 /* Rows at `data` of an encoding that keeps all of a row together, as floats. */
 void moe_decode(const matrix *like, const uint8_t *data, int64_t rows, float *to);
 

@@ -9,6 +9,7 @@ import torch
 
 BLOCK = 64  # weights of a row that are decoded together
 GROUP = 4  # rows of a packed matrix that share a list of exceptions
+STRIP = 16  # rows of an integer encoding that the C core interleaves
 SCALE_GROUP = 32  # weights that share a scale in int8, int4 and MXFP4
 
 
@@ -57,6 +58,7 @@ class Traits:
     size: int  # a block's bytes in the first part
     rows: int = 1  # a matrix has a multiple of so many
     ggml_type: int | None = None  # its number in a GGUF file
+    head: range = range(0)  # the bytes of a block that lie outside its whole words
 
 
 TRAITS = {
@@ -72,25 +74,25 @@ TRAITS = {
     Encoding.UINT4: Traits(BLOCK, 32),
     Encoding.NVFP4: Traits(BLOCK, 32),
     Encoding.AWQ: Traits(8, 4),
-    Encoding.Q8_0: Traits(32, 34, ggml_type=8),
-    Encoding.Q4_0: Traits(32, 18, ggml_type=2),
+    Encoding.Q8_0: Traits(32, 34, ggml_type=8, head=range(2)),
+    Encoding.Q4_0: Traits(32, 18, ggml_type=2, head=range(2)),
     Encoding.Q4_1: Traits(32, 20, ggml_type=3),
-    Encoding.Q5_0: Traits(32, 22, ggml_type=6),
+    Encoding.Q5_0: Traits(32, 22, ggml_type=6, head=range(2)),
     Encoding.Q5_1: Traits(32, 24, ggml_type=7),
-    Encoding.IQ4_NL: Traits(32, 18, ggml_type=20),
-    Encoding.GGML_MXFP4: Traits(32, 17, ggml_type=39),
+    Encoding.IQ4_NL: Traits(32, 18, ggml_type=20, head=range(2)),
+    Encoding.GGML_MXFP4: Traits(32, 17, ggml_type=39, head=range(1)),
     Encoding.Q2_K: Traits(256, 84, ggml_type=10),
-    Encoding.Q3_K: Traits(256, 110, ggml_type=11),
+    Encoding.Q3_K: Traits(256, 110, ggml_type=11, head=range(108, 110)),
     Encoding.Q4_K: Traits(256, 144, ggml_type=12),
     Encoding.Q5_K: Traits(256, 176, ggml_type=13),
-    Encoding.Q6_K: Traits(256, 210, ggml_type=14),
+    Encoding.Q6_K: Traits(256, 210, ggml_type=14, head=range(208, 210)),
     Encoding.IQ4_XS: Traits(256, 136, ggml_type=23),
-    Encoding.IQ2_XXS: Traits(256, 66, ggml_type=16),
-    Encoding.IQ2_XS: Traits(256, 74, ggml_type=17),
-    Encoding.IQ2_S: Traits(256, 82, ggml_type=22),
-    Encoding.IQ3_XXS: Traits(256, 98, ggml_type=18),
-    Encoding.IQ3_S: Traits(256, 110, ggml_type=21),
-    Encoding.IQ1_S: Traits(256, 50, ggml_type=19),
+    Encoding.IQ2_XXS: Traits(256, 66, ggml_type=16, head=range(2)),
+    Encoding.IQ2_XS: Traits(256, 74, ggml_type=17, head=range(2)),
+    Encoding.IQ2_S: Traits(256, 82, ggml_type=22, head=range(2)),
+    Encoding.IQ3_XXS: Traits(256, 98, ggml_type=18, head=range(2)),
+    Encoding.IQ3_S: Traits(256, 110, ggml_type=21, head=range(2)),
+    Encoding.IQ1_S: Traits(256, 50, ggml_type=19, head=range(2)),
     Encoding.IQ1_M: Traits(256, 56, ggml_type=29),
 }
 FLOAT_TYPES = {
@@ -99,6 +101,11 @@ FLOAT_TYPES = {
     Encoding.F16: torch.float16,
 }
 FLOAT_ENCODINGS = {dtype: encoding for encoding, dtype in FLOAT_TYPES.items()}
+# Those whose quants the C core multiplies as integers.
+INTEGER_ENCODINGS = TRAITS.keys() - {
+    *FLOAT_TYPES,
+    *(Encoding.PACKED, Encoding.FP8, Encoding.GPTQ, Encoding.AWQ),
+}
 
 
 @functools.cache
@@ -110,3 +117,14 @@ def grid_of(encoding: Encoding) -> torch.Tensor | None:
     kind.init_grid()
     grid = torch.tensor(kind.grid)
     return (8 * (grid + 1) if encoding >= Encoding.IQ1_S else grid).to(torch.uint8)
+
+
+@functools.cache
+def ranked_grid_of(encoding: Encoding) -> torch.Tensor | None:
+    """The same for the C core, with each entry in 16 bits: a nibble for the rank of each of four
+    weights among the grid's values, or for those of weights i and i + 4."""
+    if (grid := grid_of(encoding)) is None:
+        return None
+    ranks = grid.flatten(end_dim=-2).unique(return_inverse=True)[1]
+    nibbles = ranks if ranks.shape[1] == 4 else ranks[:, :4] | ranks[:, 4:] << 2
+    return (nibbles << torch.tensor([0, 8, 4, 12])).sum(dim=1).to(torch.int16)

@@ -12,9 +12,10 @@ from moe_infinity.kernels.encodings import (
     FLOAT_TYPES,
     GROUP,
     SCALE_GROUP,
+    STRIP,
     TRAITS,
     Encoding,
-    grid_of,
+    ranked_grid_of,
 )
 
 PARTS = "data", "scales", "zeros", "row_groups"  # of a matrix, in order
@@ -103,6 +104,15 @@ class MatrixFormat:
             raise ValueError(f"{self} needs parts of {expected} bytes, not {sizes}")
 
 
+def _in_rows(matrix: MatrixFormat, interleaved: torch.Tensor) -> torch.Tensor:
+    size, head = TRAITS[matrix.encoding].size, TRAITS[matrix.encoding].head
+    blocks = interleaved.view(matrix.rows // STRIP, -1, STRIP * size)
+    words, heads = blocks.split([STRIP * (size - len(head)), STRIP * len(head)], dim=2)
+    words = words.unflatten(2, (-1, STRIP, 4)).permute(0, 3, 1, 2, 4).flatten(3)
+    heads = heads.unflatten(2, (STRIP, len(head))).transpose(1, 2)
+    return torch.cat([words[..., : head.start], heads, words[..., head.start :]], dim=3).flatten()
+
+
 @dataclass(frozen=True, slots=True)
 class BufferMatrix:
     """A matrix, and where its parts lie in some buffer."""
@@ -110,7 +120,8 @@ class BufferMatrix:
     matrix: MatrixFormat
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
-    sensitive: bool = False  # it multiplies int8 activations, and also what they rounded off
+    sensitive: bool = False  # with 8 bits, it also multiplies what int8 activations rounded off
+    interleaved: bool = False  # as csrc/kernels/quants/strips.h describes
 
     def __post_init__(self) -> None:
         self.matrix.check(self.sizes)
@@ -122,7 +133,9 @@ class BufferMatrix:
         return max(map(sum, zip(self.offsets, self.sizes, strict=True)))
 
     def parts(self, buffer: torch.Tensor) -> list[torch.Tensor]:
-        return [buffer[at : at + size] for at, size in zip(self.offsets, self.sizes, strict=True)]
+        """As they are stored: views, but for a copy of interleaved data."""
+        parts = [buffer[at : at + size] for at, size in zip(self.offsets, self.sizes, strict=True)]
+        return [_in_rows(self.matrix, parts[0]), *parts[1:]] if self.interleaved else parts
 
     def describe(
         self, address: int, rows: range | None = None, flip: bool = False
@@ -134,12 +147,13 @@ class BufferMatrix:
         fields = {name: getattr(m, name) for name in MatrixFormat.__slots__}
         fields |= {"rows": len(rows), "transposed": m.transposed != flip}
         fields |= {"row_bytes": m.row_bytes, "sensitive": self.sensitive}
+        fields["interleaved"] = self.interleaved
         if m.encoding is Encoding.PACKED:
             (size,), table = m.part_sizes(), parts["data"] + m.rows * m.row_bytes
             parts |= {"scales": table, "zeros": parts["data"] + size}
             parts["row_groups"] = table + 16 + 4 * (rows.start // GROUP)
             fields["exceptions"] = (self.sizes[0] - size) // 4
-        elif (grid := grid_of(m.encoding)) is not None:
+        elif (grid := ranked_grid_of(m.encoding)) is not None:
             parts["scales"] = grid.data_ptr()
         elif rows.start and "scales" in parts:
             parts["scales"] += replace(m, rows=rows.start).part_sizes()[1]
@@ -148,7 +162,7 @@ class BufferMatrix:
 
     def describe_paged(self) -> dict[str, Any]:
         """The C core's `paged_matrix`. A grid is the one part that lies outside the buffer."""
-        fields, grid = self.describe(0), grid_of(self.matrix.encoding)
+        fields, grid = self.describe(0), ranked_grid_of(self.matrix.encoding)
         inside = [name in fields and (grid is None or name != "scales") for name in PARTS]
         return {"matrix": fields, "in_slot": sum(x << bit for bit, x in enumerate(inside))}
 
@@ -156,6 +170,7 @@ class BufferMatrix:
         """Whether these stored rows are a matrix by themselves."""
         m = self.matrix
         step = GROUP if m.encoding is Encoding.PACKED else m.scale_rows
+        step = STRIP if self.interleaved else step
         inside = rows.start >= 0 and rows.stop <= m.rows
         return inside and m.encoding not in (Encoding.GPTQ, Encoding.AWQ) and not rows.start % step
 

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from moe_infinity.kernels.abi import ffi, pointer
 from moe_infinity.kernels.decode import decode
+from moe_infinity.kernels.encodings import INTEGER_ENCODINGS, STRIP
 from moe_infinity.kernels.matrix import BufferMatrix, MatrixFormat, WeightBuffer
 from moe_infinity.kernels.reference import Kernels
 
@@ -141,6 +142,19 @@ class NativeKernels(Kernels):
 
 def best_kernels() -> Kernels:
     return NativeKernels() if available() else Kernels()
+
+
+def interleave(weights: WeightBuffer) -> WeightBuffer:
+    """Lay its integer matrices out for the kernels, in place. It must not be used afterwards."""
+
+    def laid_out(placed: BufferMatrix, described: Any) -> BufferMatrix:
+        m = placed.matrix
+        if m.encoding not in INTEGER_ENCODINGS or m.rows % STRIP or placed.interleaved:
+            return placed
+        core().moe_interleave(ffi.addressof(described), ffi.new("uint8_t[]", STRIP * m.row_bytes))
+        return replace(placed, interleaved=True)
+
+    return WeightBuffer(weights.buffer, tuple(map(laid_out, weights.placed, weights.described)))
 
 
 def describe_rows(table: MatrixFormat) -> dict[str, Any]:

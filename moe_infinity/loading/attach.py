@@ -21,7 +21,7 @@ from moe_infinity.runtime.projections import Projection, Reordered, Resident, Sh
 from moe_infinity.storage.source import CheckpointSource
 
 # Their input has outlier channels, and on Granite they make half of the error of int8 activations.
-# They are a small share of the weights, so they are multiplied twice.
+# They are a small share of the weights, so 8-bit ones are multiplied twice.
 _SENSITIVE = ".q_proj", ".k_proj", ".v_proj"
 
 

@@ -19,6 +19,7 @@ from moe_infinity.distributed.ranks import Ranks
 from moe_infinity.gpu.device import Gpu
 from moe_infinity.gpu.tiers import TieredPager
 from moe_infinity.hf.load.skeleton import BUILDING, Skeleton
+from moe_infinity.kernels import native
 from moe_infinity.kernels.matrix import WeightBuffer
 from moe_infinity.loading.device_trial import on_every_rank, try_device
 from moe_infinity.loading.inventory import ExpertLayer
@@ -95,6 +96,8 @@ def open_weights(
     with BUILDING:
         module = load_parameters(skeleton, plan.inventory)
     resident = load_resident([x.units for x in plan.resident], source, context.device)
+    if context.device.type == "cpu" and native.available():
+        resident = [native.interleave(weights) for weights in resident]
     origin.reader.drop_cached_pages()
     budget = Budget(plan.limit, cache, plan.pending)
     if context.gpu:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from harness import CSRC, ROOT, assert_close
 from matrices import place, random_matrix
 from moe_infinity.kernels.abi import ffi, pointer
-from moe_infinity.kernels.encodings import Encoding, grid_of
+from moe_infinity.kernels.encodings import Encoding, ranked_grid_of
 from moe_infinity.kernels.reference import Kernels
 
 
@@ -62,7 +62,7 @@ def recorded(weights, x, narrow):
     """One case for replay_linear.c. A grid goes after the weights."""
     (placed,), buffer = weights.placed, weights.buffer.numpy().tobytes()
     matrix = ffi.new("matrix *", placed.describe(0))
-    if (grid := grid_of(placed.matrix.encoding)) is not None:
+    if (grid := ranked_grid_of(placed.matrix.encoding)) is not None:
         matrix.scales, buffer = pointer(len(buffer)), buffer + grid.numpy().tobytes()
     head = struct.pack("3q", len(x), len(buffer), narrow)
     return head + bytes(ffi.buffer(matrix)) + buffer + x.numpy().tobytes()

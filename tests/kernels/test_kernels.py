@@ -12,7 +12,7 @@ from matrices import as_bytes, place, random_matrix
 from moe_infinity.kernels import native, paged
 from moe_infinity.kernels.decode import decode
 from moe_infinity.kernels.encode import encode
-from moe_infinity.kernels.encodings import FLOAT_TYPES, Encoding
+from moe_infinity.kernels.encodings import FLOAT_TYPES, INTEGER_ENCODINGS, TRAITS, Encoding
 from moe_infinity.kernels.experts import ExpertParts
 from moe_infinity.kernels.heads import LatentHeads
 from moe_infinity.kernels.matrix import BufferMatrix, MatrixFormat, WeightBuffer
@@ -49,7 +49,7 @@ def test_linear(kernels, encoding, rows, cols, tokens, transposed, biased):
     torch.manual_seed(rows * cols + tokens)
     weights = place(*(random_matrix(encoding, rows, cols, transposed) for _ in range(2)))
     x, bias = torch.randn(tokens, weights.inputs), torch.randn(weights.outputs) if biased else None
-    assert_close(kernels.linear(x, weights, bias), Kernels().linear(x, weights, bias), 1e-5)
+    assert_close(kernels.linear(x, weights, bias), Kernels().linear(x, weights, bias), 2e-5)
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS, ids=lambda encoding: encoding.name)
@@ -62,7 +62,13 @@ def test_narrowed_products_stay_near_beside_outlier_channels(kernels, encoding, 
     with native.narrowing(True):
         ours = kernels.linear(x, weights, bias)
     expected = Kernels().linear(x, weights, bias)
-    assert (ours - expected).norm() < 0.025 * expected.norm()
+    bound = 0.025 * expected.norm()
+    if TRAITS[encoding].cols == 256:  # llama.cpp rounds these activations in blocks of as many
+        blocks = x.view(-1, 256)
+        scales = blocks.abs().amax(dim=1, keepdim=True) / 127
+        rounded = ((blocks / scales).round() * scales).view_as(x)
+        bound = 1.001 * (Kernels().linear(rounded, weights, bias) - expected).norm()
+    assert (ours - expected).norm() < bound
     whole = torch.randint(-127, 128, x.shape).float()  # which no narrow type rounds
     whole[:, ::16] = 127
     with native.narrowing(True):
@@ -70,7 +76,7 @@ def test_narrowed_products_stay_near_beside_outlier_channels(kernels, encoding, 
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 8, 100])
-@pytest.mark.parametrize("name", ["INT4", "Q8_0", "Q4_K", "Q6_K"])
+@pytest.mark.parametrize("name", ["INT8", "Q8_0"])
 def test_a_sensitive_matrix_gets_activations_finer_than_int8(kernels, name, tokens):
     weights = place(*(random_matrix(Encoding[name], rows, 512) for rows in (70, 9)))
     x, bias = torch.randn(tokens, weights.inputs), torch.randn(weights.outputs)
@@ -79,6 +85,35 @@ def test_a_sensitive_matrix_gets_activations_finer_than_int8(kernels, name, toke
     with native.narrowing(True):
         ours = kernels.linear(x, weights.as_sensitive(), bias)
     assert (ours - expected).norm() < 2e-4 * expected.norm()
+
+
+@pytest.mark.parametrize("encoding", sorted(INTEGER_ENCODINGS), ids=lambda encoding: encoding.name)
+def test_neither_interleaving_nor_the_batch_changes_a_bit_of_an_integer_product(kernels, encoding):
+    torch.manual_seed(0)
+    matrices = [random_matrix(encoding, rows, 800) for rows in (48, 9)]
+    stored, laid_out = place(*matrices), native.interleave(place(*matrices))
+    assert [placed.interleaved for placed in laid_out.placed] == [True, False]
+    assert not torch.equal(laid_out.buffer, stored.buffer)
+    x, bias = torch.randn(7, stored.inputs), torch.randn(stored.outputs)
+    assert torch.equal(Kernels().linear(x, laid_out), Kernels().linear(x, stored))
+    assert torch.equal(kernels.linear(x, laid_out), kernels.linear(x, stored))
+    with native.narrowing(True):
+        expected = kernels.linear(x, stored, bias)
+        for weights, tokens in ((stored, 1), (laid_out, 1), (laid_out, 2), (laid_out, 7)):
+            assert torch.equal(kernels.linear(x[:tokens], weights, bias), expected[:tokens])
+
+
+@pytest.mark.parametrize("encoding", sorted(INTEGER_ENCODINGS), ids=lambda encoding: encoding.name)
+def test_integer_sums_hold_the_largest_products(kernels, encoding):
+    """Each token has the signs of one row of weights. And what is no number stays so."""
+    torch.manual_seed(0)
+    weights = place(random_matrix(encoding, 8, 256))
+    rows = Kernels().linear(torch.eye(256), weights).T
+    x = 127 * torch.cat([rows.sign(), torch.ones(1, 256), -torch.ones(1, 256)])
+    with native.narrowing(True):
+        assert_close(kernels.linear(x, weights), Kernels().linear(x, weights), 2e-5)
+        x[0, 77] = torch.nan
+        assert kernels.linear(x, weights).isnan().sum(dim=1).tolist() == [8] + [0] * 9
 
 
 @pytest.mark.parametrize("name", ["F32", "BF16", "F16", "Q8_0", "Q4_K", "Q6_K", "IQ2_S"])

@@ -7,19 +7,9 @@ INLINE vec madd(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE ivec widen_i8(const uint8_t *p) { return (ivec)_mm256_cvtepi8_epi32(_mm_loadu_si64(p)); }
 INLINE uvec widen_u16(const uint8_t *p) { return (uvec)_mm256_cvtepu16_epi32(load16(p)); }
 INLINE vec widen_f16(const uint8_t *p) { return _mm256_cvtph_ps(load16(p)); }
-INLINE halves widen_bytes(const uint8_t *p) { return (halves)_mm256_cvtepu8_epi16(load16(p)); }
 
 INLINE bytes shifted_twice(const uint8_t *p, int part, int a, int b) {
     return (bytes)((uvec)load(p) >> (part ? b : a));
-}
-
-INLINE bytes block_nibbles(const uint8_t *p, int64_t step, int part) {
-    uvec both = (uvec)_mm256_broadcastsi128_si256(load16(p + part * step));
-    return (bytes)(both >> (uvec){0, 0, 0, 0, 4, 4, 4, 4}) & 15;
-}
-
-INLINE bytes lookup(const uint8_t *table, bytes index) {
-    return (bytes)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load16(table)), (__m256i)index);
 }
 
 INLINE bytes zip_low(bytes a, bytes b) {
@@ -45,13 +35,16 @@ INLINE float largest(vec v) {
     return _mm_cvtss_f32(_mm_max_ps(half, _mm_shuffle_ps(half, half, 1)));
 }
 
-INLINE vec gather_quads(const uint8_t *p, int64_t step) {
-    return (vec)_mm256_inserti128_si256(_mm256_castsi128_si256(load16(p)), load16(p + step), 1);
+INLINE vec quads_at(const uint8_t *const *from, int64_t at) {
+    return (vec)_mm256_inserti128_si256(_mm256_castsi128_si256(load16(from[0] + at)), load16(from[1] + at), 1);
 }
 
-INLINE vec even_quads(vec a, vec b) { return _mm256_permute2f128_ps(a, b, 0x20); }
-INLINE vec odd_quads(vec a, vec b) { return _mm256_permute2f128_ps(a, b, 0x31); }
+INLINE bytes sixteen_each(const uint8_t *p) { return (bytes)_mm256_broadcastsi128_si256(load16(p)); }
+INLINE bytes shuffle_bytes(bytes v, bytes index) { return (bytes)_mm256_shuffle_epi8((__m256i)v, (__m256i)index); }
 
-INLINE vec spread(const float *p, int group) {
-    return group == 32 ? splat(p[0]) : (vec)_mm256_blend_ps(splat(p[0]), splat(p[1]), 0xf0);
+INLINE vec from_halves(uvec v) {
+    __m256i low = (__m256i)(v & 0xffff);
+    return _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
 }
+
+#include "shuffles.h"

@@ -8,22 +8,11 @@ INLINE vec madd(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE ivec widen_i8(const uint8_t *p) { return (ivec)_mm512_cvtepi8_epi32(load16(p)); }
 INLINE uvec widen_u16(const uint8_t *p) { return (uvec)_mm512_cvtepu16_epi32(load32(p)); }
 INLINE vec widen_f16(const uint8_t *p) { return _mm512_cvtph_ps(load32(p)); }
-INLINE halves widen_bytes(const uint8_t *p) { return (halves)_mm512_cvtepu8_epi16(load32(p)); }
 
 INLINE bytes shifted_twice(const uint8_t *p, int part, int a, int b) {
     (void)part;
     uvec both = (uvec)_mm512_broadcast_i64x4(load32(p));
     return (bytes)(both >> (uvec){a, a, a, a, a, a, a, a, b, b, b, b, b, b, b, b});
-}
-
-INLINE bytes block_nibbles(const uint8_t *p, int64_t step, int part) {
-    (void)part;
-    __m512i both = _mm512_mask_broadcast_i32x4(_mm512_broadcast_i32x4(load16(p)), 0xff00, load16(p + step));
-    return (bytes)((uvec)both >> (uvec){0, 0, 0, 0, 4, 4, 4, 4, 0, 0, 0, 0, 4, 4, 4, 4}) & 15;
-}
-
-INLINE bytes lookup(const uint8_t *table, bytes index) {
-    return (bytes)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load16(table)), (__m512i)index);
 }
 
 INLINE bytes zip_low(bytes a, bytes b) {
@@ -47,18 +36,43 @@ INLINE vec zip_words_high(vec a, vec b) { return _mm512_unpackhi_ps(a, b); }
 INLINE vec larger(vec a, vec b) { return _mm512_max_ps(a, b); }
 INLINE float largest(vec v) { return _mm512_reduce_max_ps(v); }
 
-INLINE vec gather_quads(const uint8_t *p, int64_t step) {
-    __m512i v = _mm512_castsi128_si512(load16(p));
-    v = _mm512_inserti32x4(v, load16(p + step), 1);
-    v = _mm512_inserti32x4(v, load16(p + 2 * step), 2);
-    return (vec)_mm512_inserti32x4(v, load16(p + 3 * step), 3);
+INLINE vec quads_at(const uint8_t *const *from, int64_t at) {
+    __m512i v = _mm512_castsi128_si512(load16(from[0] + at));
+    v = _mm512_inserti32x4(v, load16(from[1] + at), 1);
+    v = _mm512_inserti32x4(v, load16(from[2] + at), 2);
+    return (vec)_mm512_inserti32x4(v, load16(from[3] + at), 3);
+}
+
+/* 32 bytes from each; and every other 16 bytes of two vectors. */
+INLINE vec two_halves(const uint8_t *low, const uint8_t *high) {
+    return (vec)_mm512_inserti64x4(_mm512_castsi256_si512(load32(low)), load32(high), 1);
 }
 
 INLINE vec even_quads(vec a, vec b) { return _mm512_shuffle_f32x4(a, b, 0x88); }
 INLINE vec odd_quads(vec a, vec b) { return _mm512_shuffle_f32x4(a, b, 0xdd); }
 
-INLINE vec spread(const float *p, int group) {
-    ivec index = (ivec){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} / (group / 4);
-    __m512i few = _mm512_castsi128_si512(load16((const uint8_t *)p));
-    return _mm512_permutexvar_ps((__m512i)index, (vec)few);
+INLINE bytes sixteen_each(const uint8_t *p) { return (bytes)_mm512_broadcast_i32x4(load16(p)); }
+INLINE bytes shuffle_bytes(bytes v, bytes index) { return (bytes)_mm512_shuffle_epi8((__m512i)v, (__m512i)index); }
+INLINE vec from_halves(uvec v) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)v)); }
+
+INLINE bytes plus_8_where(bytes v, bytes bits, bytes mask) {
+    __mmask64 where = _mm512_test_epi8_mask((__m512i)bits, (__m512i)mask);
+    return (bytes)_mm512_mask_add_epi8((__m512i)v, where, (__m512i)v, _mm512_set1_epi8(8));
 }
+
+/* A permutation looks up 64 entries at once, and the indices' upper bits choose among those. */
+INLINE uvec look_up_halves(const uint16_t *table, int size, uvec indices) {
+    __m512i found[32];
+    __mmask32 is_upper[5];
+    UNROLL for (int bit = 0; 128 << bit <= size; bit++)
+        is_upper[bit] = _mm512_test_epi16_mask((__m512i)indices, _mm512_set1_epi16(64 << bit));
+    _Pragma("GCC unroll 32") for (int i = 0; i < size / 64; i++) {
+        __m512i own = _mm512_permutex2var_epi16((__m512i)load(table + 64 * i), (__m512i)indices, (__m512i)load(table + 64 * i + 32));
+        UNROLL for (int bit = 0; bit < 5; bit++)
+            if ((~i & ((2 << bit) - 1)) == 0) own = _mm512_mask_blend_epi16(is_upper[bit], found[i - (1 << bit)], own);
+        found[i] = own;
+    }
+    return (uvec)found[size / 64 - 1];
+}
+
+#include "shuffles.h"

@@ -15,12 +15,6 @@ INLINE vec exponential(vec x) {
 INLINE vec smaller(vec a, float limit) { return choose(a > limit, splat(limit), a); }
 INLINE vec sigmoid(vec x) { return 1.0f / (1.0f + exponential(smaller(-x, 88))); }
 INLINE float lane_sum(vec v) { return sums(v, v, v, v)[0]; }
-INLINE vec load_up_to(const float *p, int64_t n) { return n >= LANES ? load(p) : load_first(p, n); }
-
-INLINE void store_up_to(float *p, vec v, int64_t n) {
-    if (n >= LANES) store(p, v);
-    else store_first(p, v, n);
-}
 
 INLINE vec apply(int64_t function, float sharpness, vec x) {
     vec positive = choose(x < 0, splat(0), x);
@@ -79,44 +73,6 @@ static void rms_norm(const float *x, const float *weight, float eps, float *y, i
 
 static void add_scaled(float *restrict y, const float *x, float scale, int64_t n) {
     for (int64_t i = 0; i < n; i++) y[i] += scale * x[i];
-}
-
-INLINE void prepare_bytes(int group, int is_rest, const float *x, int64_t n, uint8_t *restrict to) {
-    float *scales = (float *)(to + n), *totals = (float *)(to + sums_at(n));
-    for (int64_t g = 0; g < n / group; g++, x += group, to += group) {
-        vec tops = {0}, total = {0}, rounded[32 / LANES];
-        UNROLL for (int i = 0; i < group; i += LANES)
-            tops = larger(tops, (vec)((uvec)load(x + i) & 0x7fffffff));
-        float top = largest(tops), inverse = top > 1e-30f ? 127 / top : 0;
-        UNROLL for (int i = 0; i < group / LANES; i++) {
-            vec exact = load(x + i * LANES) * inverse;
-            rounded[i] = exact + 0x1.8p23f; /* into the lowest byte */
-            if (is_rest) rounded[i] = (exact - (rounded[i] - 0x1.8p23f)) * 254 + 0x1.8p23f;
-            total += rounded[i] - 0x1.8p23f;
-        }
-        for (int i = 0; i < group; i++) to[i] = (uint8_t)u32_at((const uint8_t *)rounded, i);
-        scales[g] = top / (is_rest ? 127 * 254 : 127), totals[g] = scales[g] * lane_sum(total);
-    }
-    memset(scales + n / group, 0, LINE), memset(totals + n / group, 0, LINE);
-}
-
-INLINE uvec rounded_to_bf16(const float *x) {
-    uvec bits = (uvec)load(x);
-    return (uvec)choose(load(x) == load(x), (vec)(bits + 0x7fff + (bits >> 16 & 1)), splat(NAN));
-}
-
-/* n is a multiple of BLOCK. */
-static void prepare(int format, const float *x, int64_t n, uint8_t *to) {
-    if (format == BYTES_32) prepare_bytes(32, 0, x, n, to);
-    if (format == BYTES_16) prepare_bytes(16, 0, x, n, to);
-    if (format == REST_32) prepare_bytes(32, 1, x, n, to);
-    if (format == REST_16) prepare_bytes(16, 1, x, n, to);
-    for (float *pairs = (float *)to; format == PAIRS && n > 0; n -= 32, x += 32, pairs += 16) {
-        UNROLL for (int i = 0; i < 16; i += LANES) {
-            uvec first = rounded_to_bf16(x + i), second = rounded_to_bf16(x + 16 + i);
-            store(pairs + i, (vec)(first >> 16 | (second & 0xffff0000)));
-        }
-    }
 }
 
 /* tanh. Near zero, where the sigmoid's form would lose digits, it is a Taylor polynomial. */

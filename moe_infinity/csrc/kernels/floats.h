@@ -11,11 +11,9 @@ INLINE int64_t block_bytes(int encoding) {
     }
 }
 
-/* FP8 (E4M3) and FP4 (E2M1) are float16 with bits left out, but for the exponent's bias. */
+/* FP8 (E4M3) is float16 with bits left out, but for the exponent's bias. */
 INLINE uint16_t fp8_as_f16(uint8_t b) { return (b & 0x80) << 8 | (b & 0x7f) << 7; }
-INLINE uint16_t fp4_as_f16(uint8_t b) { return (b & 8) << 12 | (b & 7) << 9; }
 #define FP8_BIAS 0x1p8f
-#define FP4_BIAS 0x1p14f
 
 INLINE float fp8_scale(const matrix *m, int64_t row, int64_t col) {
     int64_t i = row / m->scale_rows * ceil_div(m->cols, m->scale_cols) + col / m->scale_cols;
@@ -38,10 +36,6 @@ static float decode_one(const matrix *m, int64_t row, int64_t col) {
     int64_t i = row * m->cols + col;
     switch (m->encoding) {
     case FP8: return from_f16(fp8_as_f16(m->data[i])) * FP8_BIAS * fp8_scale(m, row, col);
-    case MXFP4: {
-        float value = from_f16(fp4_as_f16(m->data[i / 2] >> i % 2 * 4)) * FP4_BIAS;
-        return value * float_at(E8M0, m->scales, i / 32);
-    }
     case GPTQ: {
         int64_t at = gptq_group(m, row) * m->cols + col;
         int quant = u32_at(m->data, row / 8 * m->cols + col) >> row % 8 * 4 & 15;
@@ -73,7 +67,7 @@ INLINE vec second_of_pair(uvec pairs) { return (vec)(pairs & 0xffff0000); }
 
 /* Vector `part` of each half of a packed block, as PAIRS. */
 INLINE void unpack_pairs(const uint8_t *p, const uint8_t *table, int part, uvec pairs[2]) {
-    bytes low = (bytes)load(p + part * sizeof(bytes)), high = lookup(table, nibbles(p + BLOCK, part));
+    bytes low = (bytes)load(p + part * sizeof(bytes)), high = lookup(table, shifted_twice(p + BLOCK, part, 0, 4) & 15);
     pairs[0] = (uvec)zip_low(low, high), pairs[1] = (uvec)zip_high(low, high);
 }
 

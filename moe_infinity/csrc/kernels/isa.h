@@ -1,12 +1,9 @@
 /* The kernels, written once over the primitives of whichever instruction set includes this. */
 #include "elementwise.h"
-#include "integers.h"
+#include "prepare.h"
 
 #include "floats.h"
-#include "quants.h"
-
-#include "ggml.h"
-#include "ggml_grids.h"
+#include "quants/unpacked.h"
 #include "stream.h"
 
 #include "encodings.h"

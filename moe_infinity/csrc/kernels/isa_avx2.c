@@ -11,12 +11,15 @@ INLINE ivec dot_add(ivec sums, bytes quants, bytes x) {
     return (ivec)((halves)sums + (halves)_mm256_maddubs_epi16((__m256i)quants, (__m256i)x));
 }
 
-INLINE ivec dot_words(ivec sums) {
-    return (ivec)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1));
+INLINE ivec dot_signed(ivec sums, bytes quants, bytes x) {
+    return dot_add(sums, (bytes)_mm256_abs_epi8((__m256i)quants), (bytes)_mm256_sign_epi8((__m256i)x, (__m256i)quants));
 }
 
-enum { HALF_SUMS = 1, TOP_QUANT = 128, TILE_QUANT = 32 };
+INLINE ivec dot_shorts(ivec sums, ivec a, ivec b) { return sums + (ivec)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+
+#define HALF_SUMS 1
+#define TOP_QUANT 128
 #define DOT bytes_avx2
-#include "dot.h"
+#include "quants/tiles.h"
 END_TARGET
 #endif

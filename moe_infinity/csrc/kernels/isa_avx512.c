@@ -11,12 +11,16 @@ INLINE ivec dot_add(ivec sums, bytes quants, bytes x) {
     return (ivec)((halves)sums + (halves)_mm512_maddubs_epi16((__m512i)quants, (__m512i)x));
 }
 
-INLINE ivec dot_words(ivec sums) {
-    return (ivec)_mm512_madd_epi16((__m512i)sums, _mm512_set1_epi16(1));
+INLINE ivec dot_signed(ivec sums, bytes quants, bytes x) {
+    __m512i flipped = _mm512_mask_sub_epi8((__m512i)x, _mm512_movepi8_mask((__m512i)quants), (__m512i){0}, (__m512i)x);
+    return dot_add(sums, (bytes)_mm512_abs_epi8((__m512i)quants), (bytes)flipped);
 }
 
-enum { HALF_SUMS = 1, TOP_QUANT = 128, TILE_QUANT = 32 };
+INLINE ivec dot_shorts(ivec sums, ivec a, ivec b) { return sums + (ivec)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+
+#define HALF_SUMS 1
+#define TOP_QUANT 128
 #define DOT bytes_avx512
-#include "dot.h"
+#include "quants/tiles.h"
 END_TARGET
 #endif

@@ -8,8 +8,12 @@ INLINE ivec dot_add(ivec sums, bytes quants, bytes x) {
     return (ivec)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)quants, (__m256i)x);
 }
 
-INLINE ivec dot_words(ivec sums) { return sums; }
-enum { HALF_SUMS = 0, TOP_QUANT = 255, TILE_QUANT = 255 };
+INLINE ivec dot_shorts(ivec sums, ivec a, ivec b) {
+    return (ivec)_mm256_dpwssd_avx_epi32((__m256i)sums, (__m256i)a, (__m256i)b);
+}
+
+#define HALF_SUMS 0
+#define TOP_QUANT 255
 #define DOT bytes_avx_vnni
-#include "dot.h"
+#include "quants/tiles.h"
 #endif

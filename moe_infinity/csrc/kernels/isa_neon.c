@@ -11,8 +11,10 @@ INLINE ivec dot_add(ivec sums, bytes quants, bytes x) {
     return vpadalq_s16(sums, vpaddq_s16(low, high));
 }
 
-INLINE ivec dot_words(ivec sums) { return sums; }
-enum { HALF_SUMS = 0, TOP_QUANT = 127, TILE_QUANT = 0 };
+INLINE ivec dot_signed(ivec sums, bytes quants, bytes x) { return dot_add(sums, quants, x); }
+
+#define HALF_SUMS 0
+#define TOP_QUANT 127
 #define DOT bytes_neon
-#include "dot.h"
+#include "quants/tiles.h"
 #endif

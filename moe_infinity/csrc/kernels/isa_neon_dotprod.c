@@ -8,8 +8,10 @@ INLINE ivec dot_add(ivec sums, bytes quants, bytes x) {
     return vdotq_s32(sums, (int8x16_t)quants, (int8x16_t)x);
 }
 
-INLINE ivec dot_words(ivec sums) { return sums; }
-enum { HALF_SUMS = 0, TOP_QUANT = 127, TILE_QUANT = 127 };
+INLINE ivec dot_signed(ivec sums, bytes quants, bytes x) { return dot_add(sums, quants, x); }
+
+#define HALF_SUMS 0
+#define TOP_QUANT 127
 #define DOT bytes_dotprod
-#include "dot.h"
+#include "quants/tiles.h"
 #endif

@@ -8,8 +8,9 @@ INLINE ivec dot_add(ivec sums, bytes quants, bytes x) {
     return vusdotq_s32(sums, quants, (int8x16_t)x);
 }
 
-INLINE ivec dot_words(ivec sums) { return sums; }
-enum { HALF_SUMS = 0, TOP_QUANT = 255, TILE_QUANT = 255 };
+
+#define HALF_SUMS 0
+#define TOP_QUANT 255
 #define DOT bytes_i8mm
-#include "dot.h"
+#include "quants/tiles.h"
 #endif

@@ -2,7 +2,6 @@
 
 enum {
     MOST_STREAMED = LANES == 16 ? 8 : 2, /* tokens, past which a panel pays */
-    MOST_STREAMED_QUANTS = 5,
     MOST_TOKENS = 192, /* that share one panel */
     LEAD = 2048,       /* bytes that prefetching runs ahead of the next GROUP */
     DECODED = 1024,    /* columns of a GROUP that fill half of L1 as floats */
@@ -11,49 +10,14 @@ enum {
 INLINE int is_whole(const matrix *m) { return whole_blocks(m) * BLOCK == m->cols; }
 
 static int narrow_format(const matrix *m, int64_t tokens) {
-    const encoding *how = &encodings[m->encoding];
-    if (m->transposed || !is_whole(m)) return FLOATS;
-    if (how->unpack && (tokens <= MOST_STREAMED || how->top_quant <= cpu.bytes->top_quant))
-        return how->format;
-    return how->pair && cpu.pairs && tokens > STREAM ? PAIRS : FLOATS;
-}
-
-static void stream_quants(const product *p, int64_t row, int64_t end) {
-    const matrix *m = p->weights;
-    const encoding *how = &encodings[m->encoding];
-    int64_t each = round_up(ceil_div(m->cols, ceil_div(m->cols, MOST_UNPACKED)), 4 * BLOCK);
-    /* Memory is kept busy throughout: a few lines are asked for before each row is unpacked, and
-     * the rest while the rows are multiplied. */
-    int64_t early = each * m->row_bytes / m->cols / (3 * LINE), chunks = ceil_div(m->cols, each);
-    int64_t later = GROUP * (m->row_bytes - chunks * early * LINE);
-    int64_t stride = ceil_div(later, m->cols / sizeof(bytes) * p->tokens * GROUP / 2);
-    int64_t scale_bytes = m->encoding >= Q8_0 ? 0 : m->cols / (m->encoding == MXFP4 ? 32 : 16);
-    unpacked rows[GROUP];
-    for (; row < end; row += GROUP) {
-        quad totals[2 * MOST_STREAMED + MOST_STREAMED_QUANTS];
-        for (int64_t t = 0; t < p->tokens; t++) totals[t] = (quad){0};
-        lookahead ahead = {(uintptr_t)m->data + (row + GROUP) * m->row_bytes + LEAD};
-        for (int64_t i = 0; i < GROUP * scale_bytes; i += LINE)
-            __builtin_prefetch((const void *)((uintptr_t)m->scales + (row + 2 * GROUP) * scale_bytes + i));
-        for (int64_t col = 0; col < m->cols; col += each) {
-            int64_t n = MIN(each, m->cols - col);
-            ahead.stride = LINE;
-            for (int r = 0; r < GROUP; r++) {
-                for (int64_t i = 0; i < early; i++) prefetch(&ahead);
-                how->unpack(m, MIN(row + r, m->rows - 1), col, n, &rows[r]);
-            }
-            ahead.stride = stride;
-            for (int64_t t = 0; t < p->tokens; t++)
-                cpu.bytes->stream(rows, p->format, how->top_quant, p->x[t].as[p->format], m->cols,
-                                  col, n, (float *)&totals[t], &ahead);
-        }
-        for (int64_t t = 0; t < p->tokens; t++) write_group(p, t, row, totals[t]);
-    }
+    if (m->transposed) return FLOATS;
+    if (has_quants(m->encoding)) return is_super(m->encoding) ? BYTES_256 : is_split(m->encoding) ? SPLIT : BYTES_32;
+    return encodings[m->encoding].pair && is_whole(m) && cpu.pairs && tokens > STREAM ? PAIRS : FLOATS;
 }
 
 static void stream_pairs(const product *p, int64_t row, int64_t end) {
     const matrix *m = p->weights;
-    int64_t each = round_up(ceil_div(m->cols, ceil_div(m->cols, MOST_UNPACKED)), BLOCK);
+    int64_t each = round_up(ceil_div(m->cols, ceil_div(m->cols, MOST_PAIRED)), BLOCK);
     int64_t stride = ceil_div(GROUP * m->row_bytes, m->cols / 32 * ceil_div(p->tokens, 2));
     paired rows[GROUP];
     quad totals[p->tokens];
@@ -101,10 +65,21 @@ static void stream_decoded(const product *p, int64_t row, int64_t end) {
     }
 }
 
+static void decode_quant_row(const matrix *one, float *to) {
+    unpacked rows[STRIP / LANES];
+    vec columns[32];
+    for (int64_t col = 0; col < one->cols; col += 32) {
+        if (col % SUPER == 0) cpu.bytes->unpack(one, 0, col, rows);
+        widen_quants(one->encoding, rows, col % SUPER, col % SUPER + 32, (float *)columns, LANES);
+        for (int i = 0; i < 32; i++) to[col + i] = columns[i][0];
+    }
+}
+
 static void decode_row(const matrix *m, int64_t row, float *to) {
     float rows[GROUP][DECODED] ALIGNED;
     matrix one = *m;
     one.data += row * m->row_bytes, one.rows = 1;
+    if (has_quants(m->encoding)) return decode_quant_row(&one, to);
     for (int64_t col = 0; col < m->cols; col += DECODED) {
         int64_t n = MIN(DECODED, m->cols - col);
         decode_group(&one, 0, col, col + n, &(exceptions){0}, *rows, DECODED);
@@ -112,25 +87,43 @@ static void decode_row(const matrix *m, int64_t row, float *to) {
     }
 }
 
-/* Quants are transposed as bytes, which takes a quarter of the shuffles, and widened afterwards. */
-static void multiply_widened(const matrix *m, int64_t row, int64_t begin, int64_t end,
-                             const input *x, int64_t tokens, float *sums, lookahead *ahead) {
-    float quants[DEPTH * BLOCK] ALIGNED, scales[DEPTH / 2 * BLOCK] ALIGNED, words[BLOCK * BLOCK] ALIGNED;
-    int64_t words_in_group = group_of(encodings[m->encoding].format) / 4;
-    fill_quants(m, row, begin, end, quants, scales);
-    for (int64_t col = 0; col < end - begin; col += BLOCK) {
-        for (int64_t k = 0; k < BLOCK / 4; k += 4) {
-            const float *own = scales + (col / 4 + k) / words_in_group * BLOCK;
-            for (int i = 0; i < BLOCK; i += LANES) {
-                vec scale = load(own + i), offset = load(own + DEPTH / 4 * BLOCK + i);
-                UNROLL for (int j = 0; j < 16; j++) {
-                    uvec four = (uvec)load(quants + (col / 4 + k + j / 4) * BLOCK + i);
-                    vec quant = to_float((ivec)(four >> j % 4 * 8 & 255));
-                    store(words + (4 * k + j) * BLOCK + i, madd(quant, scale, offset));
-                }
-            }
+/* Up to SUPER columns of BLOCK rows. Strips that the matrix lacks repeat its first. */
+static void unpack_rows(const matrix *m, int64_t row, int64_t col, unpacked *to) {
+    for (int r = 0; r < BLOCK; r += STRIP) cpu.bytes->unpack(m, row + r < m->rows ? row + r : row, col, to + r / LANES);
+}
+
+/* The panel of up to BLOCK columns of those, from `col`. */
+static panel widen_rows(const matrix *m, const unpacked *rows, int64_t col, float *words) {
+    int64_t n = MIN(BLOCK, m->cols - col);
+    for (int i = 0; i < VECS; i++) widen_quants(m->encoding, rows + i, col % SUPER, col % SUPER + n, words + i * LANES, BLOCK);
+    return (panel){words, col, n};
+}
+
+/* Float32 arithmetic on quants: as `multiply_rows`. */
+static void multiply_quant_rows(const matrix *m, int64_t row, const input *x, int64_t tokens, float *sums,
+                                lookahead *ahead) {
+    unpacked rows[VECS];
+    float words[BLOCK * BLOCK] ALIGNED;
+    for (int64_t col = 0; col < m->cols; col += BLOCK) {
+        if (col % SUPER == 0) unpack_rows(m, row, col, rows);
+        panel w = widen_rows(m, rows, col, words);
+        multiply_floats(&w, x, tokens, sums, BLOCK, ahead);
+    }
+}
+
+/* And as `multiply_columns`. */
+static void multiply_quant_columns(const matrix *m, int64_t begin, int64_t end, const input *x, int64_t tokens,
+                                   float *sums) {
+    unpacked rows[VECS];
+    float by_column[BLOCK * BLOCK] ALIGNED = {0}, words[BLOCK * BLOCK] ALIGNED;
+    for (int64_t row = 0; row < m->rows; row += BLOCK) {
+        for (int64_t col = begin; col < end; col += BLOCK) {
+            if (col == begin || col % SUPER == 0) unpack_rows(m, row, col / SUPER * SUPER, rows);
+            widen_rows(m, rows, col, by_column);
+            for (int i = 0; i < BLOCK; i += LANES) transpose(AS_THEY_ARE, by_column + i * BLOCK, 4 * BLOCK, BLOCK, words + i);
+            multiply_floats(&(panel){words, row, MIN(BLOCK, m->rows - row)}, x, tokens, sums + (col - begin) * tokens,
+                            BLOCK, &(lookahead){(uintptr_t)words, 0});
         }
-        multiply_floats(&(panel){words, .col = begin + col, .depth = BLOCK}, x, tokens, sums, BLOCK, ahead);
     }
 }
 
@@ -139,35 +132,31 @@ static void multiply_rows(const product *p, int64_t row, const input *x, int64_t
                           int is_last) {
     const matrix *m = p->weights;
     const encoding *how = &encodings[m->encoding];
-    float words[DEPTH * BLOCK] ALIGNED, scales[DEPTH / 2 * BLOCK] ALIGNED;
+    float words[DEPTH * BLOCK] ALIGNED;
     exceptions e[BLOCK / GROUP];
     for (int g = 0; g < BLOCK / GROUP; g++) e[g] = exceptions_of(m, row + g * GROUP);
     int is_packed = m->encoding == PACKED && row + BLOCK <= m->rows;
-    int64_t in_word = p->format == FLOATS ? 1 : p->format == PAIRS ? 2 : 4;
+    int64_t in_word = p->format == PAIRS ? 2 : 1;
     int64_t steps = ceil_div(m->cols, in_word) * prefetches(tokens);
     lookahead ahead = {(uintptr_t)m->data + (row + BLOCK) * m->row_bytes,
                        is_last * MIN(2 * LINE, ceil_div(BLOCK * m->row_bytes, steps))};
+    if (has_quants(m->encoding)) return multiply_quant_rows(m, row, x, tokens, sums, &ahead);
     for (int64_t col = 0, end; col < m->cols; col = end) {
         end = MIN(col + DEPTH * in_word, m->cols);
-        if (p->format == FLOATS && how->unpack && is_whole(m)) {
-            end = MIN(col + 4 * DEPTH, m->cols);
-            multiply_widened(m, row, col, end, x, tokens, sums, &ahead);
-            continue;
-        }
-        panel w = {words, scales, col, (end - col) / in_word, m->cols, p->format, how->top_quant};
-        if (p->format > PAIRS) fill_quants(m, row, col, end, words, scales);
-        else if (is_packed && p->format == PAIRS) fill_packed(m, row, col, end, e, PAIRS, words);
+        panel w = {words, col, (end - col) / in_word};
+        if (is_packed && p->format == PAIRS) fill_packed(m, row, col, end, e, PAIRS, words);
         else if (is_packed) fill_packed(m, row, col, end, e, FLOATS, words);
         else if (how->pair && is_whole(m)) fill_pairs(m, row, col, end, e, p->format, words);
         else fill_floats(m, row, col, end, e, words);
         if (p->format == FLOATS) multiply_floats(&w, x, tokens, sums, BLOCK, &ahead);
-        else (p->format == PAIRS ? cpu.pairs->tile : cpu.bytes->tile)(&w, x, tokens, sums, &ahead);
+        else cpu.pairs->tile(&w, x, tokens, sums, &ahead);
     }
 }
 
 /* The same for several BLOCKs of a transposed matrix's outputs, whose sums follow one another. */
 static void multiply_columns(const matrix *m, int64_t begin, int64_t end, const input *x,
                              int64_t tokens, float *sums) {
+    if (has_quants(m->encoding)) return multiply_quant_columns(m, begin, end, x, tokens, sums);
     float words[DEPTH * BLOCK] ALIGNED;
     int64_t depth = tokens <= MOST_STREAMED ? 4 * GROUP : DEPTH;
     for (int64_t row = 0; row < m->rows; row += depth) {
@@ -205,43 +194,14 @@ static void multiply_panels(const product *p, int64_t begin, int64_t end) {
     }
 }
 
-static void multiply_quants(const product *p, int64_t begin, int64_t end) {
-    if (p->tokens == 1 && cpu.bytes->stream_one(p, begin, end)) return;
-    int has_tile = encodings[p->weights->encoding].top_quant <= cpu.bytes->top_quant;
-    (p->tokens > MOST_STREAMED_QUANTS && has_tile ? multiply_panels : stream_quants)(p, begin, end);
-}
-
-/* Each token's REST is multiplied as one more token, and then added to it. */
-static void multiply_with_rests(const product *p, int64_t begin, int64_t end) {
-    enum { EACH = MOST_TOKENS / 2 };
-    float rests[EACH][BLOCK], *y[2 * EACH];
-    input x[2 * EACH];
-    for (int64_t at = begin; at < end; at += BLOCK) {
-        for (int64_t first = 0; first < p->tokens; first += EACH) {
-            int64_t n = MIN(BLOCK, end - at), tokens = MIN(EACH, p->tokens - first);
-            for (int64_t t = 0; t < tokens; t++) {
-                x[t] = p->x[first + t], x[tokens + t].as[p->format] = x[t].as[rest_of(p->format)];
-                y[t] = p->y[first + t] + p->column + at, y[tokens + t] = rests[t];
-            }
-            /* One token has faster kernels than two. */
-            for (int64_t t = 0, each = tokens == 1 ? 1 : 2 * tokens; t < 2 * tokens; t += each)
-                multiply_quants(&(product){p->weights, each, x + t, y + t, -at, 0, p->format}, at, at + n);
-            for (int64_t t = 0; t < tokens; t++) {
-                add_scaled(y[t], rests[t], 1, n);
-                if (p->bias) add_scaled(y[t], p->bias + p->column + at, 1, n);
-            }
-        }
-    }
-}
-
 static void multiply(const product *p, int64_t begin, int64_t end) {
     const matrix *m = p->weights;
     const encoding *how = &encodings[m->encoding];
     if (p->format > PAIRS) {
-        (m->sensitive ? multiply_with_rests : multiply_quants)(p, begin, end);
+        cpu.bytes->multiply(p, begin, end);
     } else if (p->format == PAIRS) {
         (p->tokens > cpu.pairs->most_streamed ? multiply_panels : stream_pairs)(p, begin, end);
-    } else if (m->transposed || p->tokens > MOST_STREAMED) {
+    } else if (m->transposed || p->tokens > MOST_STREAMED || has_quants(m->encoding)) {
         multiply_panels(p, begin, end);
     } else {
         int64_t streamed = how->stream && is_whole(m) ? end - (end - begin) % GROUP : begin;

@@ -17,14 +17,6 @@ INLINE bytes shifted_twice(const uint8_t *p, int part, int a, int b) {
     return (bytes)((uvec)load(p + part % 2 * 16) >> (part / 2 ? b : a));
 }
 
-INLINE bytes block_nibbles(const uint8_t *p, int64_t step, int part) {
-    return (bytes)((uvec)load(p + part / 2 * step) >> part % 2 * 4) & 15;
-}
-
-INLINE bytes lookup(const uint8_t *table, bytes index) {
-    return vqtbl1q_u8(vld1q_u8(table), index);
-}
-
 INLINE bytes zip_low(bytes a, bytes b) { return vzip1q_u8(a, b); }
 INLINE bytes zip_high(bytes a, bytes b) { return vzip2q_u8(a, b); }
 
@@ -32,10 +24,18 @@ INLINE quad sums(vec a, vec b, vec c, vec d) {
     return vpaddq_f32(vpaddq_f32(a, b), vpaddq_f32(c, d));
 }
 
-INLINE halves widen_bytes(const uint8_t *p) { return vmovl_u8(vld1_u8(p)); }
 INLINE vec zip_words_low(vec a, vec b) { return vzip1q_f32(a, b); }
 INLINE vec zip_words_high(vec a, vec b) { return vzip2q_f32(a, b); }
 INLINE vec larger(vec a, vec b) { return vmaxq_f32(a, b); }
 INLINE float largest(vec v) { return vmaxvq_f32(v); }
-INLINE vec gather_quads(const uint8_t *p, int64_t step) { return (void)step, load(p); }
-INLINE vec spread(const float *p, int group) { return (void)group, splat(*p); }
+INLINE vec quads_at(const uint8_t *const *from, int64_t at) { return load(*from + at); }
+INLINE bytes sixteen_each(const uint8_t *p) { return (bytes)load(p); }
+INLINE bytes shuffle_bytes(bytes v, bytes index) { return vqtbl1q_u8(v, index); }
+INLINE vec from_halves(uvec v) { return vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32(v))); }
+
+INLINE ivec dot_shorts(ivec sums, ivec a, ivec b) {
+    int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
+    return sums + vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
+}
+
+#include "shuffles.h"

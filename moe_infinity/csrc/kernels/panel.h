@@ -10,16 +10,9 @@ enum {
 
 /* Words [w, w + 4) of LANES rows, of which in[i] has every fourth from the ith, into one vector's
  * place in a panel. */
-INLINE void transpose_quads(int how, const vec in[4], int64_t w, float *restrict to) {
-    vec mixed[4], out[4];
-    UNROLL for (int i = 0; i < 2; i++) {
-        mixed[2 * i] = zip_words_low(in[i], in[i + 2]);
-        mixed[2 * i + 1] = zip_words_high(in[i], in[i + 2]);
-    }
-    UNROLL for (int i = 0; i < 2; i++) {
-        out[2 * i] = zip_words_low(mixed[i], mixed[i + 2]);
-        out[2 * i + 1] = zip_words_high(mixed[i], mixed[i + 2]);
-    }
+INLINE void place_quads(int how, const vec in[4], int64_t w, float *restrict to) {
+    vec out[4];
+    transpose_quads(in, out);
     float *at = to + BLOCK * (how == AS_THEY_ARE ? w : how == WIDEN_PAIRS ? w + (w & -16) : 2 * w);
     UNROLL for (int i = 0; i < 4; i++, at += how == WIDEN_NEIGHBOURS ? 2 * BLOCK : BLOCK) {
         store(at, how == AS_THEY_ARE ? out[i] : first_of_pair((uvec)out[i]));
@@ -34,7 +27,7 @@ INLINE void transpose(int how, const void *rows, int64_t stride, int64_t words, 
     for (int64_t w = 0; w < words; w += 4, p += 16) {
         vec in[4];
         UNROLL for (int i = 0; i < 4; i++) in[i] = gather_quads(p + i * stride, 4 * stride);
-        transpose_quads(how, in, w, to);
+        place_quads(how, in, w, to);
     }
 }
 
@@ -53,7 +46,7 @@ INLINE void transpose_packed(int how, const uint8_t *p, int64_t stride, const ui
                 bytes high = lookup(table, (bytes)(codes[i] >> 4 * half) & 15);
                 pairs[0][i] = (vec)zip_low(low, high), pairs[1][i] = (vec)zip_high(low, high);
             }
-            UNROLL for (int j = 0; j < 2; j++) transpose_quads(how, pairs[j], 16 * j + first / 4, to);
+            UNROLL for (int j = 0; j < 2; j++) place_quads(how, pairs[j], 16 * j + first / 4, to);
         }
     }
 }
@@ -136,21 +129,6 @@ INLINE void fill_packed(const matrix *m, int64_t row, int64_t begin, int64_t end
     }
     for (int r = 0; r < BLOCK; r += GROUP)
         patch(format, e++, begin, end, (uint8_t *)(words + r), 4, 4 * BLOCK);
-}
-
-/* The same from quants. `scales` gets DEPTH / 4 groups' scales, and then their offsets. */
-static void fill_quants(const matrix *m, int64_t row, int64_t begin, int64_t end, float *words,
-                        float *scales) {
-    const encoding *how = &encodings[m->encoding];
-    int64_t n = end - begin, groups = n / group_of(how->format);
-    unpacked rows[LANES];
-    for (int i = 0; i < BLOCK; i += LANES) {
-        for (int r = 0; r < LANES; r++)
-            how->unpack(m, MIN(row + i + r, m->rows - 1), begin, n, &rows[r]);
-        transpose(AS_THEY_ARE, rows->quants, sizeof *rows, n / 4, words + i);
-        transpose(AS_THEY_ARE, rows->scales, sizeof *rows, groups, scales + i);
-        transpose(AS_THEY_ARE, rows->offsets, sizeof *rows, groups, scales + DEPTH / 4 * BLOCK + i);
-    }
 }
 
 /* A transposed matrix lies on its side already: rows [begin, end), at BLOCK outputs from `col`. */

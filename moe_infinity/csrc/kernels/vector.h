@@ -7,6 +7,7 @@ typedef int32_t ivec __attribute__((vector_size(LANES * 4)));
 typedef uint32_t uvec __attribute__((vector_size(LANES * 4)));
 typedef uint8_t bytes __attribute__((vector_size(LANES * 4)));
 typedef uint16_t halves __attribute__((vector_size(LANES * 4)));
+typedef int16_t shorts __attribute__((vector_size(LANES * 4)));
 typedef float quad __attribute__((vector_size(16)));
 
 enum {
@@ -37,10 +38,23 @@ INLINE vec choose(ivec mask, vec yes, vec no) {
     return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
 }
 
-/* Every other 16 bytes of two vectors. Wider instruction sets have their own. */
-#if LANES == 4
-INLINE vec even_quads(vec a, vec b) { return (void)b, a; }
-INLINE vec odd_quads(vec a, vec b) { return (void)a, b; }
+INLINE vec load_up_to(const float *p, int64_t n) { return n >= LANES ? load(p) : load_first(p, n); }
+
+INLINE void store_up_to(float *p, vec v, int64_t n) {
+    if (n >= LANES) store(p, v);
+    else store_first(p, v, n);
+}
+
+/* Keeps GCC from making each address that derives from x a variable of its own, and spilling them. */
+#define OPAQUE(x) __asm__("" : "+r"(x))
+
+/* Integer sums may be reordered, and GCC would put all the additions last, with their terms spilled. */
+#if defined(__x86_64__) && defined(__OPTIMIZE__) && !defined(EMULATE)
+#define SETTLE(v) __asm__("" : "+v"(v))
+#elif defined(__aarch64__) && defined(__OPTIMIZE__)
+#define SETTLE(v) __asm__("" : "+w"(v))
+#else
+#define SETTLE(v) (void)(v)
 #endif
 
 INLINE uvec splat_word(const uint8_t *p) { return u32_at(p, 0) + (uvec){0}; }
@@ -72,11 +86,12 @@ INLINE void prefetch_tile(const input *x, int format, int64_t offset) {
 }
 
 /* Calls tile(n, first) so as to cover the tokens, with each n a constant. */
-#define EACH_TILE(tokens, tile)                                                                    \
+#define EACH_TILE_OF(most, tokens, tile)                                                           \
     for (int64_t first = 0, left; (left = (tokens) - first) > 0;) {                                \
-        if (left >= TILE && left != TILE + 1 && left != TILE + 2) tile(TILE, first), first += TILE; \
-        else if (left >= 4 && left != 5) tile(4, first), first += 4;                               \
+        if (most == 6 && (left == 6 || left > 8)) tile(6, first), first += 6;                      \
+        else if (most >= 4 && left >= 4 && left != 5) tile(4, first), first += 4;                  \
         else if (left >= 3) tile(3, first), first += 3;                                            \
         else if (left == 2) tile(2, first), first += 2;                                            \
         else tile(1, first), first += 1;                                                           \
     }
+#define EACH_TILE(tokens, tile) EACH_TILE_OF(TILE, tokens, tile)

@@ -14,6 +14,8 @@
     free(w.base);                                                                                   \
     return 0
 
+void moe_interleave(const matrix *m, uint8_t *spare) { cpu.bytes->interleave(m, spare); }
+
 int moe_linear(const linear *layer, const float *x, int64_t tokens, float *y) {
     rows inputs = {(float *)x, inputs_of(layer->matrices)}, outputs = {y, layer->outputs};
     WITH_SCRATCH(apply_linear(layer, inputs, tokens, outputs, w));

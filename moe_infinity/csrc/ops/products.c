@@ -1,9 +1,9 @@
 /* Prepare each token's activations once, and share the products' outputs among the threads. */
+#include "kernels/quants/layouts.h"
 #include "ops/ops.h"
 
 enum {
-    STRIP = 16,           /* outputs in the least item, while weights are streamed */
-    WIDE_STRIP = 64,      /* and while they are multiplied as panels */
+    WIDE_STRIP = 64,      /* outputs in the least item, while weights are multiplied as panels */
     MANY_TOKENS = 8,      /* from which the wide ones pay */
     LONGEST_RUN = 1 << 22 /* weights times tokens: so long a thread may keep the others waiting */
 };
@@ -22,7 +22,7 @@ int format_of(const matrix *m, int64_t tokens) {
 
 unsigned formats_of(const matrix *m, int64_t tokens) {
     int format = format_of(m, tokens);
-    return 1u << format | (m->sensitive && format > PAIRS ? 1u << rest_of(format) : 0);
+    return 1u << format | (format > PAIRS && takes_rest(m) ? 1u << REST : 0);
 }
 
 int64_t input_bytes(unsigned formats, int64_t n) {
@@ -33,7 +33,7 @@ int64_t input_bytes(unsigned formats, int64_t n) {
 }
 
 int64_t most_input_bytes(int is_sensitive, int64_t n) {
-    return input_bytes((1u << (is_sensitive ? FORMATS : REST_32)) - 1, n);
+    return input_bytes((1u << (is_sensitive ? FORMATS : REST)) - 1, n);
 }
 
 input prepare_input(unsigned formats, const float *x, int64_t n, uint8_t *to) {
@@ -69,6 +69,7 @@ void prepare_inputs(unsigned formats, const float *x, int64_t stride, int64_t n,
 
 static int64_t strip_of(const product *p) {
     if (p->weights->transposed) return p->tokens < MANY_TOKENS ? 4 * WIDE_STRIP : WIDE_STRIP;
+    if (has_quants(p->weights->encoding)) return p->format == FLOATS ? WIDE_STRIP : 2 * STRIP;
     return p->tokens <= GROUP ? STRIP : WIDE_STRIP;
 }
 

@@ -1,0 +1,47 @@
+/* What every instruction set builds from its primitives. */
+#pragma once
+
+/* table[index], for a table of 16 bytes. */
+INLINE bytes lookup(const uint8_t *table, bytes index) { return shuffle_bytes(sixteen_each(table), index); }
+
+/* Each 16-byte lane from `step` bytes after the one before. */
+INLINE vec gather_quads(const uint8_t *p, int64_t step) {
+    const uint8_t *from[LANES / 4];
+    UNROLL for (int i = 0; i < LANES / 4; i++) from[i] = p + i * step;
+    return quads_at(from, 0);
+}
+
+/* Within each 16-byte lane, word j of in[i] becomes word i of out[j]. */
+INLINE void transpose_quads(const vec in[4], vec out[4]) {
+    vec mixed[4];
+    UNROLL for (int i = 0; i < 2; i++) {
+        mixed[2 * i] = zip_words_low(in[i], in[i + 2]);
+        mixed[2 * i + 1] = zip_words_high(in[i], in[i + 2]);
+    }
+    UNROLL for (int i = 0; i < 2; i++) {
+        out[2 * i] = zip_words_low(mixed[i], mixed[i + 2]);
+        out[2 * i + 1] = zip_words_high(mixed[i], mixed[i + 2]);
+    }
+}
+
+/* AVX-512 has its own. */
+#if LANES < 16
+/* v, which is under 8, plus 8 in each byte where `bits` has the one bit of `mask`. */
+INLINE bytes plus_8_where(bytes v, bytes bits, bytes mask) { return v | ((bytes)((bits & mask) == mask) & 8); }
+
+/* table[index] for each half of each word. The table has `size` entries, a power of two. */
+INLINE uvec look_up_halves(const uint16_t *table, int size, uvec indices) {
+    volatile union {
+        uvec all;
+        uint16_t each[2 * LANES];
+    } stored = {indices}; /* loads are cheaper than moves out of a vector */
+    typedef uint16_t eight __attribute__((vector_size(16)));
+    eight parts[LANES / 4];
+    UNROLL for (int part = 0; part < LANES / 4; part++) {
+        eight own = {0};
+        UNROLL for (int i = 0; i < 8; i++) own[i] = table[stored.each[8 * part + i]];
+        parts[part] = own;
+    }
+    return (void)size, (uvec)gather_quads((const uint8_t *)parts, 16);
+}
+#endif
