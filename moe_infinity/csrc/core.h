@@ -125,8 +125,7 @@ typedef struct {
     void (*add_scaled)(float *y, const float *x, float scale, int64_t n);
     void (*attend)(const struct attention_task *, void *scratch);
     void (*convolve)(const struct scan *, int64_t sequence, int64_t run);
-    void (*scan_delta)(const struct scan *, int64_t sequence, int64_t head, void *scratch);
-    void (*scan_mamba)(const struct scan *, int64_t sequence, int64_t head);
+    void (*scan_head)(const struct scan *, int64_t sequence, int64_t head, void *scratch);
 } isa;
 
 /* A panel is some rows of weights, transposed so that each vector has one word of each row. Its tile

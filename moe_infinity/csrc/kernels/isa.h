@@ -24,6 +24,5 @@ const isa ISA = {
     .add_scaled = add_scaled,
     .attend = attend,
     .convolve = convolve,
-    .scan_delta = scan_delta,
-    .scan_mamba = scan_mamba,
+    .scan_head = scan_head,
 };

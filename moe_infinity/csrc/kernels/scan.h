@@ -1,11 +1,7 @@
-/* Recurrent mixers, one token after another. A head's state stays in the nearest caches for a whole
- * chunk, so the scan costs a few multiply-adds for each of its elements and tokens. */
+/* Recurrent mixers. One token updates a head's state where it lies. More go through scan_chunks.h. */
 #include "ops/recurrent.h"
 
-enum {
-    SLAB = 2 * LANES,  /* columns of the delta rule's state that are scanned together */
-    TOKENS_AHEAD = 4,  /* rows of activations are too far apart for the hardware to prefetch */
-};
+enum { TOKENS_AHEAD = 4 }; /* rows of activations are too far apart for the hardware to prefetch */
 
 INLINE float *slot(slots all, int64_t index) { return all.data + index * all.stride; }
 
@@ -44,88 +40,74 @@ static void convolve(const scan *s, int64_t sequence, int64_t run) {
     }
 }
 
-/* What the delta rule needs of one token. */
+/* What a head needs of one token. Its state decays, and takes in the key times a change: `rate` times
+ * the value, which the delta rule first lessens by what the state gives for that key. */
 typedef struct {
     const float *query, *key, *value;
-    float *out, decay, beta, overlap; /* the last is the query times the key */
-} delta_token;
+    float *out, decay, rate;
+} scan_token;
 
-/* `width` columns from `col`. Each token's update of the state is made in the pass that reads the
- * state for the next. */
-INLINE void scan_slab(float *state, int64_t stride, int64_t rows, int64_t col, int64_t width,
-                      const delta_token *tokens, int64_t count, vec (*slab)[2]) {
-    int64_t left[2] = {width, MAX(0, width - LANES)};
-    vec change[2] = {{0}};
-    for (int64_t i = 0; i < rows; i++)
-        UNROLL for (int j = 0; j < 2; j++)
-            slab[i][j] = load_up_to(state + i * stride + col + j * LANES, left[j]);
-    const float *last_key = tokens->key;
-    float last_decay = 1;
-    for (const delta_token *t = tokens; t < tokens + count; last_key = t->key, last_decay = t++->decay) {
-        vec by_key[2] = {{0}}, by_query[2] = {{0}};
-        const float *key = t->key, *query = t->query;
-        for (int64_t i = 0; i < rows; i++) {
-            UNROLL for (int j = 0; j < 2; j++) {
-                vec now = slab[i][j] = madd(splat(last_key[i]), change[j], slab[i][j] * last_decay);
-                by_key[j] = madd(now, splat(key[i]), by_key[j]);
-                by_query[j] = madd(now, splat(query[i]), by_query[j]);
-            }
-        }
-        UNROLL for (int j = 0; j < 2; j++) {
-            vec value = load_up_to(t->value + col + j * LANES, left[j]);
-            change[j] = (value - t->decay * by_key[j]) * t->beta;
-            store_up_to(t->out + col + j * LANES, t->decay * by_query[j] + t->overlap * change[j], left[j]);
-        }
-    }
-    for (int64_t i = 0; i < rows; i++) {
-        UNROLL for (int j = 0; j < 2; j++) {
-            vec now = madd(splat(last_key[i]), change[j], slab[i][j] * last_decay);
-            store_up_to(state + i * stride + col + j * LANES, now, left[j]);
-        }
-    }
-}
-
-INLINE void normalise(const float *x, float factor, int64_t n, float *to) {
+INLINE const float *normalised(const float *x, float factor, int64_t n, float *to) {
     factor /= sqrtf(dot(x, x, n) + 1e-6f);
     for (int64_t i = 0; i < n; i++) to[i] = x[i] * factor;
+    return to;
 }
 
-/* The gated delta rule. A head's state is [key_width][value_width]. */
-static void scan_delta(const scan *s, int64_t sequence, int64_t head, void *scratch) {
+/* `spare` has room for a query and a key. */
+INLINE scan_token delta_token(const scan *s, int64_t head, int64_t t, float *spare) {
     const scan_op *m = s->mixer;
-    const scan_metadata *each = s->sequences;
-    int64_t rows = m->key_width, width = m->value_width, size = rows * width;
-    int64_t group = head / (m->heads / m->groups), end = each->bounds[sequence + 1];
-    float *state = slot(s->state, each->own[sequence]) + head * size;
-    vec(*slab)[2] = scratch;
-    if (each->fresh[sequence]) memset(state, 0, size * sizeof(float));
-    for (int64_t i = 0; i < size; i += LINE / sizeof(float)) __builtin_prefetch(state + i, 0, 2);
-    for (int64_t t = each->bounds[sequence]; t < end;) {
-        delta_token tokens[SCAN_TOKENS];
-        int64_t count = 0;
-        do {
-            const float *x = s->convolved + t * m->channels, *projected = s->projected + t * s->stride;
-            float *query = (float *)(slab + rows) + 2 * count * rows, *key = query + rows;
-            normalise(x + group * rows, 1 / sqrtf((float)rows), rows, query);
-            normalise(x + (m->groups + group) * rows, 1, rows, key);
-            float step = softplus(projected[m->step_columns[head]] + m->step_bias[head]);
-            tokens[count] = (delta_token){
-                .query = query,
-                .key = key,
-                .value = x + 2 * m->groups * rows + head * width,
-                .out = s->out + (t * m->heads + head) * width,
-                .decay = expf(m->rates[head] * step),
-                .beta = 1 / (1 + expf(-projected[m->beta_columns[head]])),
-                .overlap = dot(query, key, rows),
-            };
-            prefetch_floats(tokens[count++].value, width);
-        } while (each->snapshots[t++] < 0 && t < end && count < SCAN_TOKENS);
-        for (int64_t col = 0; col < width; col += SLAB) {
-            if (col + SLAB <= width) scan_slab(state, width, rows, col, SLAB, tokens, count, slab);
-            else scan_slab(state, width, rows, col, width - col, tokens, count, slab);
+    int64_t n = m->key_width, group = head / (m->heads / m->groups);
+    const float *x = s->convolved + t * m->channels, *projected = s->projected + t * s->stride;
+    return (scan_token){
+        .query = normalised(x + group * n, 1 / sqrtf((float)n), n, spare),
+        .key = normalised(x + (m->groups + group) * n, 1, n, spare + n),
+        .value = x + 2 * m->groups * n + head * m->value_width,
+        .out = s->out + (t * m->heads + head) * m->value_width,
+        .decay = expf(m->rates[head] * softplus(projected[m->step_columns[head]] + m->step_bias[head])),
+        .rate = 1 / (1 + expf(-projected[m->beta_columns[head]])),
+    };
+}
+
+INLINE scan_token mamba_token(const scan *s, int64_t head, int64_t t, int clamps) {
+    const scan_op *m = s->mixer;
+    const float *x = s->convolved + t * m->channels;
+    const float *key = x + m->heads * m->value_width + head / (m->heads / m->groups) * m->key_width;
+    float step = softplus(s->projected[t * s->stride + m->step_columns[head]] + m->step_bias[head]);
+    if (clamps) step = MIN(MAX(step, m->least_step), m->most_step);
+    return (scan_token){key + m->groups * m->key_width, key, x + head * m->value_width,
+                        s->out + (t * m->heads + head) * m->value_width, expf(m->rates[head] * step), step};
+}
+
+/* `n` columns from `col` of the delta rule's state, which is [key_width][value_width]. */
+INLINE void delta_columns(const scan_op *m, const scan_token *t, float overlap, float *state, int64_t col, int64_t n) {
+    const int64_t rows = m->key_width, stride = m->value_width;
+    const float *key = t->key, *query = t->query, decay = t->decay;
+    vec by_key[WIDE] = {{0}}, by_query[WIDE] = {{0}}, change[WIDE];
+    int64_t left[WIDE];
+    UNROLL for (int j = 0; j < WIDE; j++) left[j] = MAX(0, n - j * LANES);
+    for (int64_t i = 0; i < rows; i++) {
+        UNROLL for (int j = 0; j < WIDE; j++) {
+            vec now = load_up_to(state + i * stride + col + j * LANES, left[j]);
+            by_key[j] = madd(now, splat(key[i]), by_key[j]), by_query[j] = madd(now, splat(query[i]), by_query[j]);
         }
-        if (each->snapshots[t - 1] >= 0)
-            memcpy(slot(s->state, each->snapshots[t - 1]) + head * size, state, size * sizeof(float));
+    }
+    UNROLL for (int j = 0; j < WIDE; j++) {
+        change[j] = (load_up_to(t->value + col + j * LANES, left[j]) - decay * by_key[j]) * t->rate;
+        store_up_to(t->out + col + j * LANES, decay * by_query[j] + overlap * change[j], left[j]);
+    }
+    for (int64_t i = 0; i < rows; i++) {
+        UNROLL for (int j = 0; j < WIDE; j++) {
+            float *own = state + i * stride + col + j * LANES;
+            store_up_to(own, madd(splat(key[i]), change[j], load_up_to(own, left[j]) * decay), left[j]);
+        }
+    }
+}
+
+static void delta_step(const scan_op *m, const scan_token *t, float *state) {
+    float overlap = dot(t->query, t->key, m->key_width);
+    for (int64_t col = 0; col < m->value_width; col += WIDE * LANES) {
+        if (col + WIDE * LANES <= m->value_width) delta_columns(m, t, overlap, state, col, WIDE * LANES);
+        else delta_columns(m, t, overlap, state, col, m->value_width - col);
     }
 }
 
@@ -149,35 +131,43 @@ INLINE quad mamba_rows(int rows, float *state, int64_t n, float decay, float ste
     return total;
 }
 
-/* Mamba-2. A head's state is [value_width][key_width]. As in transformers, a step is not clamped
- * for a sequence that adds one token to earlier ones. */
-static void scan_mamba(const scan *s, int64_t sequence, int64_t head) {
+/* Its state is [value_width][key_width]. */
+static void mamba_step(const scan_op *m, const scan_token *t, float *state) {
+    int64_t n = m->key_width, r = 0;
+    for (; r + GROUP <= m->value_width; r += GROUP) {
+        quad total = mamba_rows(GROUP, state + r * n, n, t->decay, t->rate, t->value + r, t->key, t->query);
+        memcpy(t->out + r, &total, sizeof total);
+    }
+    for (; r < m->value_width; r++)
+        t->out[r] = mamba_rows(1, state + r * n, n, t->decay, t->rate, t->value + r, t->key, t->query)[0];
+}
+
+#include "scan_chunks.h"
+
+/* As in transformers, Mamba's step is not clamped for a sequence that adds one token to earlier ones. */
+static void scan_head(const scan *s, int64_t sequence, int64_t head, void *scratch) {
     const scan_op *m = s->mixer;
     const scan_metadata *each = s->sequences;
-    int64_t n = m->key_width, rows = m->value_width, size = rows * n;
-    int64_t group = head / (m->heads / m->groups), end = each->bounds[sequence + 1];
-    int clamps = each->fresh[sequence] || end > each->bounds[sequence] + 1;
+    const int64_t size = m->key_width * m->value_width, begin = each->bounds[sequence], end = each->bounds[sequence + 1];
+    const int is_delta = m->rule == DELTA_RULE, is_step = end == begin + 1;
     float *state = slot(s->state, each->own[sequence]) + head * size;
+    const chunk_memory memory = chunk_memory_in(m, scratch);
     if (each->fresh[sequence]) memset(state, 0, size * sizeof(float));
-    for (int64_t t = each->bounds[sequence]; t < end; t++) {
-        const float *x = s->convolved + t * m->channels + head * rows;
-        const float *b = s->convolved + t * m->channels + m->heads * rows + group * n;
-        const float *c = b + m->groups * n, *raw = s->projected + t * s->stride + m->step_columns[head];
-        if (t + 1 < end) {
-            prefetch_floats(x + m->channels, rows), prefetch_floats(raw + s->stride, 1);
-            prefetch_floats(b + m->channels, n), prefetch_floats(c + m->channels, n);
-        }
-        float step = softplus(*raw + m->step_bias[head]), *y = s->out + (t * m->heads + head) * rows;
-        if (clamps) step = MIN(MAX(step, m->least_step), m->most_step);
-        float decay = expf(m->rates[head] * step);
-        int64_t r = 0;
-        for (; r + GROUP <= rows; r += GROUP) {
-            quad total = mamba_rows(GROUP, state + r * n, n, decay, step, x + r, b, c);
-            memcpy(y + r, &total, sizeof total);
-        }
-        for (; r < rows; r++) y[r] = mamba_rows(1, state + r * n, n, decay, step, x + r, b, c)[0];
-        add_scaled(y, x, m->skips[head], rows);
-        if (each->snapshots[t] >= 0)
-            memcpy(slot(s->state, each->snapshots[t]) + head * size, state, size * sizeof(float));
+    for (int64_t i = 0; i < size; i += LINE / sizeof(float)) __builtin_prefetch(state + i, 0, 2);
+    if (!is_step) move_state(m, state, memory.state, 1);
+    for (int64_t t = begin; t < end;) {
+        scan_token tokens[SCAN_TOKENS];
+        int64_t count = 0;
+        do {
+            tokens[count] = is_delta ? delta_token(s, head, t, memory.normalised + 2 * count * m->key_width)
+                                     : mamba_token(s, head, t, each->fresh[sequence] || !is_step);
+            prefetch_floats(tokens[count++].value, m->value_width);
+        } while (each->snapshots[t++] < 0 && t < end && count < SCAN_TOKENS);
+        if (is_step) (is_delta ? delta_step : mamba_step)(m, tokens, state);
+        else scan_chunk(m, tokens, count, memory);
+        for (int64_t i = 0; !is_delta && i < count; i++) add_scaled(tokens[i].out, tokens[i].value, m->skips[head], m->value_width);
+        if (!is_step && (t == end || each->snapshots[t - 1] >= 0)) move_state(m, state, memory.state, 0);
+        if (each->snapshots[t - 1] >= 0)
+            memcpy(slot(s->state, each->snapshots[t - 1]) + head * size, state, size * sizeof(float));
     }
 }

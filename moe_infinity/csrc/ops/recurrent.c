@@ -18,10 +18,7 @@ static void scan_heads(const void *context, int64_t begin, int64_t end) {
     const scan *s = work->scan;
     int64_t heads = s->mixer->heads;
     void *buffer = borrow(&work->buffers);
-    for (int64_t i = begin; i < end; i++) {
-        if (s->mixer->rule == MAMBA_2) cpu.vectors->scan_mamba(s, i / heads, i % heads);
-        else cpu.vectors->scan_delta(s, i / heads, i % heads, buffer);
-    }
+    for (int64_t i = begin; i < end; i++) cpu.vectors->scan_head(s, i / heads, i % heads, buffer);
     give_back(buffer);
 }
 

@@ -4,7 +4,7 @@
 #include "core.h"
 
 enum { DELTA_RULE, MAMBA_2 };
-enum { SCAN_TOKENS = 32 }; /* that the delta rule takes at once */
+enum { SCAN_TOKENS = 24 }; /* in a chunk */
 
 typedef struct scan {
     const scan_op *mixer;
@@ -15,8 +15,7 @@ typedef struct scan {
     float *convolved, *out; /* [T][channels], [T][heads][value_width] */
 } scan;
 
-/* What the delta rule's kernel needs: for each row of the state, two vectors, and some tokens'
- * queries and keys. */
+/* Bytes of a `chunk_memory`. */
 INLINE int64_t scan_scratch(const scan_op *m) {
-    return m->key_width * (2 * LINE + 2 * SCAN_TOKENS * sizeof(float));
+    return m->key_width * ((round_up(m->value_width, BLOCK) + 3 * SCAN_TOKENS) * sizeof(float) + sizeof(input));
 }
