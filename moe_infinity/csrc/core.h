@@ -137,13 +137,15 @@ typedef struct {
 
 typedef void tile_kernel(const panel *, const input *x, int64_t tokens, float *sums, lookahead *);
 
-/* The integer encodings. */
+/* What multiplies integers. */
 typedef struct {
     /* As an `isa`'s, with activations as BYTES. */
     void (*multiply)(const product *, int64_t begin, int64_t end);
     /* Up to SUPER columns of a STRIP, from a multiple of each. `to` gets one for each vector of rows. */
     void (*unpack)(const matrix *, int64_t row, int64_t col, struct unpacked *to);
     void (*interleave)(const matrix *, uint8_t *spare);
+    /* As an `isa`'s, in int16. Null where that is no faster. */
+    void (*attend)(const struct attention_task *, void *scratch);
 } byte_kernels;
 
 /* Add the products of n columns of a GROUP, from `col` of each token, to y[T, GROUP]. */

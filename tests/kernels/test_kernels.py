@@ -267,7 +267,8 @@ def test_a_damaged_list_of_exceptions_stays_inside_its_matrix(kernels):
         (136, 8, 0, False, None),
     ],
 )
-def test_paged_attention(kernels, dtype, width, shared, window, sunk, softcap):
+@pytest.mark.parametrize(("narrow", "tolerance"), [(False, 1e-5), (True, 1e-3)])
+def test_paged_attention(kernels, dtype, width, shared, window, sunk, softcap, narrow, tolerance):
     torch.manual_seed(0)
     spans, tables = [(0, 1), (699, 700), (30, 131), (0, 16)], torch.randperm(176).view(4, 44)
     shapes = [(2, width), (2, width), (1, shared)][: 2 + bool(shared)]
@@ -290,10 +291,29 @@ def test_paged_attention(kernels, dtype, width, shared, window, sunk, softcap):
         [(paging.first_seen(at), at + 1) for at in positions]
     ).T.contiguous()
     metadata = paged.AttentionMetadata(tables, torch.tensor([0, 1, 2, 103, 119]), starts, ends)
-    ours = paged.attend(
-        torch.cat(queries, 2), *pools[:2], metadata, 0.3, how.sinks, softcap, *pools[2:]
-    )
-    assert_close(ours, torch.cat(expected, dim=2).transpose(1, 2), 1e-5)
+    with native.narrowing(narrow):
+        ours = paged.attend(
+            torch.cat(queries, 2), *pools[:2], metadata, 0.3, how.sinks, softcap, *pools[2:]
+        )
+    assert_close(ours, torch.cat(expected, dim=2).transpose(1, 2), tolerance)
+
+
+@pytest.mark.parametrize("spread", [0, 1], ids=["all alike", "outliers"])
+def test_narrow_attention_is_as_fine_as_float16(kernels, spread):
+    """Where all are alike, its integer sums are the largest that they can be."""
+    torch.manual_seed(0)
+    query, keys, values = (1 + spread * torch.randn(1, h, 256, 128) for h in (4, 1, 1))
+    keys[..., 5] *= 1 + 20 * spread
+    values[:, :, 70] *= 1 + 20 * spread
+    how, allowed = Scoring(0.1), allowed_by(Paging(), 0, 256, "cpu")
+    expected = how.attend(query, keys, values, allowed).transpose(1, 2)
+    halved = how.attend(*(x.half().float() for x in (query, keys, values)), allowed).transpose(1, 2)
+    seen = torch.zeros(256, dtype=torch.int64), torch.arange(256) + 1
+    metadata = paged.AttentionMetadata(torch.arange(16)[None], torch.tensor([0, 256]), *seen)
+    pools = (paged.Pages(x.view(16, 1, 16, 128)) for x in (keys, values))
+    with native.narrowing(True):
+        ours = paged.attend(query, *pools, metadata, how.scale, None, None)
+    assert (ours - expected).norm() < max((halved - expected).norm(), 2**-12 * expected.norm())
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

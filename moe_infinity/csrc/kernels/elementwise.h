@@ -1,20 +1,5 @@
 /* Functions of each element, and of one row. */
-
-/* e^x up to x = 88, within two units in the last place: 2^n times a Taylor polynomial of the rest. */
-INLINE vec exponential(vec x) {
-    ivec vanishes = x < -87.0f;
-    vec shifted = madd(x, splat(1.44269504f), splat(0x1.8p23f)); /* n, in the low mantissa bits */
-    vec n = shifted - 0x1.8p23f;
-    vec r = madd(n, splat(-1.42860682e-6f), madd(n, splat(-0.693145752f), x)); /* ln 2, in two */
-    static const float terms[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
-    vec series = splat(1.f / 5040);
-    UNROLL for (int i = 0; i < 7; i++) series = madd(series, r, splat(terms[i]));
-    return choose(vanishes, splat(0), series * (vec)(((uvec)shifted + 127) << 23));
-}
-
-INLINE vec smaller(vec a, float limit) { return choose(a > limit, splat(limit), a); }
-INLINE vec sigmoid(vec x) { return 1.0f / (1.0f + exponential(smaller(-x, 88))); }
-INLINE float lane_sum(vec v) { return sums(v, v, v, v)[0]; }
+#include "functions.h"
 
 INLINE vec apply(int64_t function, float sharpness, vec x) {
     vec positive = choose(x < 0, splat(0), x);
@@ -73,10 +58,4 @@ static void rms_norm(const float *x, const float *weight, float eps, float *y, i
 
 static void add_scaled(float *restrict y, const float *x, float scale, int64_t n) {
     for (int64_t i = 0; i < n; i++) y[i] += scale * x[i];
-}
-
-/* tanh. Near zero, where the sigmoid's form would lose digits, it is a Taylor polynomial. */
-INLINE vec tangent(vec x) {
-    vec s = x * x, near = x + x * s * (-1.f / 3 + s * (2.f / 15 + s * (-17.f / 315 + s * (62.f / 2835))));
-    return choose(s < 0.09f, near, 2 * sigmoid(2 * x) - 1);
 }

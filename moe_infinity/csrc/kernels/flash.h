@@ -2,19 +2,11 @@
  * panels once for all the task's queries. */
 #include "ops/attention.h"
 
-INLINE int64_t element_bytes(const pages *p) { return p->type == F32 ? 4 : 2; }
-
 INLINE void widen_row(int64_t type, const uint8_t *p, int64_t n, float *to) {
     int64_t i = 0;
     for (; i + LANES <= n; i += LANES) store(to + i, widen((int)type, p, i));
     for (; i < n; i++) to[i] = float_at(type, p, i);
     for (; i < BLOCK; i++) to[i] = 0;
-}
-
-/* Column `col` of a position. Past the task's end, of one of its earlier ones. */
-INLINE const uint8_t *place_of(const attention_task *t, const pages *p, int64_t at, int64_t col) {
-    int64_t page = t->table[MIN(at, t->end - 1) / PAGE];
-    return position_in(p, page, p->heads > 1 ? t->head : 0, at % PAGE) + col * element_bytes(p);
 }
 
 INLINE void prefetch_rows(const uint8_t *row, const pages *p, int64_t rows) {

@@ -57,11 +57,6 @@ INLINE int64_t whole_blocks(const matrix *m) {
     return mixed_scales ? 0 : m->cols / BLOCK;
 }
 
-INLINE vec widen(int type, const uint8_t *p, int64_t i) {
-    if (type == F32) return load(p + 4 * i);
-    return type == BF16 ? (vec)(widen_u16(p + 2 * i) << 16) : widen_f16(p + 2 * i);
-}
-
 INLINE vec first_of_pair(uvec pairs) { return (vec)(pairs << 16); }
 INLINE vec second_of_pair(uvec pairs) { return (vec)(pairs & 0xffff0000); }
 

@@ -20,6 +20,6 @@ INLINE ivec dot_shorts(ivec sums, ivec a, ivec b) { return sums + (ivec)_mm256_m
 #define HALF_SUMS 1
 #define TOP_QUANT 128
 #define DOT bytes_avx2
-#include "quants/tiles.h"
+#include "integers.h"
 END_TARGET
 #endif

@@ -21,6 +21,6 @@ INLINE ivec dot_shorts(ivec sums, ivec a, ivec b) { return sums + (ivec)_mm512_m
 #define HALF_SUMS 1
 #define TOP_QUANT 128
 #define DOT bytes_avx512
-#include "quants/tiles.h"
+#include "integers.h"
 END_TARGET
 #endif

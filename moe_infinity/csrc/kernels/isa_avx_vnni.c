@@ -15,5 +15,5 @@ INLINE ivec dot_shorts(ivec sums, ivec a, ivec b) {
 #define HALF_SUMS 0
 #define TOP_QUANT 255
 #define DOT bytes_avx_vnni
-#include "quants/tiles.h"
+#include "integers.h"
 #endif

@@ -16,5 +16,5 @@ INLINE ivec dot_signed(ivec sums, bytes quants, bytes x) { return dot_add(sums, 
 #define HALF_SUMS 0
 #define TOP_QUANT 127
 #define DOT bytes_neon
-#include "quants/tiles.h"
+#include "integers.h"
 #endif

@@ -13,5 +13,5 @@ INLINE ivec dot_signed(ivec sums, bytes quants, bytes x) { return dot_add(sums, 
 #define HALF_SUMS 0
 #define TOP_QUANT 127
 #define DOT bytes_dotprod
-#include "quants/tiles.h"
+#include "integers.h"
 #endif

@@ -12,5 +12,5 @@ INLINE ivec dot_add(ivec sums, bytes quants, bytes x) {
 #define HALF_SUMS 0
 #define TOP_QUANT 255
 #define DOT bytes_i8mm
-#include "quants/tiles.h"
+#include "integers.h"
 #endif

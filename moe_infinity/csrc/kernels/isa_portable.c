@@ -20,4 +20,4 @@ static __attribute__((noinline)) ivec dot_shorts(ivec sums, ivec a, ivec b) {
 #define HALF_SUMS 0
 #define TOP_QUANT 255
 #define DOT bytes_portable
-#include "quants/tiles.h"
+#include "integers.h"

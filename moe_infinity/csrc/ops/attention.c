@@ -5,6 +5,7 @@
 
 enum {
     MOST_ROWS = 192,   /* queries that share one reading of the keys and values */
+    LEAST_NARROW = 48, /* and from which it pays to round those to int16 */
     LEAST_SPLIT = 256, /* positions in a part of one token's context */
     DECODE_TASKS = 64, /* that such parts aim for; fixed, so that threads change no bit */
 };
@@ -47,9 +48,14 @@ typedef struct {
     item *items;
     float *out;
     thread_buffers buffers;
+    int may_narrow;
 } work;
 
 static int64_t group_size(const attention *a) { return a->heads / a->keys.heads; }
+
+static int64_t kernel_bytes(const attention *a, int64_t count) {
+    return round_up(MAX(attention_scratch(count), count < LEAST_NARROW ? 0 : narrow_attention_scratch(a, count)), LINE);
+}
 
 static int64_t result_floats(const attention *a, int64_t count) { return count * (result_stride(a) + 2); }
 
@@ -86,8 +92,8 @@ static void attend_items(const void *context, int64_t begin, int64_t end) {
     uint8_t *buffer = borrow(&w->buffers);
     for (item *it = w->items + begin; it < w->items + end; it++) {
         int64_t count = it->task.tokens * group_size(it->task.attention);
-        if (it->parts == 1) give_results(&it->task, (float *)(buffer + round_up(attention_scratch(count), LINE)));
-        cpu.vectors->attend(&it->task, buffer);
+        if (it->parts == 1) give_results(&it->task, (float *)(buffer + kernel_bytes(it->task.attention, count)));
+        (w->may_narrow && count >= LEAST_NARROW ? cpu.bytes->attend : cpu.vectors->attend)(&it->task, buffer);
         if (it->parts == 1) merge(it, w->out);
     }
     give_back(buffer);
@@ -97,6 +103,10 @@ static void merge_items(const void *context, int64_t begin, int64_t end) {
     const work *w = context;
     for (item *it = w->items + begin; it < w->items + end; it++)
         if (it->parts > 1 && !it->part) merge(it, w->out);
+}
+
+static int has_one_type(const attention *a) {
+    return a->values.type == a->keys.type && (!a->shared_keys.width || a->shared_keys.type == a->keys.type);
 }
 
 static int64_t tokens_in_an_item(const attention *a) { return MAX(1, MOST_ROWS / group_size(a)); }
@@ -130,8 +140,9 @@ void attend(const attention *a, const attention_metadata *m, step_size size, flo
     int64_t parts = size.context <= LEAST_SPLIT ? 0 : MIN(2 * DECODE_TASKS, heads * ceil_div(size.context, LEAST_SPLIT));
     work job = {TAKE(&w, item, size.tokens / each * a->keys.heads + heads + parts), out};
     float *part_results = TAKE(&w, float, parts * part_floats), *next = part_results;
-    job.buffers = take_for_threads(&w, attention_scratch(longest) + LINE + result_floats(a, longest) * sizeof(float));
+    job.buffers = take_for_threads(&w, kernel_bytes(a, longest) + result_floats(a, longest) * sizeof(float));
     if (is_planning(w)) return;
+    job.may_narrow = may_narrow() && cpu.bytes->attend && has_one_type(a);
     int64_t count = divide(a, m, size.sequences, job.items);
     for (item *it = job.items; it < job.items + count; it++)
         if (it->parts > 1) give_results(&it->task, next), next += part_floats;

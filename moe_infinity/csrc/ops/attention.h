@@ -22,8 +22,27 @@ INLINE int64_t attention_scratch(int64_t rows) {
     return rows * (BLOCK * sizeof(float) + LINE + 2 * sizeof(input));
 }
 
+/* Words of two int16 that a row of so many columns takes. */
+INLINE int64_t short_words(int64_t width) { return round_up(width, 32) / 2; }
+INLINE int64_t query_words(const attention *a) { return short_words(a->keys.width) + short_words(a->shared_keys.width); }
+
+/* The same for the narrow kernel: panels of keys and of values, the values' scales, and each row's
+ * total, query and scale. */
+INLINE int64_t narrow_attention_scratch(const attention *a, int64_t rows) {
+    int64_t values = (BLOCK / 2 + 1) * round_up(a->values.width, BLOCK);
+    return 4 * (query_words(a) * BLOCK + values + rows * (query_words(a) + 1)) + rows * LINE;
+}
+
 INLINE uint8_t *position_in(const pages *p, int64_t page, int64_t head, int64_t position) {
     return p->data + page * p->page_stride + head * p->head_stride + position * p->position_stride;
+}
+
+INLINE int64_t element_bytes(const pages *p) { return p->type == F32 ? 4 : 2; }
+
+/* Column `col` of a position. Past the task's end, of one of its earlier ones. */
+INLINE const uint8_t *place_of(const attention_task *t, const pages *p, int64_t at, int64_t col) {
+    int64_t page = t->table[MIN(at, t->end - 1) / PAGE];
+    return position_in(p, page, p->heads > 1 ? t->head : 0, at % PAGE) + col * element_bytes(p);
 }
 
 void store_token(const pages *, const float *x, int64_t head_stride, int64_t place);

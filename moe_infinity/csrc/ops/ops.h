@@ -31,6 +31,7 @@ void give_back(void *buffer);
 
 /* ---- Products ---- */
 
+int may_narrow(void);
 /* The format that a matrix multiplies so many tokens in, and all that it needs, as a set of bits. */
 int format_of(const matrix *, int64_t tokens);
 unsigned formats_of(const matrix *, int64_t tokens);

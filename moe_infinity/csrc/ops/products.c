@@ -16,6 +16,8 @@ int64_t moe_narrow(int64_t allowed) {
     return before;
 }
 
+int may_narrow(void) { return narrow != 0; }
+
 int format_of(const matrix *m, int64_t tokens) {
     return narrow ? cpu.vectors->narrow_format(m, tokens) : FLOATS;
 }

@@ -133,5 +133,3 @@ static void multiply_quants(const product *p, int64_t begin, int64_t end) {
     for (int64_t first = 0; first < p->tokens; first += each)
         multiply_some(p, first, MIN(each, p->tokens - first), has_rests, begin, end);
 }
-
-const byte_kernels DOT = {multiply_quants, unpack, interleave};
