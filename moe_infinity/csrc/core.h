@@ -123,6 +123,7 @@ typedef struct {
     void (*softmax)(float *x, int64_t n);
     void (*rms_norm)(const float *x, const float *weight, float eps, float *y, int64_t n);
     void (*add_scaled)(float *y, const float *x, float scale, int64_t n);
+    void (*round_to_f16)(const float *x, int64_t n, uint16_t *to);
     void (*attend)(const struct attention_task *, void *scratch);
     void (*convolve)(const struct scan *, int64_t sequence, int64_t run);
     void (*scan_head)(const struct scan *, int64_t sequence, int64_t head, void *scratch);

@@ -262,6 +262,7 @@ def test_a_damaged_list_of_exceptions_stays_inside_its_matrix(kernels):
     ("width", "shared", "window", "sunk", "softcap"),
     [
         (64, 0, 0, False, None),
+        (128, 0, 300, True, 3.0),
         (22, 0, 9, True, 3.0),
         (5, 0, 300, True, None),
         (136, 8, 0, False, None),
@@ -317,7 +318,7 @@ def test_narrow_attention_is_as_fine_as_float16(kernels, spread):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_kv_is_rounded_as_torch_rounds(dtype):
+def test_kv_is_rounded_as_torch_rounds(kernels, dtype):
     torch.manual_seed(0)
     x = torch.randn(4096) * 10 ** torch.linspace(-10, 6, 4096)
     x[:4] = torch.tensor([torch.inf, 65519.9, 65520, 1 + 2**-8])

@@ -27,6 +27,7 @@ INLINE quad sums(vec a, vec b, vec c, vec d) {
 
 INLINE vec zip_words_low(vec a, vec b) { return _mm256_unpacklo_ps(a, b); }
 INLINE vec zip_words_high(vec a, vec b) { return _mm256_unpackhi_ps(a, b); }
+INLINE void store_f16(uint16_t *p, vec v) { _mm_storeu_si128((void *)p, _mm256_cvtps_ph(v, 0)); }
 INLINE vec square_root(vec v) { return _mm256_sqrt_ps(v); }
 INLINE vec larger(vec a, vec b) { return _mm256_max_ps(a, b); }
 

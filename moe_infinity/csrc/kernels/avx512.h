@@ -33,6 +33,7 @@ INLINE quad sums(vec a, vec b, vec c, vec d) {
 
 INLINE vec zip_words_low(vec a, vec b) { return _mm512_unpacklo_ps(a, b); }
 INLINE vec zip_words_high(vec a, vec b) { return _mm512_unpackhi_ps(a, b); }
+INLINE void store_f16(uint16_t *p, vec v) { _mm256_storeu_si256((void *)p, _mm512_cvtps_ph(v, 0)); }
 INLINE vec square_root(vec v) { return _mm512_sqrt_ps(v); }
 INLINE vec larger(vec a, vec b) { return _mm512_max_ps(a, b); }
 INLINE float largest(vec v) { return _mm512_reduce_max_ps(v); }

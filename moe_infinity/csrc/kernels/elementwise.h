@@ -59,3 +59,9 @@ static void rms_norm(const float *x, const float *weight, float eps, float *y, i
 static void add_scaled(float *restrict y, const float *x, float scale, int64_t n) {
     for (int64_t i = 0; i < n; i++) y[i] += scale * x[i];
 }
+
+static void round_to_f16(const float *x, int64_t n, uint16_t *to) {
+    int64_t i = 0;
+    for (; i + LANES <= n; i += LANES) store_f16(to + i, load(x + i));
+    for (; i < n; i++) to[i] = to_f16(x[i]);
+}

@@ -1,6 +1,6 @@
 /* Attention, a BLOCK of positions at a time, with a running softmax. Keys and values are made into
- * panels once for all the task's queries. */
-#include "ops/attention.h"
+ * panels once for all the task's queries, unless those are few. */
+#include "flash_few.h"
 
 INLINE void widen_row(int64_t type, const uint8_t *p, int64_t n, float *to) {
     int64_t i = 0;
@@ -75,6 +75,29 @@ INLINE void weigh(const attention *a, float *scores, int64_t begin, int64_t end,
     }
 }
 
+static void score_by_panels(const attention_task *t, int64_t at, const input *queries, int64_t count, float *scores) {
+    const attention *a = t->attention;
+    float words[BLOCK * BLOCK] ALIGNED;
+    int64_t done = 0;
+    for (const pages *p = &a->keys; p <= &a->shared_keys; done += p++->width) {
+        for (int64_t col = 0; col < p->width; col += BLOCK) {
+            panel keys = {words, done + col, MIN(BLOCK, p->width - col)};
+            fill_keys(t, p, at, col, keys.depth, words);
+            multiply_floats(&keys, queries, count, scores, BLOCK, &(lookahead){(uintptr_t)words, 0});
+        }
+    }
+}
+
+static void mix_by_panels(const attention_task *t, int64_t at, const input *probs, int64_t count, float *results) {
+    const attention *a = t->attention;
+    float words[BLOCK * BLOCK] ALIGNED;
+    for (int64_t col = 0; col < a->values.width; col += BLOCK) {
+        fill_values(t, at, col, MIN(BLOCK, a->values.width - col), words);
+        multiply_floats(&(panel){words, 0, MIN(BLOCK, t->end - at)}, probs, count, results + col, result_stride(a),
+                        &(lookahead){(uintptr_t)words, 0});
+    }
+}
+
 static void attend(const attention_task *t, void *scratch) {
     const attention *a = t->attention;
     const int64_t *starts = t->metadata->starts + t->first_token, *ends = t->metadata->ends + t->first_token;
@@ -90,31 +113,20 @@ static void attend(const attention_task *t, void *scratch) {
     }
     memset(t->results, 0, rows * stride * sizeof(float));
 
-    float words[BLOCK * BLOCK] ALIGNED;
-    lookahead none = {(uintptr_t)words, 0};
+    const int is_direct = are_few(a, rows);
     int64_t from = 0, to = 0; /* the tokens that see any of the block */
     for (int64_t at = t->begin / PAGE * PAGE; at < t->end; at += BLOCK) {
         while (from < t->tokens && ends[from] <= at) from++;
         while (to < t->tokens && starts[to] < at + BLOCK) to++;
-        int64_t first = from * group, count = MAX(0, to - from) * group, done = 0;
+        int64_t first = from * group, count = MAX(0, to - from) * group;
         memset(scores + first * BLOCK, 0, count * BLOCK * sizeof(float));
-        for (const pages *p = &a->keys; p <= &a->shared_keys; done += p++->width) {
-            for (int64_t col = 0; col < p->width; col += BLOCK) {
-                panel keys = {words, .col = done + col, .depth = MIN(BLOCK, p->width - col)};
-                fill_keys(t, p, at, col, keys.depth, words);
-                multiply_floats(&keys, queries + first, count, scores + first * BLOCK, BLOCK, &none);
-            }
-        }
+        (is_direct ? score_directly : score_by_panels)(t, at, queries + first, count, scores + first * BLOCK);
         for (int64_t token = from, r = first; token < to; token++) {
             int64_t begin = MAX(starts[token], t->begin) - at, end = MIN(ends[token], t->end) - at;
             for (int64_t last = r + group; r < last; r++)
                 weigh(a, scores + r * BLOCK, begin, end, t->tops + r, totals + r, t->results + r * stride);
         }
-        panel values = {words, .depth = MIN(BLOCK, t->end - at)};
-        for (int64_t col = 0; col < a->values.width; col += BLOCK) {
-            fill_values(t, at, col, MIN(BLOCK, a->values.width - col), words);
-            multiply_floats(&values, probs + first, count, t->results + first * stride + col, stride, &none);
-        }
+        (is_direct ? mix_directly : mix_by_panels)(t, at, probs + first, count, t->results + first * stride);
     }
     for (int64_t r = 0; r < rows; r++) t->totals[r] = lane_sum(totals[r]);
 }

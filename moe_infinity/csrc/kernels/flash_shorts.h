@@ -124,19 +124,18 @@ static void round_block(const attention_task *t, int64_t first, short_panels *to
 }
 
 /* So many rows, `depth` words each, times WIDE vectors of a panel. */
-INLINE void short_tile(int rows, const float *x, int64_t depth, const float *words, ivec acc[TILE][WIDE]) {
+INLINE void short_tile(int rows, const float *x, int64_t depth, const float *words, ivec to[TILE][WIDE]) {
+    ivec acc[TILE][WIDE];
     UNROLL for (int r = 0; r < rows; r++) UNROLL for (int j = 0; j < WIDE; j++) acc[r][j] = (ivec){0};
-    _Pragma("GCC unroll 2") for (const float *end = x + depth; x < end; x++, words += BLOCK) {
+    _Pragma("GCC unroll 1") for (const float *end = x + depth; x < end; x++, words += BLOCK) {
         ivec own[WIDE];
         UNROLL for (int j = 0; j < WIDE; j++) own[j] = (ivec)load(words + j * LANES);
         UNROLL for (int r = 0; r < rows; r++) {
             ivec two = (ivec)splat_word((const uint8_t *)(x + r * depth));
-            UNROLL for (int j = 0; j < WIDE; j++) {
-                acc[r][j] = dot_shorts(acc[r][j], own[j], two);
-                SETTLE(acc[r][j]);
-            }
+            UNROLL for (int j = 0; j < WIDE; j++) acc[r][j] = settled(dot_shorts(acc[r][j], own[j], two));
         }
     }
+    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int j = 0; j < WIDE; j++) to[r][j] = acc[r][j];
 }
 
 /* 2^n for a whole n, or nothing to speak of under -60. */

@@ -22,6 +22,7 @@ const isa ISA = {
     .softmax = softmax,
     .rms_norm = rms_norm,
     .add_scaled = add_scaled,
+    .round_to_f16 = round_to_f16,
     .attend = attend,
     .convolve = convolve,
     .scan_head = scan_head,

@@ -26,6 +26,7 @@ INLINE quad sums(vec a, vec b, vec c, vec d) {
 
 INLINE vec zip_words_low(vec a, vec b) { return vzip1q_f32(a, b); }
 INLINE vec zip_words_high(vec a, vec b) { return vzip2q_f32(a, b); }
+INLINE void store_f16(uint16_t *p, vec v) { vst1_u16(p, vreinterpret_u16_f16(vcvt_f16_f32(v))); }
 INLINE vec larger(vec a, vec b) { return vmaxq_f32(a, b); }
 INLINE float largest(vec v) { return vmaxvq_f32(v); }
 INLINE vec quads_at(const uint8_t *const *from, int64_t at) { return load(*from + at); }

@@ -28,6 +28,7 @@ INLINE float sum(vec v) { return (v[0] + v[1]) + (v[2] + v[3]); }
 /* The sums of four vectors. */
 INLINE quad sums(vec a, vec b, vec c, vec d) { return (quad){sum(a), sum(b), sum(c), sum(d)}; }
 
+INLINE void store_f16(uint16_t *p, vec v) { for (int i = 0; i < LANES; i++) p[i] = to_f16(v[i]); }
 INLINE vec larger(vec a, vec b) { return choose(a > b, a, b); }
 INLINE float largest(vec v) { return MAX(MAX(v[0], v[1]), MAX(v[2], v[3])); }
 

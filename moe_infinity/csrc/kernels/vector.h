@@ -49,13 +49,14 @@ INLINE void store_up_to(float *p, vec v, int64_t n) {
 #define OPAQUE(x) __asm__("" : "+r"(x))
 
 /* Integer sums may be reordered, and GCC would put all the additions last, with their terms spilled. */
-#if defined(__x86_64__) && defined(__OPTIMIZE__) && !defined(EMULATE)
-#define SETTLE(v) __asm__("" : "+v"(v))
-#elif defined(__aarch64__) && defined(__OPTIMIZE__)
-#define SETTLE(v) __asm__("" : "+w"(v))
-#else
-#define SETTLE(v) (void)(v)
+INLINE ivec settled(ivec v) {
+#if defined(__x86_64__) && !defined(EMULATE)
+    __asm__("" : "+v"(v));
+#elif defined(__aarch64__)
+    __asm__("" : "+w"(v));
 #endif
+    return v;
+}
 
 INLINE uvec splat_word(const uint8_t *p) { return u32_at(p, 0) + (uvec){0}; }
 

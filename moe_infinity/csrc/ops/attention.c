@@ -17,7 +17,7 @@ void store_token(const pages *p, const float *x, int64_t head_stride, int64_t pl
         uint16_t *to = (void *)position_in(p, place / PAGE, h, place % PAGE);
         if (p->type == F32) memcpy(to, x, 4 * width);
         else if (p->type == BF16) for (int64_t i = 0; i < width; i++) to[i] = to_bf16(x[i]);
-        else for (int64_t i = 0; i < width; i++) to[i] = to_f16(x[i]);
+        else cpu.vectors->round_to_f16(x, width, to);
     }
 }
 

@@ -24,7 +24,7 @@ INLINE vec add_super_block(int encoding, vec y, block b, const token_block *x, i
             total = add_times(total, sums, small_scale_at(super_scales(encoding, b, group / 4), group % 4));
             sums = (ivec){0};
         }
-        SETTLE(total);
+        total = settled(total);
     }
     UNROLL for (int pair = 0; pair < SUPER / 2 / how.group; pair++)
         mins = dot_shorts(mins, super_mins(encoding, b, pair / 2, pair % 2), sums_of_two(how, x, pair));

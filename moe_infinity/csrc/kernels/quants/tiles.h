@@ -28,19 +28,14 @@ INLINE void add_group(summing how, int tokens, const unpacked *w, const token_bl
         const uint64_t at = g * how.group / 4 + k;
         bytes quants[2] = {w[0].quants[at], w[1].quants[at]};
         EACH_IN_TILE {
-            sums[t][j] = dot_step(how, k % how.steps ? sums[t][j] : (ivec){0}, quants[j], x[t]->quants + 4 * at);
-            if ((k + 1) % how.steps) {
-                SETTLE(sums[t][j]);
-                continue;
-            }
-            totals[t][j] = how.is_super ? add_times(totals[t][j], sums[t][j], w[j].small_scales[g])
-                                        : add_whole(totals[t][j], sums[t][j]);
-            SETTLE(totals[t][j]);
+            ivec own = dot_step(how, k % how.steps ? sums[t][j] : (ivec){0}, quants[j], x[t]->quants + 4 * at);
+            if ((k + 1) % how.steps) sums[t][j] = settled(own);
+            else if (how.is_super) totals[t][j] = settled(add_times(totals[t][j], own, w[j].small_scales[g]));
+            else totals[t][j] = settled(add_whole(totals[t][j], own));
         }
     }
 }
 
-/* `next` are the tokens of the tile after this one. */
 INLINE void quant_tile(summing how, int tokens, const unpacked *w, int64_t groups, const token_block *const *all,
                        int64_t index, vec (*restrict y)[PANEL_VECS], paced *ahead) {
     const token_block *x[QUANT_TILE];
@@ -114,7 +109,10 @@ static void multiply_some(const product *p, int64_t first, int64_t tokens, int h
     for (int64_t row = begin; row < end; row += PANEL_ROWS) {
         memset(y, 0, count * sizeof *y);
         ahead.stream.at = start + row * m->row_bytes - panel_bytes, ahead.stream.end = MIN(all, ahead.stream.at + panel_bytes);
-        for (int64_t col = 0; col < m->cols; col += SUPER) {
+        for (int64_t col = 0, t = 0; col < m->cols; col += SUPER) {
+            /* Outputs lie far apart, and each would wait for its line. */
+            for (; t < tokens && t * m->cols < tokens * (col + SUPER); t++)
+                UNROLL for (int i = 0; i < PANEL_ROWS; i += LINE / 4) __builtin_prefetch(p->y[first + t] + p->column + row + i, 1, 2);
             for (int r = 0; r < PANEL_ROWS; r += STRIP)
                 unpackers[m->encoding](m, row + r < end ? row + r : row, col, w + r / LANES, is_few ? &ahead.stream : &(read_ahead){0});
             tiles(w, MIN(SUPER, m->cols - col), x, col / SUPER, count, y, &ahead);
