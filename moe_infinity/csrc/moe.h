@@ -19,6 +19,9 @@ int64_t moe_take_threads(int64_t take);
 int64_t moe_thread_count(void);
 /* Nanoseconds that have been spent in phases that the pool took part in. */
 int64_t moe_shared_time(void);
+/* Interleave pages that are yet to be touched over these NUMA nodes, unless the user has set a policy
+ * or the system refuses. */
+void moe_spread(void *start, int64_t bytes, const int64_t *nodes, int64_t count);
 
 /* ---- Weights ---- */
 

@@ -15,7 +15,6 @@
 #include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
-#include <sys/mman.h>
 #include <time.h>
 #ifdef _OPENMP
 #include <omp.h>
@@ -29,7 +28,6 @@ enum {
     WORKER_PATIENCE = 2000000, /* nanoseconds: longer than the Python between two steps */
     CALLER_PATIENCE = 150000,
     MOST_RANGES = 64,          /* further threads share them */
-    HUGE_PAGE = 2 << 20,
 };
 
 /* Items that nobody has claimed: the first in the lower half, and the end in the upper. */
@@ -51,6 +49,10 @@ static struct {
     pthread_cond_t posted, finished;
     _Atomic int sleepers ALIGNED, caller_sleeps, caller_cpu;
     int64_t workers;
+#ifdef __linux__
+    cpu_set_t cpus;        /* the caller's, under `lock` */
+    _Atomic int64_t moves; /* times that they have changed */
+#endif
 } pool;
 
 static void empty_the_pool(void) {
@@ -69,6 +71,7 @@ __attribute__((constructor)) static void set_up_the_pool(void) {
 }
 
 static _Thread_local int own_threads; /* taken from torch */
+static _Thread_local int may_have_moved;
 static _Atomic int64_t shared_time;
 
 int64_t moe_shared_time(void) { return shared_time; }
@@ -76,7 +79,7 @@ int64_t moe_shared_time(void) { return shared_time; }
 int64_t moe_take_threads(int64_t take) {
     int count = (int)moe_thread_count(), before = own_threads > 0;
     omp_set_num_threads(take ? 1 : count);
-    own_threads = take ? count : 0;
+    own_threads = take ? count : 0, may_have_moved = 1;
     return before;
 }
 
@@ -142,6 +145,30 @@ static int current_cpu(void) {
 #endif
 }
 
+static void note_the_caller_s_cpus(void) {
+#ifdef __linux__
+    cpu_set_t own;
+    if (!sched_getaffinity(0, sizeof own, &own) && !CPU_EQUAL(&own, &pool.cpus)) {
+        pthread_mutex_lock(&pool.lock);
+        pool.cpus = own, pool.moves++;
+        pthread_mutex_unlock(&pool.lock);
+    }
+#endif
+    may_have_moved = 0;
+}
+
+static void take_the_caller_s_cpus(void) {
+#ifdef __linux__
+    static _Thread_local int64_t moves;
+    if (moves == pool.moves) return;
+    pthread_mutex_lock(&pool.lock);
+    cpu_set_t cpus = pool.cpus;
+    moves = pool.moves;
+    pthread_mutex_unlock(&pool.lock);
+    sched_setaffinity(0, sizeof cpus, &cpus);
+#endif
+}
+
 /* Linux may wake a worker on its caller's core, and leave it there beside an idle one. */
 static void leave_the_caller_s_core(void) {
 #ifdef __linux__
@@ -172,6 +199,7 @@ static void *serve(void *number) {
             if (worker < pool.job.threads) start = now();
         }
         done = pool.job.number;
+        take_the_caller_s_cpus();
         leave_the_caller_s_core();
     }
     return 0;
@@ -212,6 +240,7 @@ void parallel(task *work, const void *context, int64_t count, int64_t least, int
         take_part(&own, omp_get_thread_num());
         return;
     }
+    if (may_have_moved) note_the_caller_s_cpus();
     if (pool.workers < threads - 1) start_workers(threads - 1);
     if (pool.caller_cpu != current_cpu()) pool.caller_cpu = current_cpu();
     int64_t start = now();
@@ -221,13 +250,4 @@ void parallel(task *work, const void *context, int64_t count, int64_t least, int
     wait_for_the_rest();
     shared_time += now() - start;
     pthread_mutex_unlock(&pool.in_use);
-}
-
-/* Large buffers come fresh from the system, and small pages would each cost a fault. */
-void prefer_huge_pages(void *start, int64_t bytes) {
-#ifdef MADV_HUGEPAGE
-    int64_t skipped = -(uintptr_t)start % HUGE_PAGE;
-    if (bytes >= 16 * HUGE_PAGE)
-        madvise((char *)start + skipped, (bytes - skipped) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
-#endif
 }

@@ -24,6 +24,7 @@ from moe_infinity.kernels import native
 from moe_infinity.loading.blocks import Blocks
 from moe_infinity.loading.plan import Plan
 from moe_infinity.memory.budget import Budget, WorkingMemory
+from moe_infinity.memory.cores import on_best_cores
 from moe_infinity.memory.footprint import Footprint
 from moe_infinity.memory.process import Process
 from moe_infinity.state.layout import StateLayout
@@ -117,7 +118,7 @@ class LoadedModel:
                 raise StoppedError("the model is closed")
             # Whoever asks for float16 wants finer activations than bfloat16 or int8.
             narrow = self.plan.shapes.dtype is not torch.float32 and self.config.dtype != "float16"
-            with native.narrowing(narrow), native.own_threads(True):
+            with native.narrowing(narrow), on_best_cores(self.threads), native.own_threads(True):
                 yield
 
     def close(self) -> None:

@@ -6,6 +6,9 @@ import mmap
 import psutil
 import torch
 
+from moe_infinity.kernels import native
+from moe_infinity.kernels.abi import pointer
+from moe_infinity.memory.cores import own_cores
 from moe_infinity.memory.units import MIB, round_up
 
 _HUGE_PAGE = 2 * MIB
@@ -23,6 +26,10 @@ class Arena:
         self.bytes = whole[self._start : self._start + size]
         with contextlib.suppress(AttributeError, OSError):  # a system without huge pages
             self._map.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+        # Any thread may read any weight, so the node that first touched it would serve them all.
+        if len(nodes := {core.node for core in own_cores()}) > 1 and native.available():
+            listed = sorted(nodes), len(nodes)
+            native.core().moe_spread(pointer(whole), len(whole), *listed)
 
     def release(self, begin: int = 0, end: int | None = None) -> None:
         """Give back the whole pages of a range. They read as zeros afterwards."""

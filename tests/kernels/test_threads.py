@@ -1,14 +1,17 @@
 """The C core's own threads."""
 
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import torch
 
 from matrices import place, random_matrix
 from moe_infinity.kernels import native
 from moe_infinity.kernels.encodings import Encoding
 from moe_infinity.loading.model import computing
+from moe_infinity.memory.cores import pinned
 
 
 def test_callers_may_share_the_pool_and_it_sleeps_when_idle():
@@ -29,3 +32,21 @@ def test_callers_may_share_the_pool_and_it_sleeps_when_idle():
     busy = time.process_time()
     time.sleep(0.5)
     assert time.process_time() - busy < 0.05
+
+
+def test_workers_follow_their_caller_to_its_cpus():
+    weights, x = place(random_matrix(Encoding.BF16, 1024, 256)), torch.randn(2, 256)
+
+    def threads_kept_to(cpus):
+        with computing(2, None), native.own_threads(True):
+            native.NativeKernels().linear(x, weights)
+            for _ in range(20):  # a worker that is late sees the next phase
+                time.sleep(0.005)
+                native.NativeKernels().linear(x, weights)
+        return sum(os.sched_getaffinity(x.id) == cpus for x in psutil.Process().threads())
+
+    threads_kept_to(None)
+    with pinned(0, 2):
+        half = os.sched_getaffinity(0)
+        assert threads_kept_to(half) == 2
+    assert threads_kept_to(half) == 0
