@@ -12,9 +12,11 @@ INLINE int are_few(const attention *a, int64_t rows) {
     return rows <= MOST_DIRECT && is_plain && a->keys.width % LANES == 0 && a->values.width % (4 * LANES) == 0;
 }
 
-/* The page after `at`'s by a BLOCK, spread over so many calls of `prefetch`. */
+/* The page after `at`'s by a BLOCK, spread over so many calls of `prefetch`. It may be the next task's. */
 INLINE lookahead later_page(const attention_task *t, const pages *p, int64_t at, uint32_t calls) {
-    return (lookahead){(uintptr_t)place_of(t, p, at + BLOCK, 0), (uint32_t)(PAGE * p->position_stride + calls - 1) / calls};
+    int64_t last = t->metadata->ends[t->first_token + t->tokens - 1] - 1, page = t->table[MIN(at + BLOCK, last) / PAGE];
+    uint32_t size = PAGE * p->position_stride;
+    return (lookahead){(uintptr_t)position_in(p, page, p->heads > 1 ? t->head : 0, 0), (size + calls - 1) / calls};
 }
 
 /* That four vectors of floats are widened from. */

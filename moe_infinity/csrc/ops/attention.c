@@ -6,7 +6,7 @@
 enum {
     MOST_ROWS = 192,   /* queries that share one reading of the keys and values */
     LEAST_NARROW = 48, /* and from which it pays to round those to int16 */
-    LEAST_SPLIT = 256, /* positions in a part of one token's context */
+    LEAST_SPLIT = 64,  /* positions in a part of one token's context */
     DECODE_TASKS = 64, /* that such parts aim for; fixed, so that threads change no bit */
 };
 

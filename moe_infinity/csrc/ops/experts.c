@@ -47,7 +47,7 @@ static void activate_visits(const void *context, int64_t begin, int64_t end) {
 
 static void run_wave(layer *l) {
     run_products(l->ups, l->up_count);
-    parallel(activate_visits, l, l->visits, 2, 32);
+    parallel(activate_visits, l, l->visits, 1, 32);
     run_products(l->downs, l->down_count);
     l->visits = l->up_count = l->down_count = 0;
 }
@@ -140,14 +140,16 @@ typedef struct {
     const uint8_t *is_computed;
     float *out;
     int64_t columns, hidden;
+    int64_t pieces; /* that a token's row is cut into */
 } mixing;
 
 static void mix_tokens(const void *context, int64_t begin, int64_t end) {
     const mixing *m = context;
-    for (int64_t t = begin; t < end; t++) {
-        float *y = memset(m->out + t * m->hidden, 0, m->hidden * sizeof(float));
+    for (int64_t item = begin, each = round_up(ceil_div(m->hidden, m->pieces), LINE / 4); item < end; item++) {
+        int64_t t = item / m->pieces, at = MIN(item % m->pieces * each, m->hidden), n = MIN(each, m->hidden - at);
+        float *y = memset(m->out + t * m->hidden + at, 0, n * sizeof(float));
         for (int64_t i = t * m->columns; i < (t + 1) * m->columns; i++)
-            if (m->is_computed[i]) cpu.vectors->add_scaled(y, m->results + i * m->hidden, m->weights[i], m->hidden);
+            if (m->is_computed[i]) cpu.vectors->add_scaled(y, m->results + i * m->hidden + at, m->weights[i], n);
     }
 }
 
@@ -207,6 +209,7 @@ int run_experts(const experts_op *op, step *s, rows x, const int64_t *routes, co
     prepare_inputs(input_formats(&l, keys, count), x.data, x.stride, hidden, tokens, prepared, inputs);
     sort_visits(&l, s, routes, inputs, results, is_computed);
     if (for_each_ready(s, keys, count, compute, &l)) return LOAD_FAILED;
-    parallel(mix_tokens, &(mixing){results, weights, is_computed, out, s->columns, hidden}, tokens, 2, 32);
+    int64_t pieces = ceil_div(MIN(16, ceil_div(hidden, BLOCK)), tokens);
+    parallel(mix_tokens, &(mixing){results, weights, is_computed, out, s->columns, hidden, pieces}, tokens * pieces, 1, 32);
     return DONE;
 }

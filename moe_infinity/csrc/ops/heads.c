@@ -10,38 +10,48 @@ typedef struct {
     rows projected, out;
 } heads;
 
-static void norm_and_rotate(const heads *h, int64_t token, float *x, int64_t count, int64_t stride,
-                            const float *weight) {
-    const attention_op *op = h->op;
-    if (weight && !op->norms_heads) cpu.vectors->rms_norm(x, weight, op->eps, x, count * stride);
-    for (float *head = x; head < x + count * stride; head += stride) {
-        if (weight && op->norms_heads) cpu.vectors->rms_norm(head, weight, op->eps, head, op->head_size);
-        rotate(&op->rope, h->angles, token, head, head);
-    }
-}
-
-static void place_tokens(const void *context, int64_t begin, int64_t end) {
+/* Norms that span all of a token's heads. */
+static void norm_tokens(const void *context, int64_t begin, int64_t end) {
     const heads *h = context;
     const attention_op *op = h->op;
-    int64_t size = op->head_size;
+    int64_t width = op->heads * op->head_size << op->gated;
     for (int64_t t = begin; t < end; t++) {
-        float *queries = row(h->projected, t), *keys = queries + (op->heads * size << op->gated);
-        norm_and_rotate(h, t, queries, op->heads, size << op->gated, op->q_norm);
-        norm_and_rotate(h, t, keys, op->kv_heads, size, op->k_norm);
-        store_token(&h->state->keys, keys, size, h->places[t]);
-        store_token(&h->state->values, keys + op->kv_heads * size, size, h->places[t]);
+        float *queries = row(h->projected, t), *keys = queries + width;
+        if (op->q_norm) cpu.vectors->rms_norm(queries, op->q_norm, op->eps, queries, width);
+        if (op->k_norm) cpu.vectors->rms_norm(keys, op->k_norm, op->eps, keys, op->kv_heads * op->head_size);
     }
 }
 
-static void gate_tokens(const void *context, int64_t begin, int64_t end) {
+static void store_head(pages p, int64_t head, const float *x, int64_t place) {
+    p.data += head * p.head_stride, p.heads = 1;
+    store_token(&p, x, 0, place);
+}
+
+/* Each token's query heads, and then its KV heads. */
+static void place_heads(const void *context, int64_t begin, int64_t end) {
+    const heads *h = context;
+    const attention_op *op = h->op;
+    int64_t size = op->head_size, each = op->heads + op->kv_heads;
+    for (int64_t i = begin; i < end; i++) {
+        int64_t t = i / each, head = i % each, kv_head = head - op->heads;
+        float *x = row(h->projected, t) + (kv_head < 0 ? head << op->gated : (op->heads << op->gated) + kv_head) * size;
+        const float *weight = kv_head < 0 ? op->q_norm : op->k_norm;
+        if (weight && op->norms_heads) cpu.vectors->rms_norm(x, weight, op->eps, x, size);
+        rotate(&op->rope, h->angles, t, x, x);
+        if (kv_head < 0) continue;
+        store_head(h->state->keys, kv_head, x, h->places[t]);
+        store_head(h->state->values, kv_head, x + op->kv_heads * size, h->places[t]);
+    }
+}
+
+static void gate_heads(const void *context, int64_t begin, int64_t end) {
     const heads *h = context;
     const activation gating = plain(SIGMOID, 1);
     int64_t size = h->op->head_size;
-    for (int64_t t = begin; t < end; t++) {
-        for (int64_t head = 0; head < h->op->heads; head++) {
-            float *y = row(h->out, t) + head * size;
-            cpu.vectors->activate(&gating, row(h->projected, t) + (2 * head + 1) * size, y, y, size);
-        }
+    for (int64_t i = begin; i < end; i++) {
+        int64_t t = i / h->op->heads, head = i % h->op->heads;
+        float *y = row(h->out, t) + head * size;
+        cpu.vectors->activate(&gating, row(h->projected, t) + (2 * head + 1) * size, y, y, size);
     }
 }
 
@@ -55,7 +65,8 @@ void run_attention(const attention_op *op, const step *s, const float *angles, r
     const attention_metadata *metadata = &s->attention[state->pool];
     heads h = {op, state, metadata->places, angles, projected, {out, a.out_stride}};
     a.keys = state->keys, a.values = state->values;
-    parallel(place_tokens, &h, s->size.tokens, 2, 64);
+    if (!op->norms_heads && (op->q_norm || op->k_norm)) parallel(norm_tokens, &h, s->size.tokens, 2, 64);
+    parallel(place_heads, &h, s->size.tokens * (op->heads + op->kv_heads), 2, 2048);
     attend(&a, metadata, s->size, out, w);
-    if (op->gated) parallel(gate_tokens, &h, s->size.tokens, 2, 64);
+    if (op->gated) parallel(gate_heads, &h, s->size.tokens * op->heads, 1, 1024);
 }

@@ -72,7 +72,8 @@ void prepare_inputs(unsigned formats, const float *x, int64_t stride, int64_t n,
 static int64_t strip_of(const product *p) {
     if (p->weights->transposed) return p->tokens < MANY_TOKENS ? 4 * WIDE_STRIP : WIDE_STRIP;
     if (has_quants(p->weights->encoding)) return p->format == FLOATS ? WIDE_STRIP : 2 * STRIP;
-    return p->tokens <= GROUP ? STRIP : WIDE_STRIP;
+    if (p->tokens > GROUP) return WIDE_STRIP;
+    return p->tokens == 1 && p->weights->rows < 16 * STRIP ? GROUP : STRIP; /* a router has few rows */
 }
 
 static int64_t strips_of(const product *p) {
