@@ -3,14 +3,15 @@
 import importlib
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 import torch.nn.functional as F
+import typer
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from moe_infinity import MoE
+from moe_infinity import LLM, MoE, SamplingParams
 from moe_infinity.checkpoint.locate import Checkpoint, locate
 from moe_infinity.config import default_stores
 from moe_infinity.memory.cores import available_cores
@@ -19,7 +20,8 @@ from moe_perf.report import print_table
 from moe_perf.systems import Setup
 from moe_perf.workloads import DEFAULT_MODEL, short_prompts
 
-PROMPTS, NEW_TOKENS = 24, 48
+PROMPTS, NEW_TOKENS = 24, 48  # for floats and 8 bits, token by token
+MORE_PROMPTS, MORE_TOKENS = 48, 128  # for fewer bits, whose noise is larger
 
 Text = tuple[list[int], list[int]]  # a prompt and its answer
 
@@ -48,9 +50,13 @@ def mean_kl(exact: Sequence[Tensor], other: Sequence[Tensor]) -> float:
     return float(F.kl_div(guess, truth, log_target=True, reduction="batchmean"))
 
 
+def each_kl(exact: Sequence[Tensor], other: Sequence[Tensor]) -> Tensor:
+    return torch.tensor([mean_kl([a], [b]) for a, b in zip(exact, other, strict=True)])
+
+
 def _llama_logits(checkpoint: Checkpoint, kind: str, texts: list[Text]) -> list[Tensor]:
     sys.path.append(str(llama_build.build()))
-    weights, options = llama_build.gguf(checkpoint, kind), {"logits_per_sequence": NEW_TOKENS}
+    weights, options = llama_build.gguf(checkpoint, kind), {"logits_per_sequence": MORE_TOKENS}
     setup = Setup(str(weights), available_cores(), None, 1, 256, "", options)
     system, found = importlib.import_module("moe_perf.systems.llama").LlamaCpp(setup), []
     for prompt, answer in texts:
@@ -60,37 +66,68 @@ def _llama_logits(checkpoint: Checkpoint, kind: str, texts: list[Text]) -> list[
     return found
 
 
-@torch.no_grad()
-def main(model: str = DEFAULT_MODEL) -> None:
-    """Mean KL to the float32 model, for each encoding and for llama.cpp."""
-    checkpoint, reference = locate(model), AutoModelForCausalLM.from_pretrained
-    texts: list[Text] = []
-    with MoE(model, {"dtype": "float32"}) as writer:
-        for prompt in short_prompts(AutoTokenizer.from_pretrained(model))[:PROMPTS]:
-            ids = writer.generate(
-                torch.tensor([prompt]), max_new_tokens=NEW_TOKENS, do_sample=False
-            )
-            texts.append((prompt, ids[0, len(prompt) :].tolist()))
+def _at_once(model: Any, texts: list[Text]) -> list[Tensor]:
+    return [logits_at_once(model, *text) for text in texts]
 
-    def at_once(system: Any) -> list[Tensor]:
-        return [logits_at_once(system, *text) for text in texts]
 
-    exact = at_once(reference(model, dtype=torch.float32))
-    rows = [["transformers", *[f"{mean_kl(exact, at_once(reference(model))):.5f}"] * 2]]
-    stored = {"offload_path": default_stores()}
+def _write_answers(model: str) -> list[Text]:
+    prompts = short_prompts(AutoTokenizer.from_pretrained(model))[:MORE_PROMPTS]
+    params = SamplingParams(max_tokens=MORE_TOKENS, temperature=0, ignore_eos=True)
+    with LLM(model, dtype="float32") as writer:
+        outputs = writer.generate([{"prompt_token_ids": x} for x in prompts], params)
+    return [(x, list(y.outputs[0].token_ids)) for x, y in zip(prompts, outputs, strict=True)]
+
+
+def _wide_weights(model: str, texts: list[Text], exact: list[Tensor]) -> None:
+    checkpoint, stored = locate(model), {"offload_path": default_stores()}
+    own = _at_once(AutoModelForCausalLM.from_pretrained(model), texts)
+    rows = [["transformers", *[f"{mean_kl(exact, own):.5f}"] * 2]]
     ours: dict[str, tuple[Any, dict[str, Any]]] = {
-        **{
-            each or "lossless": (model, stored | {"quantize": each})
-            for each in (None, "int8", "int4")
-        },
-        "Q4_K_M": (llama_build.gguf(checkpoint, "Q4_K_M"), {}),
+        "lossless": (model, stored),
+        "int8": (model, stored | {"quantize": "int8"}),
+        "Q8_0": (llama_build.gguf(checkpoint, "Q8_0"), {}),
     }
     for name, (weights, config) in ours.items():
         with MoE(weights, config | {"dtype": "float32"}) as wide, MoE(weights, config) as narrow:
-            same, found = at_once(wide), [answer_logits(narrow, *text) for text in texts]
+            same, found = _at_once(wide, texts), [answer_logits(narrow, *text) for text in texts]
         rows.append([f"ours {name}", *(f"{mean_kl(each, found):.5f}" for each in (exact, same))])
-    for kind in ("BF16", "Q8_0", "Q4_K_M"):
+    for kind in ("BF16", "Q8_0"):
         found = _llama_logits(checkpoint, kind, texts)
         rows.append([f"llama.cpp {kind}", f"{mean_kl(exact, found):.5f}", ""])
     columns = "mean KL", "to the float32 model", "to float32 arithmetic on the same weights"
     print_table(columns, rows, f"Over {sum(map(len, exact))} tokens")
+
+
+def _few_bits(model: str, kinds: list[str], texts: list[Text], exact: list[Tensor]) -> None:
+    checkpoint, rows = locate(model), []
+    for kind in kinds:
+        with MoE(llama_build.gguf(checkpoint, kind)) as narrow:
+            ours = each_kl(exact, _at_once(narrow, texts))
+        theirs = each_kl(exact, _llama_logits(checkpoint, kind, texts))
+        excess = ours - theirs
+        error = excess.std() / len(excess) ** 0.5
+        means = f"{ours.mean():.4f}", f"{theirs.mean():.4f}"
+        rows.append([kind, *means, f"{excess.mean():+.4f}", f"{error:.4f}"])
+    with MoE(model, {"offload_path": default_stores(), "quantize": "int4"}) as narrow:
+        rows.append(["int4", f"{mean_kl(exact, _at_once(narrow, texts)):.4f}", "", "", ""])
+    columns = (
+        "mean KL to the float32 model",
+        "ours",
+        "llama.cpp",
+        "difference",
+        "its standard error",
+    )
+    print_table(columns, rows, f"Over {sum(map(len, exact))} tokens")
+
+
+@torch.no_grad()
+def main(
+    model: str = DEFAULT_MODEL,
+    gguf: Annotated[str, typer.Option(help="Quantisations of 6 bits and fewer.")] = "Q4_K_M",
+) -> None:
+    """Mean KL to the float32 model, for each encoding and for llama.cpp."""
+    texts = _write_answers(model)
+    exact = _at_once(AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32), texts)
+    short = [(prompt, answer[:NEW_TOKENS]) for prompt, answer in texts[:PROMPTS]]
+    _wide_weights(model, short, [logits[:NEW_TOKENS] for logits in exact[:PROMPTS]])
+    _few_bits(model, gguf.split(","), texts, exact)

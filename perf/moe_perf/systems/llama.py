@@ -1,5 +1,6 @@
 """llama.cpp with its own defaults, through the thin ctypes layer of llama-cpp-python."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,9 +10,18 @@ import numpy as np
 from moe_perf.systems import Setup
 from moe_perf.systems.stepped import Logits, Stepped, Token
 
+_ERROR = 4  # of `ggml_log_level`
+
+
+@llama.llama_log_callback  # type: ignore[untyped-decorator]
+def _log_errors(level: int, text: bytes, _: object) -> None:
+    if level == _ERROR:
+        sys.stderr.buffer.write(text)
+
 
 class LlamaCpp(Stepped):
     def __init__(self, setup: Setup) -> None:
+        llama.llama_log_set(_log_errors, None)
         llama.llama_backend_init()
         loading = llama.llama_model_default_params()
         # Repacked weights are copies that cannot be paged out, so under a limit it would be killed.
