@@ -115,7 +115,7 @@ typedef struct {
     /* The format that a matrix multiplies so many tokens in, if activations may be narrowed. */
     int (*narrow_format)(const matrix *, int64_t tokens);
     void (*prepare)(int format, const float *x, int64_t n, uint8_t *to);
-    /* Outputs [begin, end) of a product; `begin` is a multiple of 16. */
+    /* Outputs [begin, end) of a product; ops/products.c says what `begin` is a multiple of. */
     void (*multiply)(const product *, int64_t begin, int64_t end);
     void (*decode_row)(const matrix *, int64_t row, float *to);
     /* y may be `gate`. An interleaved activation has both in `gate`. */
@@ -138,6 +138,10 @@ typedef struct {
 
 typedef void tile_kernel(const panel *, const input *x, int64_t tokens, float *sums, lookahead *);
 
+typedef void task(const void *context, int64_t begin, int64_t end);
+
+enum { DOTS = 3 << 20 };
+
 /* What multiplies integers. */
 typedef struct {
     /* As an `isa`'s, with activations as BYTES. */
@@ -145,6 +149,7 @@ typedef struct {
     /* Up to SUPER columns of a STRIP, from a multiple of each. `to` gets one for each vector of rows. */
     void (*unpack)(const matrix *, int64_t row, int64_t col, struct unpacked *to);
     void (*interleave)(const matrix *, uint8_t *spare);
+    task *busy; /* each item is DOTS multiplies */
     /* As an `isa`'s, in int16. Null where that is no faster. */
     void (*attend)(const struct attention_task *, void *scratch);
 } byte_kernels;
@@ -171,8 +176,7 @@ extern instruction_set cpu;
 
 /* ---- Threads and memory ---- */
 
-typedef void task(const void *context, int64_t begin, int64_t end);
-
 /* Call `work` on items [0, count), in runs of `least` to `most`. */
-void parallel(task *work, const void *context, int64_t count, int64_t least, int64_t most);
+void run_phase(const char *name, task *work, const void *context, int64_t count, int64_t least, int64_t most);
+#define parallel(work, ...) run_phase(#work, work, __VA_ARGS__)
 void prefer_huge_pages(void *start, int64_t bytes);

@@ -227,7 +227,33 @@ static void wait_for_the_rest(void) {
     }
 }
 
-void parallel(task *work, const void *context, int64_t count, int64_t least, int64_t most) {
+static _Thread_local struct {
+    timed_item *items;
+    int64_t count, room;
+} timing;
+
+int64_t moe_time_items(timed_item *items, int64_t room) {
+    int64_t count = timing.count;
+    timing.items = items, timing.count = 0, timing.room = room;
+    return count;
+}
+
+static void time_items(const char *name, task *work, const void *context, int64_t count, int64_t least) {
+    for (int64_t at = 0; at < count; at += least) {
+        int64_t start = now();
+        work(context, at, MIN(count, at + least));
+        if (timing.count < timing.room) timing.items[timing.count++] = (timed_item){name, at, now() - start};
+    }
+}
+
+int64_t moe_time_dots(int64_t multiplies) {
+    int64_t start = now();
+    parallel(cpu.bytes->busy, 0, multiplies / DOTS, 1, 64);
+    return now() - start;
+}
+
+void run_phase(const char *name, task *work, const void *context, int64_t count, int64_t least, int64_t most) {
+    if (timing.items) return time_items(name, work, context, count, least);
     int64_t threads = count > least ? moe_thread_count() : 1;
     if (threads == 1) {
         if (count) work(context, 0, count);

@@ -125,6 +125,6 @@ def ranked_grid_of(encoding: Encoding) -> torch.Tensor | None:
     weights among the grid's values, or for those of weights i and i + 4."""
     if (grid := grid_of(encoding)) is None:
         return None
-    ranks = grid.flatten(end_dim=-2).unique(return_inverse=True)[1]
+    ranks: torch.Tensor = grid.flatten(end_dim=-2).unique(return_inverse=True)[1]
     nibbles = ranks if ranks.shape[1] == 4 else ranks[:, :4] | ranks[:, 4:] << 2
     return (nibbles << torch.tensor([0, 8, 4, 12])).sum(dim=1).to(torch.int16)

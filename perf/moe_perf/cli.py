@@ -21,13 +21,14 @@ from moe_infinity.checkpoint.locate import locate
 from moe_infinity.config import Config
 from moe_infinity.errors import ConfigError, MoEError
 from moe_infinity.loading.load import load_checkpoint
+from moe_infinity.loading.model import computing
 from moe_infinity.memory.cores import available_cores
 from moe_infinity.memory.units import mib
-from moe_infinity.storage.bandwidth import disk_bandwidth, memory_bandwidth
-from moe_perf import agents, llama_build, quality, ranks, scaling, scenarios, soak
+from moe_infinity.storage.bandwidth import disk_bandwidth
+from moe_perf import agents, llama_build, phases, quality, ranks, scaling, scenarios, soak
 from moe_perf.analyzer import find_analyzer
 from moe_perf.compare import CONTENDERS, Bench, Result, bench_contenders, check_names, ik_contenders
-from moe_perf.limits import arithmetic_peak
+from moe_perf.limits import Peaks
 from moe_perf.load import LoadTest, Point, input_data
 from moe_perf.offload import PARTS, OffloadBench, measure, ratios
 from moe_perf.replay import Recording, sweep
@@ -62,7 +63,7 @@ _FOR_GGUF = {
 }
 
 app = new_app()
-for _module in (agents, quality, ranks, scaling, scenarios, soak):
+for _module in (agents, phases, quality, ranks, scaling, scenarios, soak):
     app.command(_module.__name__.rpartition(".")[2])(explaining_errors(_module.main))
 
 
@@ -139,13 +140,15 @@ def compare(
     )
     for name in names:
         bench.prepare(name)
-    bandwidth, peak = memory_bandwidth(), arithmetic_peak()
+    with computing(bench.threads, None):
+        peaks = Peaks.measure()
     machine = {
         "platform": platform.platform(),
         "threads": bench.threads,
         "disk_bytes_per_second": disk_bandwidth(bench.checkpoint.files[0]),
-        "memory_bytes_per_second": bandwidth,
-        "float32_flops": peak,
+        "memory_bytes_per_second": peaks.bandwidth,
+        "float32_flops": peaks.floats,
+        "int8_ops": peaks.integers,
     }
     results: dict[tuple[str, int | None, str], Result] = {}
     for size, _, name in itertools.product(sizes, range(rounds), names):
@@ -160,7 +163,7 @@ def compare(
             return (result.failure or "").partition(":")[0]
         ratio = f" ({first.rate / result.rate:.2f}x)" if first.rate and result is not first else ""
         demand = bench.demands.get(name)
-        share = demand and demand.share(WORKLOADS[kind], result.rate, bandwidth, peak)
+        share = demand and demand.share(WORKLOADS[kind], result.rate, peaks)
         return f"{result.rate:.1f}{ratio}" + (f", {share}" if share else "")
 
     print_table(
@@ -172,7 +175,7 @@ def compare(
         ),
         f"Medians; in brackets, the speed-up of {names[0]}. "
         "Disk {disk_bytes_per_second:.2e} B/s, memory {memory_bytes_per_second:.2e} B/s, "
-        "float32 {float32_flops:.2e} FLOP/s".format(**machine),
+        "float32 {float32_flops:.2e} FLOP/s, int8 {int8_ops:.2e} OP/s".format(**machine),
     )
     rows = [dataclasses.asdict(result) for result in results.values()]
     folder.write_json(

@@ -7,13 +7,16 @@ from typing import Self
 
 import torch
 
+from moe_infinity.kernels import native
+from moe_infinity.kernels.encodings import INTEGER_ENCODINGS
 from moe_infinity.loading.inventory import ExpertLayer
 from moe_infinity.loading.plan import Plan
+from moe_infinity.storage.bandwidth import memory_bandwidth
 from moe_infinity.storage.source import LoadUnit
 from moe_perf.workloads import Workload
 
 
-def arithmetic_peak(size: int = 1536) -> float:
+def float_peak(size: int = 1536) -> float:
     """FLOP/s of torch's float32 matrix product."""
     x, times = torch.ones(size, size), []
     for _ in range(6):
@@ -23,29 +26,56 @@ def arithmetic_peak(size: int = 1536) -> float:
     return 2 * size**3 / min(times)
 
 
+def integer_peak(multiplies: int = 1 << 35) -> float:
+    """Operations a second of the C core's int8 dot product, with two to a multiply as in FLOP/s."""
+    with native.own_threads(True):
+        nanoseconds: int = min(native.core().moe_time_dots(multiplies) for _ in range(6))
+    return 2e9 * multiplies / nanoseconds
+
+
+@dataclass(frozen=True)
+class Peaks:
+    bandwidth: float
+    floats: float
+    integers: float
+
+    @classmethod
+    def measure(cls) -> Self:
+        return cls(memory_bandwidth(), float_peak(), integer_peak() if native.available() else 0)
+
+
 @dataclass(frozen=True)
 class Demand:
     """What the weights ask of the machine for each token. Attention comes on top."""
 
     bytes: float  # to decode
-    flops: float  # to prefill, which needs no output head
+    flops: float  # to prefill, which needs neither the output head nor the last layer's experts
+    is_integer: bool  # its experts are
 
     @classmethod
     def of(cls, plan: Plan) -> Self:
-        def active(size: Callable[[LoadUnit], int], with_head: bool) -> float:
+        layers, last = plan.inventory.layers, plan.inventory.expert_layers[-1]
+
+        def active(size: Callable[[LoadUnit], int], is_prefill: bool) -> float:
             return sum(
                 sum(map(size, x.units))
                 * (plan.shapes.top_k / x.experts if isinstance(x, ExpertLayer) else 1)
-                for x in plan.inventory.layers
-                if with_head or not x.path.endswith("lm_head")
+                for x in layers
+                if not (is_prefill and (x is last or x.path.endswith("lm_head")))
             )
 
         def flops(unit: LoadUnit) -> int:
             return sum(2 * each.matrix.rows * each.matrix.cols for each in unit.matrices)
 
-        return cls(active(plan.size_of, True), active(flops, False))
+        expert = last.units[0]
+        encodings = {expert.stored_as, expert.matrices[0].matrix.encoding}
+        is_integer = not encodings.isdisjoint(INTEGER_ENCODINGS)
+        return cls(active(plan.size_of, False), active(flops, True), is_integer)
 
-    def share(self, workload: Workload, rate: float, bandwidth: float, peak: float) -> str:
-        if workload.is_prefill:
-            return f"{rate * self.flops / peak:.0%} of float32's peak"
-        return f"{rate * self.bytes / bandwidth:.0%} of the bandwidth" * (workload.streams == 1)
+    def share(self, workload: Workload, rate: float, peaks: Peaks) -> str:
+        if not workload.is_prefill:
+            share = rate * self.bytes / peaks.bandwidth
+            return f"{share:.0%} of the bandwidth" * (workload.streams == 1)
+        if self.is_integer and peaks.integers:
+            return f"{rate * self.flops / peaks.integers:.0%} of the integer peak"
+        return f"{rate * self.flops / peaks.floats:.0%} of float32's peak"

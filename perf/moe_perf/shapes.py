@@ -116,7 +116,7 @@ def shape_gguf(name: str, kind: str) -> Path:
     if not path.exists():
         count = next(key for key in _EXPERT_COUNTS if key in sizes)
         top_k = AutoConfig.for_model(**sizes).num_experts_per_tok
-        few = sizes | {count: _QUANTISED_EXPERTS, "num_experts_per_tok": 1}
+        few: dict[str, Any] = sizes | {count: _QUANTISED_EXPERTS, "num_experts_per_tok": 1}
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
             folder, floats, quantised, whole = (Path(scratch, x) for x in "abcd")

@@ -17,7 +17,9 @@ from harness import run
 from moe_infinity import MoE, MoEError
 from moe_infinity.cache.trace import TraceBook
 from moe_infinity.checkpoint.locate import locate
-from moe_perf import offload
+from moe_infinity.kernels.abi import ffi
+from moe_infinity.kernels.native import core
+from moe_perf import offload, phases, shapes
 from moe_perf.analyzer import find_analyzer
 from moe_perf.cgroup import Cgroup, delegate_memory, memory_cgroup
 from moe_perf.cli import app
@@ -52,7 +54,7 @@ def test_compare(packable, tmp_path):
     assert [(r["system"], len(r["rates"])) for r in roomy] == [(name, 5) for name in systems]
     assert [r["failure"] for r in cramped] == ["killed for memory"] * 2
     assert f"{roomy[0]['rate'] / roomy[1]['rate']:.2f}x" in table
-    assert report["machine"]["disk_bytes_per_second"] > 0
+    assert min(report["machine"][x] for x in ("disk_bytes_per_second", "int8_ops")) > 0
     assert (tmp_path / "compare.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -200,3 +202,23 @@ def test_replay_and_heat_map(moe_perf, checkpoint, tmp_path):
     book.save()
     moe_perf("heatmap", tmp_path / "traces", "--output", tmp_path)
     assert (tmp_path / "heatmap.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_critical_path_is_modelled_from_every_phase(packable):
+    assert (phases.makespan([3, 1, 1, 2], 2), phases.makespan([3, 1], 16)) == (4, 3)
+    with MoE(packable) as model:
+        found, layers = phases.critical_path(model, 200, 16), model.config.num_hidden_layers
+    count, items, alone, shared = found["attend_items"]
+    assert (count, items) == (layers, 4 * model.config.num_key_value_heads)
+    assert alone / 16 < shared < alone
+    assert core().moe_time_items(ffi.NULL, 0) == 0
+
+
+def test_a_shape_s_experts_are_repeated_under_routers_of_their_own(replaying, tmp_path):
+    shapes.repeat_experts(replaying, tmp_path / "more.gguf", 130, 3)
+    before, after = (gguf.GGUFReader(x).tensors for x in (replaying, tmp_path / "more.gguf"))
+    for old, new in zip(before, after, strict=True):
+        if "_exps" in old.name:
+            assert np.array_equal(new.data, np.concatenate([old.data, old.data[:2]]))
+    with MoE(tmp_path / "more.gguf", prefetch=False) as model:
+        assert (model.config.num_experts, model.config.num_experts_per_tok) == (130, 3)

@@ -10,8 +10,8 @@ typedef struct {
     int64_t width;
 } rowwise;
 
-static void share_rows(task *work, rowwise r, int64_t tokens) {
-    parallel(work, &r, tokens, ceil_div(LEAST_SHARE, r.width), 64);
+static void share_rows(const char *name, task *work, rowwise r, int64_t tokens) {
+    run_phase(name, work, &r, tokens, ceil_div(LEAST_SHARE, r.width), 64);
 }
 
 static void norm_some(const void *context, int64_t begin, int64_t end) {
@@ -22,7 +22,7 @@ static void norm_some(const void *context, int64_t begin, int64_t end) {
 }
 
 void norm_rows(const norm_op *norm, rows x, int64_t tokens, int64_t width, rows y) {
-    share_rows(norm_some, (rowwise){norm, x, y, width}, tokens);
+    share_rows("norm_rows", norm_some, (rowwise){norm, x, y, width}, tokens);
 }
 
 static void activate_some(const void *context, int64_t begin, int64_t end) {
@@ -32,7 +32,7 @@ static void activate_some(const void *context, int64_t begin, int64_t end) {
 }
 
 void activate_rows(const activation *a, rows x, int64_t tokens, int64_t width, rows y) {
-    share_rows(activate_some, (rowwise){a, x, y, width}, tokens);
+    share_rows("activate_rows", activate_some, (rowwise){a, x, y, width}, tokens);
 }
 
 static void add_some(const void *context, int64_t begin, int64_t end) {
@@ -42,7 +42,7 @@ static void add_some(const void *context, int64_t begin, int64_t end) {
 }
 
 void add_rows(rows total, rows x, float scale, int64_t tokens, int64_t width) {
-    share_rows(add_some, (rowwise){&scale, x, total, width}, tokens);
+    share_rows("add_rows", add_some, (rowwise){&scale, x, total, width}, tokens);
 }
 
 void moe_decode(const matrix *like, const uint8_t *data, int64_t count, float *to) {

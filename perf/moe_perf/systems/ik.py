@@ -3,6 +3,7 @@
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import cffi
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from moe_perf.systems import Setup
 from moe_perf.systems.stepped import Logits, Stepped, Token
 
-_ffi = cffi.FFI()
+_ffi: Any = cffi.FFI()
 _ffi.cdef("""
     void *open_peer(const char *path, int threads, int streams, int context, int repack);
     int vocabulary_size(void *);
