@@ -7,7 +7,7 @@
 
 #include "kernels/scalar.h"
 
-#define WIDENING(name, result, argument, count, from, to, convert)                                 \
+#define CONVERSION(name, result, argument, count, from, to, convert)                                 \
     static inline result name(argument packed) {                                                   \
         from narrow[count];                                                                        \
         to wide[count];                                                                            \
@@ -23,11 +23,27 @@
 #undef _mm512_cvtepu16_epi32
 #undef _mm512_cvtph_ps
 #undef _mm256_cvtph_ps
-WIDENING(_mm512_cvtepi8_epi32, __m512i, __m128i, 16, int8_t, int32_t, +)
-WIDENING(_mm512_cvtepu8_epi16, __m512i, __m256i, 32, uint8_t, int16_t, +)
-WIDENING(_mm512_cvtepu16_epi32, __m512i, __m256i, 16, uint16_t, int32_t, +)
-WIDENING(_mm512_cvtph_ps, __m512, __m256i, 16, uint16_t, float, from_f16)
-WIDENING(_mm256_cvtph_ps, __m256, __m128i, 8, uint16_t, float, from_f16)
+CONVERSION(_mm512_cvtepi8_epi32, __m512i, __m128i, 16, int8_t, int32_t, +)
+CONVERSION(_mm512_cvtepu8_epi16, __m512i, __m256i, 32, uint8_t, int16_t, +)
+CONVERSION(_mm512_cvtepu16_epi32, __m512i, __m256i, 16, uint16_t, int32_t, +)
+CONVERSION(_mm512_cvtph_ps, __m512, __m256i, 16, uint16_t, float, from_f16)
+CONVERSION(_mm256_cvtph_ps, __m256, __m128i, 8, uint16_t, float, from_f16)
+
+#undef _mm512_cvtepi32_epi16
+#undef _mm512_cvtps_ph
+#undef _mm256_cvtps_ph
+CONVERSION(_mm512_cvtepi32_epi16, __m256i, __m512i, 16, uint32_t, uint16_t, (uint16_t))
+CONVERSION(sixteen_to_f16, __m256i, __m512, 16, float, uint16_t, to_f16)
+CONVERSION(eight_to_f16, __m128i, __m256, 8, float, uint16_t, to_f16)
+#define _mm512_cvtps_ph(v, nearest) sixteen_to_f16(v)
+#define _mm256_cvtps_ph(v, nearest) eight_to_f16(v)
+
+#define __mmask32 uint32_t
+#define __mmask64 uint64_t
+#undef _mm512_dpwssd_epi32
+#undef _mm256_dpwssd_avx_epi32
+#define _mm512_dpwssd_epi32(sums, a, b) _mm512_add_epi32(sums, _mm512_madd_epi16(a, b))
+#define _mm256_dpwssd_avx_epi32(sums, a, b) _mm256_add_epi32(sums, _mm256_madd_epi16(a, b))
 
 #undef _mm512_madd_epi16 /* its alias has the masked form's arguments */
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
