@@ -121,10 +121,13 @@ def grid_of(encoding: Encoding) -> torch.Tensor | None:
 
 @functools.cache
 def ranked_grid_of(encoding: Encoding) -> torch.Tensor | None:
-    """The same for the C core, with each entry in 16 bits: a nibble for the rank of each of four
-    weights among the grid's values, or for those of weights i and i + 4."""
+    """The same in the C core's two forms, which csrc/kernels/quants/grids.h describes."""
     if (grid := grid_of(encoding)) is None:
         return None
-    ranks: torch.Tensor = grid.flatten(end_dim=-2).unique(return_inverse=True)[1]
-    nibbles = ranks if ranks.shape[1] == 4 else ranks[:, :4] | ranks[:, 4:] << 2
-    return (nibbles << torch.tensor([0, 8, 4, 12])).sum(dim=1).to(torch.int16)
+    ranks = grid.flatten(end_dim=-2).unique(return_inverse=True)[1]
+    first, second = ranks[:, :4], ranks[:, 4:]
+    wide, nibbles = (
+        (first | second << 4, first | second << 2) if second.numel() else (first, 2 * first)
+    )
+    packed = (nibbles << torch.tensor([0, 8, 4, 12])).sum(dim=1).to(torch.int16)
+    return torch.cat([(2 * wide).byte().flatten(), packed.view(torch.uint8)])

@@ -49,4 +49,16 @@ INLINE vec from_halves(uvec v) {
     return _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
 }
 
+INLINE bytes odd_where(bytes v, bytes bits, bytes mask) {
+    return v | (bytes)_mm256_min_epu8((__m256i)(bits & mask), _mm256_set1_epi8(1));
+}
+
+/* The gather instruction is slower than this on AMD, and on Intel where it is patched for Downfall. */
+INLINE uvec look_up_words(const uint8_t *table, const uint16_t *indices) {
+#define WORD(i) (__m256i)splat_word(table + 4 * (size_t)indices[2 * (i)])
+#define TWO_WORDS(i) _mm256_blend_epi32(WORD(i), WORD(i + 1), 0xaa)
+#define FOUR_WORDS(i) _mm256_blend_epi32(TWO_WORDS(i), TWO_WORDS(i + 2), 0xcc)
+    return (uvec)_mm256_blend_epi32(FOUR_WORDS(0), FOUR_WORDS(4), 0xf0);
+}
+
 #include "shuffles.h"

@@ -57,19 +57,21 @@ INLINE bytes sixteen_each(const uint8_t *p) { return (bytes)_mm512_broadcast_i32
 INLINE bytes shuffle_bytes(bytes v, bytes index) { return (bytes)_mm512_shuffle_epi8((__m512i)v, (__m512i)index); }
 INLINE vec from_halves(uvec v) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)v)); }
 
-INLINE bytes plus_8_where(bytes v, bytes bits, bytes mask) {
+INLINE bytes odd_where(bytes v, bytes bits, bytes mask) {
     __mmask64 where = _mm512_test_epi8_mask((__m512i)bits, (__m512i)mask);
-    return (bytes)_mm512_mask_add_epi8((__m512i)v, where, (__m512i)v, _mm512_set1_epi8(8));
+    return (bytes)_mm512_mask_add_epi8((__m512i)v, where, (__m512i)v, _mm512_set1_epi8(1));
 }
 
-/* A permutation looks up 64 entries at once, and the indices' upper bits choose among those. */
-INLINE uvec look_up_halves(const uint16_t *table, int size, uvec indices) {
+/* table[index] for each half of each word. A permutation looks up 64 entries at once, and the
+ * indices' upper bits choose among those. */
+INLINE uvec look_up_halves(const uint8_t *table, int size, uvec indices) {
     __m512i found[32];
     __mmask32 is_upper[5];
     UNROLL for (int bit = 0; 128 << bit <= size; bit++)
         is_upper[bit] = _mm512_test_epi16_mask((__m512i)indices, _mm512_set1_epi16(64 << bit));
     _Pragma("GCC unroll 32") for (int i = 0; i < size / 64; i++) {
-        __m512i own = _mm512_permutex2var_epi16((__m512i)load(table + 64 * i), (__m512i)indices, (__m512i)load(table + 64 * i + 32));
+        __m512i own = _mm512_permutex2var_epi16((__m512i)load(table + 128 * i), (__m512i)indices,
+                                                (__m512i)load(table + 128 * i + 64));
         UNROLL for (int bit = 0; bit < 5; bit++)
             if ((~i & ((2 << bit) - 1)) == 0) own = _mm512_mask_blend_epi16(is_upper[bit], found[i - (1 << bit)], own);
         found[i] = own;

@@ -33,6 +33,13 @@ INLINE vec quads_at(const uint8_t *const *from, int64_t at) { return load(*from 
 INLINE bytes sixteen_each(const uint8_t *p) { return (bytes)load(p); }
 INLINE bytes shuffle_bytes(bytes v, bytes index) { return vqtbl1q_u8(v, index); }
 INLINE vec from_halves(uvec v) { return vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32(v))); }
+INLINE bytes odd_where(bytes v, bytes bits, bytes mask) { return vsubq_u8(v, vtstq_u8(bits, mask)); }
+
+INLINE uvec look_up_words(const uint8_t *table, const uint16_t *indices) {
+    uvec words = {0};
+    UNROLL for (int i = 0; i < LANES; i++) words[i] = u32_at(table, indices[2 * i]);
+    return words;
+}
 
 INLINE ivec dot_shorts(ivec sums, ivec a, ivec b) {
     int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;

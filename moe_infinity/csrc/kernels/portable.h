@@ -52,4 +52,12 @@ static __attribute__((noinline, unused)) vec from_halves(uvec words) {
     EACH_LANE(vec, LANES, from_f16((uint16_t)words[i]));
 }
 
+/* v, which is even, plus 1 in each byte where `bits` has the one bit of `mask`. */
+INLINE bytes odd_where(bytes v, bytes bits, bytes mask) { return v - (bytes)((bits & mask) == mask); }
+
+/* The words of a table at every other index. */
+INLINE uvec look_up_words(const uint8_t *table, const uint16_t *indices) {
+    EACH_LANE(uvec, LANES, u32_at(table, indices[2 * i]));
+}
+
 #include "shuffles.h"

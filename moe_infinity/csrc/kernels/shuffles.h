@@ -23,25 +23,3 @@ INLINE void transpose_quads(const vec in[4], vec out[4]) {
         out[2 * i + 1] = zip_words_high(mixed[i], mixed[i + 2]);
     }
 }
-
-/* AVX-512 has its own. */
-#if LANES < 16
-/* v, which is under 8, plus 8 in each byte where `bits` has the one bit of `mask`. */
-INLINE bytes plus_8_where(bytes v, bytes bits, bytes mask) { return v | ((bytes)((bits & mask) == mask) & 8); }
-
-/* table[index] for each half of each word. The table has `size` entries, a power of two. */
-INLINE uvec look_up_halves(const uint16_t *table, int size, uvec indices) {
-    volatile union {
-        uvec all;
-        uint16_t each[2 * LANES];
-    } stored = {indices}; /* loads are cheaper than moves out of a vector */
-    typedef uint16_t eight __attribute__((vector_size(16)));
-    eight parts[LANES / 4];
-    UNROLL for (int part = 0; part < LANES / 4; part++) {
-        eight own = {0};
-        UNROLL for (int i = 0; i < 8; i++) own[i] = table[stored.each[8 * part + i]];
-        parts[part] = own;
-    }
-    return (void)size, (uvec)gather_quads((const uint8_t *)parts, 16);
-}
-#endif

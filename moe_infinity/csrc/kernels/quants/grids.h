@@ -1,7 +1,8 @@
 /* GGUF's encodings of one to three bits, whose weights are looked up four or eight at a time.
  *
- * The matrix's `scales` point at the grid. An entry has 16 bits: a nibble for each of four weights,
- * or for weights i and i + 4, which gives the rank of its magnitude. See kernels/encodings.py.
+ * The matrix's `scales` point at the grid, which kernels/encodings.py makes. It has the ranks of the
+ * weights' magnitudes, in two forms. An entry of 32 bits has twice those of weights i and i + 4 in the
+ * nibbles of byte i. After all of those, an entry of 16 bits has them packed, for AVX-512.
  *
  *   IQ2_XXS  d; for each 32, four indices, and a word of their signs and a scale
  *   IQ2_XS   d, 32 indices of nine bits with their signs, 16 scales
@@ -17,16 +18,23 @@
 INLINE int has_grid(int encoding) { return encoding >= IQ2_XXS; }
 INLINE int is_iq3(int encoding) { return encoding == IQ3_XXS || encoding == IQ3_S; }
 
-/* By rank, plus 8 for a negative weight. IQ1 has -1, 0 and 1, shifted up or down by an eighth. */
-static const uint8_t iq2_quants[16] = {51, 68, 86, [8] = 35, 18, 0};
-static const uint8_t iq3_xxs_quants[16] = {66, 74, 82, 90, 98, 106, 114, 124, 58, 50, 42, 34, 26, 18, 10, 0};
-static const uint8_t iq3_s_quants[16] = {16, 18, 20, 22, 24, 26, 28, 30, 14, 12, 10, 8, 6, 4, 2, 0};
-static const uint8_t iq1_quants[16] = {2, 10, 18, [8] = 0, 8, 16};
+/* By twice the rank, plus 1 for a negative weight. IQ1 has -1, 0 and 1, an eighth up or down. */
+static const uint8_t iq2_quants[16] = {51, 35, 68, 18, 86, 0};
+static const uint8_t iq3_xxs_quants[16] = {66, 58, 74, 50, 82, 42, 90, 34, 98, 26, 106, 18, 114, 10, 124, 0};
+static const uint8_t iq3_s_quants[16] = {16, 14, 18, 12, 20, 10, 22, 8, 24, 6, 26, 4, 28, 2, 30, 0};
+static const uint8_t iq1_quants[16] = {2, 0, 10, 8, 18, 16};
 
-/* 32 weights. The ith eight have byte i of `signs`. A word's four indices give two `entries`: its
- * first and third, and its second and fourth. */
+/* 32 weights. The ith eight have byte i of `signs`. A word's four indices give two `pairs`: its first
+ * and third, and its second and fourth. */
 typedef struct {
-    uvec entries[4], signs;
+    uvec signs;
+#if LANES == 16
+    uvec pairs[4]; /* of entries */
+#else
+    uvec entries; /* those last looked up */
+    const uint8_t *grid;
+    uint16_t (*indices)[2 * LANES];
+#endif
 } looked_up;
 
 INLINE uvec half_at(block b, int first, int index) { return word(b, first + index / 2) >> index % 2 * 16; }
@@ -68,26 +76,47 @@ INLINE uvec signs_of(int encoding, block b, int g) {
     }
 }
 
-INLINE looked_up look_up(int encoding, block b, int g) {
-    const int size = encoding >= IQ1_S ? 2048 : encoding == IQ2_S ? 1024 : encoding == IQ2_XS || encoding == IQ3_S ? 512 : 256;
-    looked_up found = {.signs = signs_of(encoding, b, g)};
-    UNROLL for (int i = 0; i < 2 + 2 * is_iq3(encoding); i++)
-        found.entries[i] = look_up_halves(b.grid, size, two_indices(encoding, b, g, i));
+/* Without AVX-512, indices go through `memory`. */
+INLINE looked_up look_up(int encoding, block b, int g, uint16_t memory[4][2 * LANES]) {
+    looked_up found = {signs_of(encoding, b, g)};
+    UNROLL for (int i = 0; i < 2 + 2 * is_iq3(encoding); i++) {
+        uvec indices = two_indices(encoding, b, g, i);
+#if LANES == 16
+        int size = encoding >= IQ1_S ? 2048 : encoding == IQ2_S ? 1024 : encoding == IQ2_XS || encoding == IQ3_S ? 512 : 256;
+        found.pairs[i] = look_up_halves(b.grid + 4 * size, size, indices);
+#else
+        memcpy(memory[i], &indices, sizeof indices);
+        found.grid = b.grid, found.indices = memory;
+#endif
+    }
     return found;
 }
 
+/* Twice the ranks of weights [4k, 4k + 4), which are in `entry`. k goes up from 0. */
+INLINE bytes ranks_of(int encoding, looked_up *found, int entry, int k) {
+    const int pair = entry / 4 * 2 + entry % 2, is_second = entry / 2 % 2;
+#if LANES == 16
+    uvec both = found->pairs[pair];
+    uvec nibbles = is_second ? both >> 16 | (both >> 4 & 0xffff0000) : (both & 0xffff) | (both << 12 & 0xffff0000);
+    return is_iq3(encoding) ? field(nibbles, 1, 3, 1) : field(nibbles, k % 2 * 2, 2, 1);
+#else
+    const uint16_t *indices = found->indices[pair] + is_second;
+    OPAQUE(indices); /* loads are cheaper than moves out of a vector */
+    if (is_iq3(encoding)) return (bytes)look_up_words(found->grid, indices);
+    if (k % 2 == 0) found->entries = look_up_words(found->grid, indices);
+    return field(found->entries, k % 2 * 4, 4, 0);
+#endif
+}
+
 /* Quants [4k, 4k + 4) of those. */
-INLINE bytes grid_quants(int encoding, const looked_up *found, int k) {
+INLINE bytes grid_quants(int encoding, looked_up *found, int k) {
     int eight = k / 2;
     if (encoding == IQ2_XS) eight = eight / 2 + eight % 2 * 2; /* it has neighbours in a word */
-    int entry = is_iq3(encoding) ? k : eight;
-    uvec both = found->entries[entry / 4 * 2 + entry % 2];
-    uvec nibbles = entry & 2 ? both >> 16 | (both >> 4 & 0xffff0000) : (both & 0xffff) | (both << 12 & 0xffff0000);
-    bytes ranks = is_iq3(encoding) ? field(nibbles, 0, 3, 0) : field(nibbles, k % 2 * 2, 2, 0);
+    bytes ranks = ranks_of(encoding, found, is_iq3(encoding) ? k : eight, k);
     bytes signs = pick_bytes(found->signs, eight * 0x01010101);
     const uint8_t *quants = encoding >= IQ1_S ? iq1_quants : encoding == IQ3_S ? iq3_s_quants
                             : encoding == IQ3_XXS ? iq3_xxs_quants : iq2_quants;
-    return lookup(quants, plus_8_where(ranks, signs, (bytes)((uvec){0} + (0x08040201u << k % 2 * 4))));
+    return lookup(quants, odd_where(ranks, signs, (bytes)((uvec){0} + (0x08040201u << k % 2 * 4))));
 }
 
 /* Scales [4w, 4w + 4), a byte each. */

@@ -3,52 +3,73 @@
 
 enum { ONE_LEAD = 4096 }; /* bytes that prefetching runs ahead of what is being read */
 
-/* After each 32 columns of each vector of a strip. */
+/* Vectors of a strip that share each word of the token. Looking weights up leaves no registers for two. */
+INLINE int together(int encoding) { return STRIP_VECS > 1 && !has_grid(encoding) ? 2 : 1; }
+#define EACH_TOGETHER UNROLL for (int j = 0; j < count; j++)
+
+/* After each 32 columns of those. */
 INLINE void keep_pace(int encoding, int interleaved, read_ahead *ahead) {
-    if (interleaved) prefetch_bytes(ahead, left_to_prefetch(encoding, 1) / STRIP_VECS / 8);
-    else prefetch_bytes(ahead, left_to_prefetch(encoding, 0) / STRIP_VECS / 8);
+    const int64_t calls = 8 * STRIP_VECS / together(encoding), least = left_to_prefetch(encoding, 0) / calls;
+    if (interleaved) prefetch_bytes(ahead, left_to_prefetch(encoding, 1) / calls);
+    else prefetch_bytes(ahead, least);
 }
 
-INLINE vec add_super_block(int encoding, vec y, block b, const token_block *x, int interleaved, read_ahead *ahead) {
+INLINE void add_super_block(int encoding, vec *y, const span *s, int part, const token_block *x, int interleaved,
+                            read_ahead *ahead) {
     const summing how = summing_of(encoding);
-    ivec total = {0}, mins = {0};
+    const int count = together(encoding);
+    const uint8_t *start = s->blocks + part * sizeof(vec);
+    block b[2];
+    ivec total[2] = {{0}}, sums[2];
+    bytes scales[2];
+    uint16_t indices[4][2 * LANES] ALIGNED;
+    OPAQUE(x);
     UNROLL for (int g = 0; g < SUPER / 32; g++) {
         looked_up found;
-        if (has_grid(encoding)) found = look_up(encoding, b, g);
+        if (LANES < 16) OPAQUE(start); /* loading a word again is cheaper than spilling it */
+        EACH_TOGETHER b[j] = block_of(encoding, s, part + j, 0), b[j].words = start + j * sizeof(vec);
+        if (has_grid(encoding)) found = look_up(encoding, *b, g, indices);
         keep_pace(encoding, interleaved, ahead);
-        ivec sums = {0};
         UNROLL for (int k = 0; k < 8; k++) {
             const int col = 32 * g + 4 * k, group = col / how.group;
-            sums = dot_step(how, sums, super_quants(encoding, b, &found, g, k), x->quants + col);
-            if ((k + 1) % how.steps) continue;
-            total = add_times(total, sums, small_scale_at(super_scales(encoding, b, group / 4), group % 4));
-            sums = (ivec){0};
+            EACH_TOGETHER {
+                if (col % (4 * how.group) == 0) scales[j] = super_scales(encoding, b[j], group / 4);
+                bytes quants = super_quants(encoding, b[j], &found, g, k);
+                sums[j] = settled(dot_step(how, k % how.steps ? sums[j] : (ivec){0}, quants, x->quants + col));
+                if ((k + 1) % how.steps == 0)
+                    total[j] = settled(add_times(total[j], sums[j], small_scale_at(scales[j], group % 4)));
+            }
         }
-        total = settled(total);
     }
-    UNROLL for (int pair = 0; pair < SUPER / 2 / how.group; pair++)
-        mins = dot_shorts(mins, super_mins(encoding, b, pair / 2, pair % 2), sums_of_two(how, x, pair));
-    affine d = super_d(encoding, b);
-    return add_super(how, y, total, mins, d.scale, d.offset, x);
+    EACH_TOGETHER {
+        ivec mins = {0};
+        UNROLL for (int pair = 0; pair < SUPER / 2 / how.group; pair++)
+            mins = dot_shorts(mins, super_mins(encoding, b[j], pair / 2, pair % 2), sums_of_two(how, x, pair));
+        affine d = super_d(encoding, b[j]);
+        y[j] = add_super(how, y[j], total[j], mins, d.scale, d.offset, x);
+    }
 }
 
-INLINE vec add_small_blocks(int encoding, vec y, const span *s, int part, int64_t n, const token_block *x,
-                            int interleaved, read_ahead *ahead) {
+INLINE void add_small_blocks(int encoding, vec *y, const span *s, int part, int64_t n, const token_block *x,
+                             int interleaved, read_ahead *ahead) {
     const summing how = summing_of(encoding);
+    const int count = together(encoding);
     for (uint64_t g = 0; g < (uint64_t)n / 32; g++) {
-        block b = block_of(encoding, s, part, g);
-        ivec total = {0}, sums = {0};
+        ivec total[2] = {{0}}, sums[2];
         keep_pace(encoding, interleaved, ahead);
         UNROLL for (int k = 0; k < 8; k++) {
-            sums = dot_step(how, sums, small_quants(encoding, b, g, k), x->quants + 32 * g + 4 * k);
-            if ((k + 1) % how.steps == 0) total = add_whole(total, sums), sums = (ivec){0};
-            if (4 * (k + 1) % how.group) continue;
-            uint64_t group = g * (32 / how.group) + 4 * k / how.group;
-            affine own = small_scale(encoding, s, b, part, group);
-            y = add_small(how, y, total, own.scale, own.offset, x, group), total = (ivec){0};
+            EACH_TOGETHER {
+                block b = block_of(encoding, s, part + j, g);
+                bytes quants = small_quants(encoding, b, g, k);
+                sums[j] = settled(dot_step(how, k % how.steps ? sums[j] : (ivec){0}, quants, x->quants + 32 * g + 4 * k));
+                if ((k + 1) % how.steps == 0) total[j] = settled(add_whole(total[j], sums[j]));
+                if (4 * (k + 1) % how.group) continue;
+                uint64_t group = g * (32 / how.group) + 4 * k / how.group;
+                affine own = small_scale(encoding, s, b, part + j, group);
+                y[j] = add_small(how, y[j], total[j], own.scale, own.offset, x, group), total[j] = (ivec){0};
+            }
         }
     }
-    return y;
 }
 
 INLINE void multiply_one_as(int encoding, const product *p, int64_t begin, int64_t end) {
@@ -61,9 +82,10 @@ INLINE void multiply_one_as(int encoding, const product *p, int64_t begin, int64
         for (int64_t col = 0; col < m.cols; col += SUPER, x++) {
             int64_t n = MIN(SUPER, m.cols - col);
             open_span(encoding, &m, row, col, n, &s, &ahead);
-            _Pragma("GCC unroll 1") for (int part = 0; part < STRIP_VECS; part++) {
-                if (is_super(encoding)) y[part] = add_super_block(encoding, y[part], block_of(encoding, &s, part, 0), x, m.interleaved, &ahead);
-                else y[part] = add_small_blocks(encoding, y[part], &s, part, n, x, m.interleaved, &ahead);
+            for (int part = 0; part < STRIP_VECS; part += together(encoding)) {
+                if (together(encoding) < STRIP_VECS) OPAQUE(part); /* unrolled, it would outgrow the cache of instructions */
+                if (is_super(encoding)) add_super_block(encoding, y + part, &s, part, x, m.interleaved, &ahead);
+                else add_small_blocks(encoding, y + part, &s, part, n, x, m.interleaved, &ahead);
             }
         }
         write_outputs(p, 0, row, y, MIN(STRIP, end - row));

@@ -8,6 +8,11 @@ static const uint8_t fp4_quants[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 1
 static const uint8_t iq4_quants[16] = {1,   24,  45,  63,  79,  93,  106, 118,
                                        129, 141, 153, 166, 181, 197, 217, 241};
 
+/* Where quants are taken as signed, the compiler cancels the last step against that. */
+INLINE bytes from_iq4(bytes nibbles) {
+    return TOP_QUANT < 255 ? shuffle_bytes(sixteen_each(iq4_quants) ^ 128, nibbles) ^ 128 : lookup(iq4_quants, nibbles);
+}
+
 /* Of 32 nibbles in the four words from `first`: the low ones, and then the high ones. */
 INLINE bytes low_then_high(block b, int first, int k) { return field(word(b, first + k % 4), k / 4 * 4, 4, 0); }
 
@@ -28,7 +33,8 @@ INLINE bytes small_quants(int encoding, block b, int g, int k) {
     case Q4_1: return low_then_high(b, 1, k);
     case Q5_0: return low_then_high(b, 1, k) | fifth_bits(word(b, 0), k);
     case Q5_1: return low_then_high(b, 2, k) | fifth_bits(word(b, 1), k);
-    default: return lookup(encoding == IQ4_NL ? iq4_quants : fp4_quants, low_then_high(b, 0, k));
+    case IQ4_NL: return from_iq4(low_then_high(b, 0, k));
+    default: return lookup(fp4_quants, low_then_high(b, 0, k));
     }
 }
 

@@ -96,7 +96,7 @@ INLINE void interleave_blocks(int encoding, const uint8_t *rows, int64_t stride,
 /* Up to SUPER columns of a strip. */
 typedef struct {
     const uint8_t *blocks;
-    const uint16_t *grid;
+    const uint8_t *grid;
     float scales[SUPER / 16][STRIP] ALIGNED; /* if they are stored apart */
     uint8_t copy[STRIP * MOST_STORED];
 } span;
@@ -152,7 +152,7 @@ INLINE void read_scales(int encoding, const matrix *m, int64_t row, int64_t col,
 INLINE void open_span(int encoding, const matrix *m, int64_t row, int64_t col, int64_t n, span *to, read_ahead *ahead) {
     const uint8_t *rows = m->data + row * m->row_bytes;
     int64_t stride = m->row_bytes, skipped = stored_bytes(encoding, col);
-    to->grid = (const uint16_t *)m->scales;
+    to->grid = m->scales;
     if (has_scales_apart(encoding)) read_scales(encoding, m, row, col, n, to);
     to->blocks = m->interleaved ? rows + STRIP * skipped : to->copy;
     if (m->interleaved) return;
@@ -174,7 +174,7 @@ INLINE int64_t left_to_prefetch(int64_t encoding, int64_t interleaved) {
 /* One block of LANES of a span's rows. */
 typedef struct {
     const uint8_t *words, *heads;
-    const uint16_t *grid;
+    const uint8_t *grid;
 } block;
 
 /* That which has the gth 32 columns, for vector `part` of the strip. */

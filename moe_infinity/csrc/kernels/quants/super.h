@@ -13,7 +13,7 @@
 #include "small.h"
 
 /* Quants [4k, 4k + 4) of the gth 32. With a grid, those have been `found`. */
-INLINE bytes super_quants(int encoding, block b, const looked_up *found, int g, int k) {
+INLINE bytes super_quants(int encoding, block b, looked_up *found, int g, int k) {
     const int nibbles = g / 2 * 8 + k, nibble = g % 2 * 4, crumbs = g / 4 * 8 + k, crumb = g % 4 * 2;
     switch (encoding) {
     case Q2_K: return field(word(b, 4 + crumbs), crumb, 2, 0);
@@ -22,7 +22,7 @@ INLINE bytes super_quants(int encoding, block b, const looked_up *found, int g, 
     case Q5_K: return field(word(b, 12 + nibbles), nibble, 4, 0) | field(word(b, 4 + k), g, 1, 4);
     case Q6_K:
         return field(word(b, g / 4 * 16 + g % 2 * 8 + k), g % 4 / 2 * 4, 4, 0) | field(word(b, 32 + crumbs), crumb, 2, 4);
-    case IQ4_XS: return lookup(iq4_quants, low_then_high(b, 2 + 4 * g, k));
+    case IQ4_XS: return from_iq4(low_then_high(b, 2 + 4 * g, k));
     default: return grid_quants(encoding, found, k);
     }
 }

@@ -3,13 +3,10 @@
 #include "one_token.h"
 #include "unpack.h"
 
-#ifndef QT
-#define QT 4
-#endif
 enum {
     PANEL_VECS = MAX(2, STRIP_VECS),
     PANEL_ROWS = PANEL_VECS * LANES,
-    QUANT_TILE = LANES == 8 ? QT : 6, /* tokens, by two vectors of rows: what the registers hold */
+    QUANT_TILE = LANES == 8 ? 4 : 6,  /* tokens, by two vectors of rows: what the registers hold */
     SHARING = 132,                   /* tokens that share one unpacking, whose activations L2 holds */
 };
 

@@ -3,9 +3,11 @@
 
 INLINE void unpack_super(int encoding, block b, unpacked *restrict to) {
     const int groups = SUPER / layouts[encoding].group;
+    uint16_t indices[4][2 * LANES] ALIGNED;
     UNROLL for (int g = 0; g < SUPER / 32; g++) {
         looked_up found;
-        if (has_grid(encoding)) found = look_up(encoding, b, g);
+        if (LANES < 16) OPAQUE(b.words);
+        if (has_grid(encoding)) found = look_up(encoding, b, g, indices);
         UNROLL for (int k = 0; k < 8; k++) to->quants[8 * g + k] = super_quants(encoding, b, &found, g, k);
     }
     UNROLL for (int w = 0; w < groups / 4; w++) {
@@ -36,7 +38,8 @@ INLINE void unpack_as(int encoding, const matrix *m, int64_t row, int64_t col, u
     span s;
     open_span(encoding, m, row, col, n, &s, &ahead);
     *shared = ahead;
-    _Pragma("GCC unroll 1") for (int part = 0; part < STRIP_VECS; part++) {
+    for (int part = 0; part < STRIP_VECS; part++) {
+        if (STRIP_VECS > 1) OPAQUE(part);
         if (is_super(encoding)) unpack_super(encoding, block_of(encoding, &s, part, 0), to + part);
         else unpack_small(encoding, &s, part, n, to + part);
     }
