@@ -48,7 +48,8 @@ INLINE void mix_page(int type, int rows, const pages *p, const uint8_t *values, 
                      float *results, int64_t stride, lookahead *ahead) {
     const int lines = lines_in_four(type);
     vec acc[DIRECT][4];
-    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int j = 0; j < 4; j++) acc[r][j] = load(results + r * stride + j * LANES);
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int j = 0; j < 4; j++) acc[r][j] = load(results + r * stride + j * LANES);
     for (int64_t i = 0; i < count; i++, values += p->position_stride) {
         UNROLL for (int line = 0; line < lines; line++) prefetch(ahead);
         UNROLL for (int j = 0; j < 4; j++) {
@@ -56,7 +57,8 @@ INLINE void mix_page(int type, int rows, const pages *p, const uint8_t *values, 
             UNROLL for (int r = 0; r < rows; r++) acc[r][j] = madd(own, splat(probs[r * BLOCK + i]), acc[r][j]);
         }
     }
-    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int j = 0; j < 4; j++) store(results + r * stride + j * LANES, acc[r][j]);
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int j = 0; j < 4; j++) store(results + r * stride + j * LANES, acc[r][j]);
 }
 
 /* Calls f(n, first) so as to cover the rows, with each n a constant. */
@@ -73,7 +75,8 @@ INLINE uint32_t prefetches_in_a_page(int type, const pages *p, int64_t rows) {
 }
 
 /* Positions outside the task get any scores. */
-INLINE void score_as(int type, const attention_task *t, int64_t begin, const input *queries, int64_t rows, float *scores) {
+INLINE void score_as(int type, const attention_task *t, int64_t begin, const input *queries, int64_t rows,
+                     float *scores) {
     const pages *p = &t->attention->keys;
     for (int64_t at = begin; at < MIN(begin + BLOCK, t->end); at += PAGE, scores += PAGE) {
         const uint8_t *keys = place_of(t, p, at, 0);
@@ -93,7 +96,8 @@ INLINE void mix_as(int type, const attention_task *t, int64_t begin, const input
         lookahead ahead = later_page(t, p, page, prefetches_in_a_page(type, p, rows));
         for (int64_t col = 0; col < p->width; col += 4 * LANES) {
             const uint8_t *values = place_of(t, p, at, col);
-#define MIX_PAGE(n, first) mix_page(type, n, p, values, count, own + first * BLOCK, results + first * stride + col, stride, &ahead)
+#define MIX_PAGE(n, first) \
+    mix_page(type, n, p, values, count, own + first * BLOCK, results + first * stride + col, stride, &ahead)
             EACH_DIRECT(rows, MIX_PAGE)
         }
     }

@@ -81,9 +81,11 @@ INLINE void round_keys(int type, const attention_task *t, int64_t first, short_p
             const uint8_t *rows = place_of(t, p, first, 0);
             for (int64_t at = 0; at < short_words(p->width); at += LANES) {
                 vec rounded[LANES], in[4], out[4];
-                for (int r = 0; r < LANES; r++) rounded[r] = short_row(type, rows + r * p->position_stride, at, p->width, inverses[r]);
+                for (int r = 0; r < LANES; r++)
+                    rounded[r] = short_row(type, rows + r * p->position_stride, at, p->width, inverses[r]);
                 UNROLL for (int w = 0; w < LANES; w += 4) {
-                    UNROLL for (int i = 0; i < 4; i++) in[i] = gather_quads((uint8_t *)(rounded + i) + 4 * w, 4 * sizeof(vec));
+                    UNROLL for (int i = 0; i < 4; i++)
+                        in[i] = gather_quads((uint8_t *)(rounded + i) + 4 * w, 4 * sizeof(vec));
                     transpose_quads(in, out);
                     UNROLL for (int i = 0; i < 4; i++, words += BLOCK) store(words, out[i]);
                 }
@@ -112,7 +114,8 @@ INLINE void round_values(int type, const attention_task *t, int64_t first, short
         float *words = to->values + col / BLOCK * HALF_BLOCK * BLOCK + col % BLOCK;
         store(to->value_scales + col, scale);
         for (int i = 0; i < HALF_BLOCK; i++, words += BLOCK)
-            store(words, two_shorts(madd(column[i], inverse, splat(ROUNDER)), madd(column[HALF_BLOCK + i], inverse, splat(ROUNDER))));
+            store(words, two_shorts(madd(column[i], inverse, splat(ROUNDER)),
+                                    madd(column[HALF_BLOCK + i], inverse, splat(ROUNDER))));
     }
 }
 
@@ -144,8 +147,9 @@ INLINE float power_of_two(float n) { return from_bits((to_bits(MAX(n, -60) + ROU
 /* 2^x, to five digits, for x up to 2^22. */
 INLINE vec exponential_2(vec x) {
     x = larger(splat(-60), x);
-    vec whole = x + ROUNDER, r = x - (whole - ROUNDER);
-    vec series = madd(madd(madd(madd(splat(9.57010e-3f), r, splat(5.591786e-2f)), r, splat(0.24024745f)), r, splat(0.69312181f)), r, splat(0.99999926f));
+    static const float terms[] = {5.591786e-2f, 0.24024745f, 0.69312181f, 0.99999926f};
+    vec whole = x + ROUNDER, r = x - (whole - ROUNDER), series = splat(9.57010e-3f);
+    UNROLL for (int i = 0; i < 4; i++) series = madd(series, r, splat(terms[i]));
     return (vec)((uvec)series + ((uvec)whole << 23));
 }
 
@@ -207,7 +211,8 @@ INLINE void attend_tile(int rows, int64_t first, const short_task *s) {
     }
     const int64_t stride = result_stride(a), width = a->values.width;
     for (int64_t col = 0; col < width; col += WIDE * LANES) {
-        short_tile(rows, *probabilities, HALF_BLOCK, s->panels.values + col / BLOCK * HALF_BLOCK * BLOCK + col % BLOCK, acc);
+        const float *values = s->panels.values + col / BLOCK * HALF_BLOCK * BLOCK + col % BLOCK;
+        short_tile(rows, *probabilities, HALF_BLOCK, values, acc);
         float *results = t->results + first * stride + col;
         const float *scales = s->panels.value_scales + col;
         UNROLL for (int r = 0; r < rows; r++, results += stride) {
@@ -222,13 +227,15 @@ INLINE void attend_tile(int rows, int64_t first, const short_task *s) {
 static void attend_shorts(const attention_task *t, void *scratch) {
     const attention *a = t->attention;
     const int64_t *starts = t->metadata->starts + t->first_token, *ends = t->metadata->ends + t->first_token;
-    const int64_t group = a->heads / a->keys.heads, rows = t->tokens * group, columns = round_up(a->values.width, BLOCK);
+    const int64_t group = a->heads / a->keys.heads, rows = t->tokens * group;
+    const int64_t columns = round_up(a->values.width, BLOCK);
     short_task s = {t, {scratch}, .depth = query_words(a)};
     s.panels.values = s.panels.keys + s.depth * BLOCK, s.panels.value_scales = s.panels.values + HALF_BLOCK * columns;
     s.totals = (vec *)(s.panels.value_scales + columns), s.queries = (float *)(s.totals + rows);
     s.query_scales = s.queries + rows * s.depth;
     for (int64_t r = 0; r < rows; r++) {
-        const float *query = a->queries + (t->first_token + r / group) * a->token_stride + (t->head * group + r % group) * a->head_stride;
+        int64_t token = t->first_token + r / group, head = t->head * group + r % group;
+        const float *query = a->queries + token * a->token_stride + head * a->head_stride;
         s.query_scales[r] = round_query(a, query, s.queries + r * s.depth) * a->scale * (float)M_LOG2E;
         t->tops[r] = -0x1p21f, s.totals[r] = splat(0);
     }

@@ -95,7 +95,8 @@ static void unpack_rows(const matrix *m, int64_t row, int64_t col, unpacked *to)
 /* The panel of up to BLOCK columns of those, from `col`. */
 static panel widen_rows(const matrix *m, const unpacked *rows, int64_t col, float *words) {
     int64_t n = MIN(BLOCK, m->cols - col);
-    for (int i = 0; i < VECS; i++) widen_quants(m->encoding, rows + i, col % SUPER, col % SUPER + n, words + i * LANES, BLOCK);
+    for (int i = 0; i < VECS; i++)
+        widen_quants(m->encoding, rows + i, col % SUPER, col % SUPER + n, words + i * LANES, BLOCK);
     return (panel){words, col, n};
 }
 
@@ -120,7 +121,8 @@ static void multiply_quant_columns(const matrix *m, int64_t begin, int64_t end, 
         for (int64_t col = begin; col < end; col += BLOCK) {
             if (col == begin || col % SUPER == 0) unpack_rows(m, row, col / SUPER * SUPER, rows);
             widen_rows(m, rows, col, by_column);
-            for (int i = 0; i < BLOCK; i += LANES) transpose(AS_THEY_ARE, by_column + i * BLOCK, 4 * BLOCK, BLOCK, words + i);
+            for (int i = 0; i < BLOCK; i += LANES)
+                transpose(AS_THEY_ARE, by_column + i * BLOCK, 4 * BLOCK, BLOCK, words + i);
             multiply_floats(&(panel){words, row, MIN(BLOCK, m->rows - row)}, x, tokens, sums + (col - begin) * tokens,
                             BLOCK, &(lookahead){(uintptr_t)words, 0});
         }

@@ -41,7 +41,8 @@ static void prepare_supers(const float *x, int64_t n, token_block *to) {
         float top = largest_magnitude(x, SUPER), inverse = inverse_of(top), all = 0;
         UNROLL for (int g = 0; g < SUPER / 32; g++) {
             quad totals = round_to_bytes(0, x + 32 * g, inverse, to->quants + 32 * g);
-            UNROLL for (int i = 0; i < 2; i++) to->sums_16[place_of_sum(2 * g + i)] = (int16_t)to_bits(totals[i] + 0x1.8p23f);
+            UNROLL for (int i = 0; i < 2; i++)
+                to->sums_16[place_of_sum(2 * g + i)] = (int16_t)to_bits(totals[i] + 0x1.8p23f);
             to->sums_32[place_of_sum(g)] = (int16_t)to_bits(totals[0] + totals[1] + 0x1.8p23f);
             all += totals[0] + totals[1];
         }

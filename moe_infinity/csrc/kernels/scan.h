@@ -148,7 +148,8 @@ static void mamba_step(const scan_op *m, const scan_token *t, float *state) {
 static void scan_head(const scan *s, int64_t sequence, int64_t head, void *scratch) {
     const scan_op *m = s->mixer;
     const scan_metadata *each = s->sequences;
-    const int64_t size = m->key_width * m->value_width, begin = each->bounds[sequence], end = each->bounds[sequence + 1];
+    const int64_t size = m->key_width * m->value_width;
+    const int64_t begin = each->bounds[sequence], end = each->bounds[sequence + 1];
     const int is_delta = m->rule == DELTA_RULE, is_step = end == begin + 1;
     float *state = slot(s->state, each->own[sequence]) + head * size;
     const chunk_memory memory = chunk_memory_in(m, scratch);
@@ -165,7 +166,8 @@ static void scan_head(const scan *s, int64_t sequence, int64_t head, void *scrat
         } while (each->snapshots[t++] < 0 && t < end && count < SCAN_TOKENS);
         if (is_step) (is_delta ? delta_step : mamba_step)(m, tokens, state);
         else scan_chunk(m, tokens, count, memory);
-        for (int64_t i = 0; !is_delta && i < count; i++) add_scaled(tokens[i].out, tokens[i].value, m->skips[head], m->value_width);
+        for (int64_t i = 0; !is_delta && i < count; i++)
+            add_scaled(tokens[i].out, tokens[i].value, m->skips[head], m->value_width);
         if (!is_step && (t == end || each->snapshots[t - 1] >= 0)) move_state(m, state, memory.state, 0);
         if (each->snapshots[t - 1] >= 0)
             memcpy(slot(s->state, each->snapshots[t - 1]) + head * size, state, size * sizeof(float));

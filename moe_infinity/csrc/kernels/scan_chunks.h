@@ -14,7 +14,8 @@ typedef struct {
 } chunk_memory;
 
 INLINE chunk_memory chunk_memory_in(const scan_op *m, float *scratch) {
-    float *keys = scratch + m->key_width * round_up(m->value_width, BLOCK), *normalised = keys + m->key_width * SCAN_TOKENS;
+    float *keys = scratch + m->key_width * round_up(m->value_width, BLOCK);
+    float *normalised = keys + m->key_width * SCAN_TOKENS;
     return (chunk_memory){scratch, keys, normalised, (input *)(normalised + 2 * SCAN_TOKENS * m->key_width)};
 }
 
@@ -96,7 +97,8 @@ static void scan_chunk(const scan_op *m, const scan_token *tokens, int64_t count
     lookahead none = {(uintptr_t)reads, 0};
     fill_factors(m, tokens, count, &f);
     for (int64_t t = 0; t < count; t++) {
-        readers[t].as[FLOATS] = (const void *)tokens[t].query, readers[count + t].as[FLOATS] = (const void *)tokens[t].key;
+        readers[t].as[FLOATS] = (const void *)tokens[t].query;
+        readers[count + t].as[FLOATS] = (const void *)tokens[t].key;
         for (int64_t i = 0; i < rows; i++) memory.keys[i * SCAN_TOKENS + t] = tokens[t].key[i];
     }
     for (int64_t i = 0; i < rows; i++) memory.columns[i].as[FLOATS] = (const void *)(memory.keys + i * SCAN_TOKENS);

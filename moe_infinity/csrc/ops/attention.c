@@ -137,7 +137,8 @@ static int64_t divide(const attention *a, const attention_metadata *m, int64_t s
 void attend(const attention *a, const attention_metadata *m, step_size size, float *out, workspace w) {
     int64_t group = group_size(a), each = tokens_in_an_item(a), longest = MIN(size.tokens, each) * group;
     int64_t heads = size.sequences * a->keys.heads, part_floats = round_up(result_floats(a, group), LINE / 4);
-    int64_t parts = size.context <= LEAST_SPLIT ? 0 : MIN(2 * DECODE_TASKS, heads * ceil_div(size.context, LEAST_SPLIT));
+    int64_t splits = ceil_div(size.context, LEAST_SPLIT);
+    int64_t parts = splits > 1 ? MIN(2 * DECODE_TASKS, heads * splits) : 0;
     work job = {TAKE(&w, item, size.tokens / each * a->keys.heads + heads + parts), out};
     float *part_results = TAKE(&w, float, parts * part_floats), *next = part_results;
     job.buffers = take_for_threads(&w, kernel_bytes(a, longest) + result_floats(a, longest) * sizeof(float));

@@ -24,7 +24,9 @@ INLINE int64_t attention_scratch(int64_t rows) {
 
 /* Words of two int16 that a row of so many columns takes. */
 INLINE int64_t short_words(int64_t width) { return round_up(width, 32) / 2; }
-INLINE int64_t query_words(const attention *a) { return short_words(a->keys.width) + short_words(a->shared_keys.width); }
+INLINE int64_t query_words(const attention *a) {
+    return short_words(a->keys.width) + short_words(a->shared_keys.width);
+}
 
 /* The same for the narrow kernel: panels of keys and of values, the values' scales, and each row's
  * total, query and scale. */

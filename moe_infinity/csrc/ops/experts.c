@@ -62,10 +62,12 @@ static void add_to_wave(layer *l, int64_t key, int64_t expert, int64_t first, in
     for (int64_t i = 0; i < parts; i++) m[i] = in_its_slot(l->weights, key, i);
     for (; m < down; column += outputs_of(m++)) {
         const float *bias = op->up_bias ? op->up_bias + expert * inner : 0;
-        l->ups[l->up_count++] = (product){m, count, l->before + first, l->inner + at, column, bias, format_of(m, count)};
+        l->ups[l->up_count++] =
+            (product){m, count, l->before + first, l->inner + at, column, bias, format_of(m, count)};
     }
     const float *bias = op->down_bias ? op->down_bias + expert * outputs_of(down) : 0;
-    l->downs[l->down_count++] = (product){down, count, l->after + at, l->results + first, 0, bias, format_of(down, count)};
+    l->downs[l->down_count++] =
+        (product){down, count, l->after + at, l->results + first, 0, bias, format_of(down, count)};
     unsigned formats = formats_of(down, count);
     int64_t size = inner_bytes(op) + input_bytes(formats, op->width);
     uint8_t *next = at ? (uint8_t *)l->inner[at - 1] + inner_bytes(op) + input_bytes(l->formats[at - 1], op->width)
@@ -210,6 +212,7 @@ int run_experts(const experts_op *op, step *s, rows x, const int64_t *routes, co
     sort_visits(&l, s, routes, inputs, results, is_computed);
     if (for_each_ready(s, keys, count, compute, &l)) return LOAD_FAILED;
     int64_t pieces = ceil_div(MIN(16, ceil_div(hidden, BLOCK)), tokens);
-    parallel(mix_tokens, &(mixing){results, weights, is_computed, out, s->columns, hidden, pieces}, tokens * pieces, 1, 32);
+    parallel(mix_tokens, &(mixing){results, weights, is_computed, out, s->columns, hidden, pieces},
+             tokens * pieces, 1, 32);
     return DONE;
 }

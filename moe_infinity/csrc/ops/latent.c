@@ -80,7 +80,8 @@ static void expand(latent l, attention_metadata m, step_size size, workspace w) 
     for (int64_t first = 0; first < (is_planning(w) ? 1 : h->heads); first += HEADS_AT_ONCE) {
         int64_t n = MIN(HEADS_AT_ONCE, h->heads - first);
         apply_per_head(h->keys + first, n, latents, 0, size.context, (rows){keys, n * l.key_size}, l.key_size, w);
-        apply_per_head(h->values + first, n, latents, 0, size.context, (rows){values, n * l.value_size}, l.value_size, w);
+        apply_per_head(h->values + first, n, latents, 0, size.context, (rows){values, n * l.value_size},
+                       l.value_size, w);
         attention a = {as_pages(keys, n, l.key_size), as_pages(rotary, 1, h->rotary_size),
                        as_pages(values, n, l.value_size), l.queries.data + first * query_size,
                        h->sinks ? h->sinks + first : 0, n, query_size, l.queries.stride, l.out.stride,

@@ -118,7 +118,8 @@ void apply_per_head(const matrix *matrices, int64_t heads, rows x, int64_t x_hea
         const matrix *m = &matrices[h];
         formats |= formats_of(m, tokens);
         for (int64_t t = 0; t < tokens; t++) outputs[h * tokens + t] = row(y, t) + h * y_head;
-        products[h] = (product){m, tokens, inputs + h % copies * tokens, outputs + h * tokens, 0, 0, format_of(m, tokens)};
+        products[h] =
+            (product){m, tokens, inputs + h % copies * tokens, outputs + h * tokens, 0, 0, format_of(m, tokens)};
     }
     for (int64_t h = 0; h < copies; h++)
         prepare_inputs(formats, x.data + h * x_head, x.stride, n, tokens, memory + h * each, inputs + h * tokens);

@@ -18,6 +18,10 @@
 INLINE int has_grid(int encoding) { return encoding >= IQ2_XXS; }
 INLINE int is_iq3(int encoding) { return encoding == IQ3_XXS || encoding == IQ3_S; }
 
+INLINE int grid_size(int encoding) {
+    return encoding >= IQ1_S ? 2048 : encoding == IQ2_S ? 1024 : encoding == IQ2_XS || encoding == IQ3_S ? 512 : 256;
+}
+
 /* By twice the rank, plus 1 for a negative weight. IQ1 has -1, 0 and 1, an eighth up or down. */
 static const uint8_t iq2_quants[16] = {51, 35, 68, 18, 86, 0};
 static const uint8_t iq3_xxs_quants[16] = {66, 58, 74, 50, 82, 42, 90, 34, 98, 26, 106, 18, 114, 10, 124, 0};
@@ -82,8 +86,7 @@ INLINE looked_up look_up(int encoding, block b, int g, uint16_t memory[4][2 * LA
     UNROLL for (int i = 0; i < 2 + 2 * is_iq3(encoding); i++) {
         uvec indices = two_indices(encoding, b, g, i);
 #if LANES == 16
-        int size = encoding >= IQ1_S ? 2048 : encoding == IQ2_S ? 1024 : encoding == IQ2_XS || encoding == IQ3_S ? 512 : 256;
-        found.pairs[i] = look_up_halves(b.grid + 4 * size, size, indices);
+        found.pairs[i] = look_up_halves(b.grid + 4 * grid_size(encoding), grid_size(encoding), indices);
 #else
         memcpy(memory[i], &indices, sizeof indices);
         found.grid = b.grid, found.indices = memory;

@@ -9,9 +9,9 @@ INLINE int together(int encoding) { return STRIP_VECS > 1 && !has_grid(encoding)
 
 /* After each 32 columns of those. */
 INLINE void keep_pace(int encoding, int interleaved, read_ahead *ahead) {
-    const int64_t calls = 8 * STRIP_VECS / together(encoding), least = left_to_prefetch(encoding, 0) / calls;
+    const int64_t calls = 8 * STRIP_VECS / together(encoding);
     if (interleaved) prefetch_bytes(ahead, left_to_prefetch(encoding, 1) / calls);
-    else prefetch_bytes(ahead, least);
+    else prefetch_bytes(ahead, left_to_prefetch(encoding, 0) / calls);
 }
 
 INLINE void add_super_block(int encoding, vec *y, const span *s, int part, const token_block *x, int interleaved,
@@ -61,7 +61,8 @@ INLINE void add_small_blocks(int encoding, vec *y, const span *s, int part, int6
             EACH_TOGETHER {
                 block b = block_of(encoding, s, part + j, g);
                 bytes quants = small_quants(encoding, b, g, k);
-                sums[j] = settled(dot_step(how, k % how.steps ? sums[j] : (ivec){0}, quants, x->quants + 32 * g + 4 * k));
+                ivec before = k % how.steps ? sums[j] : (ivec){0};
+                sums[j] = settled(dot_step(how, before, quants, x->quants + 32 * g + 4 * k));
                 if ((k + 1) % how.steps == 0) total[j] = settled(add_whole(total[j], sums[j]));
                 if (4 * (k + 1) % how.group) continue;
                 uint64_t group = g * (32 / how.group) + 4 * k / how.group;
@@ -83,7 +84,7 @@ INLINE void multiply_one_as(int encoding, const product *p, int64_t begin, int64
             int64_t n = MIN(SUPER, m.cols - col);
             open_span(encoding, &m, row, col, n, &s, &ahead);
             for (int part = 0; part < STRIP_VECS; part += together(encoding)) {
-                if (together(encoding) < STRIP_VECS) OPAQUE(part); /* unrolled, it would outgrow the cache of instructions */
+                if (together(encoding) < STRIP_VECS) OPAQUE(part); /* unrolled, it is too much code */
                 if (is_super(encoding)) add_super_block(encoding, y + part, &s, part, x, m.interleaved, &ahead);
                 else add_small_blocks(encoding, y + part, &s, part, n, x, m.interleaved, &ahead);
             }

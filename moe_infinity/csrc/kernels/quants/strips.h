@@ -57,7 +57,8 @@ INLINE void interleave_chunk(int words, const uint8_t *const *from, const int64_
 }
 
 /* `size` bytes of each row, in whole words and at least 16. Half as many are prefetched. */
-INLINE void interleave_words(const uint8_t *rows, int64_t stride, int64_t size, uint8_t *restrict to, read_ahead *ahead) {
+INLINE void interleave_words(const uint8_t *rows, int64_t stride, int64_t size, uint8_t *restrict to,
+                             read_ahead *ahead) {
     int64_t steps[4] = {0, stride, 2 * stride, 3 * stride};
     OPAQUE(steps[3]);
     _Pragma("GCC unroll 1") for (int part = 0; part < STRIP_VECS; part++) {
@@ -73,8 +74,12 @@ INLINE void interleave_words(const uint8_t *rows, int64_t stride, int64_t size, 
         const int64_t rest = size % 32, words = rest > 16 ? 8 : 4, back = rest - 4 * words;
         if (!rest) continue;
         prefetch_bytes(ahead, words / 2 * sizeof(vec));
-        if (size > 16 && size < 32) interleave_chunk(4, from, steps, 0, next), interleave_chunk(4, from, steps, size - 16, next + (size - 16) * STRIP);
-        else interleave_chunk(words, from, steps, back, next + back * STRIP);
+        if (size > 16 && size < 32) {
+            interleave_chunk(4, from, steps, 0, next);
+            interleave_chunk(4, from, steps, size - 16, next + (size - 16) * STRIP);
+        } else {
+            interleave_chunk(words, from, steps, back, next + back * STRIP); /* it overlaps the chunk before */
+        }
     }
 }
 
@@ -134,8 +139,8 @@ INLINE void read_scales(int encoding, const matrix *m, int64_t row, int64_t col,
     int64_t stride = (uint32_t)m->cols / shared * width, size = ((uint32_t)(col + n - 1) / shared - first + 1) * width;
     const uint8_t *rows = m->scales + row * stride + first * width;
     uint8_t words[8 * STRIP_WORD] ALIGNED, spare[STRIP][MOST_STORED];
-    for (int64_t i = 0; i < STRIP * size; i += LINE)
-        __builtin_prefetch((const void *)((uintptr_t)m->scales + (row + 2 * STRIP) * stride + STRIP * first * width + i));
+    uintptr_t later = (uintptr_t)m->scales + (row + 2 * STRIP) * stride + STRIP * first * width;
+    for (int64_t i = 0; i < STRIP * size; i += LINE) __builtin_prefetch((const void *)(later + i));
     if ((m->rows - row - STRIP) * stride < 16)
         rows = padded(rows, stride, m->rows - row, size, spare), stride = sizeof *spare;
     interleave_words(rows, stride, round_up(size, 16), words, &(read_ahead){0});

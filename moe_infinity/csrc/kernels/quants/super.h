@@ -21,7 +21,8 @@ INLINE bytes super_quants(int encoding, block b, looked_up *found, int g, int k)
     case Q4_K: return field(word(b, 4 + nibbles), nibble, 4, 0);
     case Q5_K: return field(word(b, 12 + nibbles), nibble, 4, 0) | field(word(b, 4 + k), g, 1, 4);
     case Q6_K:
-        return field(word(b, g / 4 * 16 + g % 2 * 8 + k), g % 4 / 2 * 4, 4, 0) | field(word(b, 32 + crumbs), crumb, 2, 4);
+        return field(word(b, g / 4 * 16 + g % 2 * 8 + k), g % 4 / 2 * 4, 4, 0)
+            | field(word(b, 32 + crumbs), crumb, 2, 4);
     case IQ4_XS: return from_iq4(low_then_high(b, 2 + 4 * g, k));
     default: return grid_quants(encoding, found, k);
     }
@@ -40,7 +41,8 @@ INLINE bytes super_scales(int encoding, block b, int w) {
     case Q3_K: return (field(word(b, 24 + w % 2), w / 2 * 4, 4, 0) | field(word(b, 26), 2 * w, 2, 4)) - 32;
     case Q4_K: case Q5_K: return six_bits(b, w, 0);
     case Q6_K: return (bytes)word(b, 48 + w);
-    case IQ4_XS: return (bytes)(four_fields(half_at(b, 1, w), 4) | four_fields(word(b, 0) >> (16 + 8 * w), 2) << 4) - 32;
+    case IQ4_XS:
+        return (bytes)(four_fields(half_at(b, 1, w), 4) | four_fields(word(b, 0) >> (16 + 8 * w), 2) << 4) - 32;
     default: return (bytes)grid_scales(encoding, b, w);
     }
 }

@@ -65,7 +65,7 @@ typedef void quant_tiles(const unpacked *w, int64_t n, const token_block *const 
     static void tiles_like_##name(const unpacked *w, int64_t n, const token_block *const *x, int64_t index, \
                                   int64_t tokens, vec(*y)[PANEL_VECS], paced *ahead) {       \
         const summing how = summing_of(name);                                                      \
-        paced      own = *ahead;                                                                  \
+        paced own = *ahead;                                                                       \
         for (int j = 0; j < PANEL_VECS; j += 2) EACH_TILE_OF(QUANT_TILE, tokens, ONE_QUANT_TILE)   \
         *ahead = own;                                                                              \
     }
@@ -100,18 +100,21 @@ static void multiply_some(const product *p, int64_t first, int64_t tokens, int h
     int64_t chances = SUPER / layouts[m->encoding].group * ceil_div(count, QUANT_TILE) * (PANEL_VECS / 2);
     int64_t later = PANEL_ROWS / STRIP * left_to_prefetch(m->encoding, m->interleaved || !is_few);
     paced ahead = {read_rows(m, begin, panel_bytes), ceil_div(later, LINE * chances)};
-    const uintptr_t all = ahead.stream.end, start = (uintptr_t)m->data + 2 * panel_bytes;
+    const uintptr_t all = ahead.stream.end;
     unpacked w[PANEL_VECS];
     vec y[SHARING][PANEL_VECS];
     for (int64_t row = begin; row < end; row += PANEL_ROWS) {
         memset(y, 0, count * sizeof *y);
-        ahead.stream.at = start + row * m->row_bytes - panel_bytes, ahead.stream.end = MIN(all, ahead.stream.at + panel_bytes);
+        ahead.stream.at = (uintptr_t)m->data + row * m->row_bytes + panel_bytes;
+        ahead.stream.end = MIN(all, ahead.stream.at + panel_bytes);
         for (int64_t col = 0, t = 0; col < m->cols; col += SUPER) {
             /* Outputs lie far apart, and each would wait for its line. */
             for (; t < tokens && t * m->cols < tokens * (col + SUPER); t++)
-                UNROLL for (int i = 0; i < PANEL_ROWS; i += LINE / 4) __builtin_prefetch(p->y[first + t] + p->column + row + i, 1, 2);
+                UNROLL for (int i = 0; i < PANEL_ROWS; i += LINE / 4)
+                    __builtin_prefetch(p->y[first + t] + p->column + row + i, 1, 2);
             for (int r = 0; r < PANEL_ROWS; r += STRIP)
-                unpackers[m->encoding](m, row + r < end ? row + r : row, col, w + r / LANES, is_few ? &ahead.stream : &(read_ahead){0});
+                unpackers[m->encoding](m, row + r < end ? row + r : row, col, w + r / LANES,
+                                       is_few ? &ahead.stream : &(read_ahead){0});
             tiles(w, MIN(SUPER, m->cols - col), x, col / SUPER, count, y, &ahead);
         }
         for (int64_t t = 0; t < tokens; t++) {
