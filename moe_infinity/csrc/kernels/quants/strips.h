@@ -13,14 +13,15 @@ enum {
     MOST_STORED = 272,      /* bytes in SUPER weights */
 };
 
-/* What is prefetched into L2, up to `end`. Memory is fastest when it is asked in order, and evenly. */
+/* What is prefetched, up to `end`. Memory is fastest when it is asked in order, and evenly. */
 typedef struct {
     uintptr_t at, end;
 } read_ahead;
 
+/* Into L1. With L2 as the target, one token is up to a third slower on a Zen 5. */
 INLINE void prefetch_bytes(read_ahead *ahead, int64_t size) {
     if (ahead->at < ahead->end)
-        UNROLL for (int64_t i = 0; i < size; i += LINE) __builtin_prefetch((const void *)(ahead->at + i), 0, 2);
+        UNROLL for (int64_t i = 0; i < size; i += LINE) __builtin_prefetch((const void *)(ahead->at + i));
     ahead->at += size;
 }
 

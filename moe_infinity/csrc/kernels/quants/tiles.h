@@ -15,6 +15,13 @@ typedef struct {
     int64_t lines; /* for each group of each tile */
 } paced;
 
+/* Into L2, as the tiles need L1 for themselves. */
+INLINE void prefetch_later(paced *ahead) {
+    read_ahead *s = &ahead->stream;
+    for (int64_t i = 0; i < ahead->lines; i++, s->at += LINE)
+        if (s->at < s->end) __builtin_prefetch((const void *)s->at, 0, 2);
+}
+
 #define EACH_IN_TILE UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int j = 0; j < 2; j++)
 
 /* One group's products are added to `totals`, times its scales if they are integers. */
@@ -40,7 +47,7 @@ INLINE void quant_tile(summing how, int tokens, const unpacked *w, int64_t group
     UNROLL for (int t = 0; t < tokens; t++) x[t] = all[t] + index;
     EACH_IN_TILE totals[t][j] = (ivec){0};
     _Pragma("GCC unroll 1") for (int64_t g = 0; g < groups; g++) {
-        for (int64_t i = 0; i < ahead->lines; i++) prefetch_bytes(&ahead->stream, LINE);
+        prefetch_later(ahead);
         add_group(how, tokens, w, x, g, totals);
         if (how.is_super) continue;
         EACH_IN_TILE {
