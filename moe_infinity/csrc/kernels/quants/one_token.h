@@ -1,8 +1,6 @@
 /* One token times an integer encoding. Memory is the limit. */
 #include "dot.h"
 
-enum { ONE_LEAD = 4096 }; /* bytes that prefetching runs ahead of what is being read */
-
 /* Vectors of a strip that share each word of the token. Looking weights up leaves no registers for two. */
 INLINE int together(int encoding) { return STRIP_VECS > 1 && !has_grid(encoding) ? 2 : 1; }
 #define EACH_TOGETHER UNROLL for (int j = 0; j < count; j++)
@@ -75,7 +73,7 @@ INLINE void add_small_blocks(int encoding, vec *y, const span *s, int part, int6
 
 INLINE void multiply_one_as(int encoding, const product *p, int64_t begin, int64_t end) {
     const matrix m = *p->weights; /* a copy that no store can alias */
-    read_ahead ahead = read_rows(&m, begin, ONE_LEAD + !m.interleaved * STRIP * m.row_bytes);
+    read_ahead ahead = read_rows(&m, begin, QUANT_LEAD + !m.interleaved * STRIP * m.row_bytes);
     span s;
     for (int64_t row = begin; row < end; row += STRIP) {
         const token_block *x = (const token_block *)p->x->as[p->format];

@@ -18,10 +18,19 @@ typedef struct {
     uintptr_t at, end;
 } read_ahead;
 
-/* Into L1. With L2 as the target, one token is up to a third slower on a Zen 5. */
+enum { QUANT_LEAD = 4096 }; /* bytes that prefetching runs ahead of what is being read */
+
+/* Into L1. With L2 as the target, one token is up to a third slower on a Zen 5. That CPU also seems to
+ * drop prefetches while memory is busy: asking for each line again gains it up to a fifth. Narrower
+ * vectors have no time to spare for a third try. */
 INLINE void prefetch_bytes(read_ahead *ahead, int64_t size) {
-    if (ahead->at < ahead->end)
-        UNROLL for (int64_t i = 0; i < size; i += LINE) __builtin_prefetch((const void *)(ahead->at + i));
+    if (ahead->at < ahead->end) {
+        UNROLL for (int64_t i = 0; i < size; i += LINE) {
+            __builtin_prefetch((const void *)(ahead->at + i + QUANT_LEAD));
+            __builtin_prefetch((const void *)(ahead->at + i));
+            if (LANES == 16) __builtin_prefetch((const void *)(ahead->at + i - QUANT_LEAD / 2));
+        }
+    }
     ahead->at += size;
 }
 

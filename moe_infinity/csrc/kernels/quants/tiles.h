@@ -15,11 +15,11 @@ typedef struct {
     int64_t lines; /* for each group of each tile */
 } paced;
 
-/* Into L2, as the tiles need L1 for themselves. */
+/* Each line twice, for the reason that `prefetch_bytes` gives. */
 INLINE void prefetch_later(paced *ahead) {
     read_ahead *s = &ahead->stream;
-    for (int64_t i = 0; i < ahead->lines; i++, s->at += LINE)
-        if (s->at < s->end) __builtin_prefetch((const void *)s->at, 0, 2);
+    for (int64_t i = 0; i < ahead->lines && s->at < s->end; i++, s->at += LINE)
+        __builtin_prefetch((const void *)s->at), __builtin_prefetch((const void *)(s->at - QUANT_LEAD));
 }
 
 #define EACH_IN_TILE UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int j = 0; j < 2; j++)
@@ -103,7 +103,7 @@ static void multiply_some(const product *p, int64_t first, int64_t tokens, int h
         x[t] = (const token_block *)p->x[first + t % tokens].as[t < tokens ? p->format : REST];
     quant_tiles *tiles = tiles_for(m->encoding);
     /* With few tokens, unpacking takes much of the time, and must keep memory busy too. */
-    int is_few = count <= 4;
+    int is_few = count <= 8;
     int64_t chances = SUPER / layouts[m->encoding].group * ceil_div(count, QUANT_TILE) * (PANEL_VECS / 2);
     int64_t later = PANEL_ROWS / STRIP * left_to_prefetch(m->encoding, m->interleaved || !is_few);
     paced ahead = {read_rows(m, begin, panel_bytes), ceil_div(later, LINE * chances)};
