@@ -1,6 +1,6 @@
 /* Several tokens times an integer encoding. SUPER columns of a few rows are unpacked into L1, and
  * each token's activations are broadcast against them. */
-#include "one_token.h"
+#include "few_tokens.h"
 #include "unpack.h"
 
 enum {
