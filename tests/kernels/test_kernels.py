@@ -1,5 +1,7 @@
 """The C core equals the torch reference, on every instruction set that this CPU has."""
 
+import itertools
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -98,9 +100,10 @@ def test_neither_interleaving_nor_the_batch_changes_a_bit_of_an_integer_product(
     assert torch.equal(Kernels().linear(x, laid_out), Kernels().linear(x, stored))
     assert torch.equal(kernels.linear(x, laid_out), kernels.linear(x, stored))
     with native.narrowing(True):
-        expected = kernels.linear(x, stored, bias)
-        for weights, tokens in ((stored, 1), (laid_out, 1), (laid_out, 2), (laid_out, 7)):
-            assert torch.equal(kernels.linear(x[:tokens], weights, bias), expected[:tokens])
+        for layouts in ((stored, laid_out), (stored.as_sensitive(), laid_out.as_sensitive())):
+            expected = kernels.linear(x, layouts[0], bias)
+            for weights, tokens in itertools.product(layouts, (1, 2, 3, 4, 7)):
+                assert torch.equal(kernels.linear(x[:tokens], weights, bias), expected[:tokens])
 
 
 @pytest.mark.parametrize("encoding", sorted(INTEGER_ENCODINGS), ids=lambda encoding: encoding.name)

@@ -6,7 +6,7 @@
  *   dot_signed(sums, quants, x)  the same for signed quants
  *   dot_shorts(sums, a, b)       adds two products of int16 to each word
  *
- * One token's weights go from their strip straight into the multiply. Several tokens share them
+ * For a few tokens, weights go from their strip straight into the multiply. More tokens share them
  * unpacked, and get the same bits. */
 #pragma once
 

@@ -1,19 +1,46 @@
-/* One token times an integer encoding. Memory is the limit. */
+/* A few tokens times an integer encoding. Memory is the limit, so each token reads the quants straight
+ * from their strip. */
 #include "dot.h"
+
+enum { FEW = 3 };
+
+/* Tokens, past which it pays to unpack the quants once for all of them. */
+INLINE int64_t most_few(int64_t encoding) {
+    if (encoding == Q8_0 || (encoding == INT8 && LANES == 16)) return FEW;
+    return LANES == 16 && is_super(encoding) && !has_grid(encoding) ? 2 : 1;
+}
+
+/* Encodings with smaller blocks lose more to the added instructions than they gain. */
+INLINE int repeats_prefetches(int encoding) {
+    return encoding == INT8 || encoding == Q8_0 || layouts[encoding].size >= layouts[IQ4_XS].size;
+}
+
+/* Token t of so many from `first`. If they have RESTs, each is multiplied as one more token, after them. */
+INLINE const token_block *blocks_of(const product *p, int64_t first, int64_t tokens, int64_t t) {
+    return (const token_block *)(t < tokens ? p->x[first + t].as[p->format] : p->x[first + t - tokens].as[REST]);
+}
 
 /* Vectors of a strip that share each word of the token. Looking weights up leaves no registers for two. */
 INLINE int together(int encoding) { return STRIP_VECS > 1 && !has_grid(encoding) ? 2 : 1; }
 #define EACH_TOGETHER UNROLL for (int j = 0; j < count; j++)
 
-/* After each 32 columns of those. */
-INLINE void keep_pace(int encoding, int interleaved, read_ahead *ahead) {
-    const int64_t calls = 8 * STRIP_VECS / together(encoding);
-    if (interleaved) prefetch_bytes(ahead, left_to_prefetch(encoding, 1) / calls);
-    else prefetch_bytes(ahead, left_to_prefetch(encoding, 0) / calls);
+/* The tokens share the prefetching, so that memory is busy throughout. */
+typedef struct {
+    read_ahead stream;
+    int64_t interleaved, step;
+} pace;
+
+INLINE int64_t steps_in_span(int encoding) { return SUPER / 32 * STRIP_VECS / together(encoding); }
+
+/* After each 32 columns of those vectors. */
+INLINE void keep_pace(int encoding, pace *ahead) {
+    read_ahead here = ahead->stream;
+    if (ahead->interleaved) prefetch_bytes(&here, left_to_prefetch(encoding, 1) / steps_in_span(encoding));
+    else prefetch_bytes(&here, left_to_prefetch(encoding, 0) / steps_in_span(encoding));
+    ahead->stream.at += ahead->step;
 }
 
-INLINE void add_super_block(int encoding, vec *y, const span *s, int part, const token_block *x, int interleaved,
-                            read_ahead *ahead) {
+INLINE void add_super_block(int encoding, vec *y, const span *s, int part, const token_block *x, pace *ahead) {
     const summing how = summing_of(encoding);
     const int count = together(encoding);
     const uint8_t *start = s->blocks + part * sizeof(vec);
@@ -27,7 +54,7 @@ INLINE void add_super_block(int encoding, vec *y, const span *s, int part, const
         if (LANES < 16) OPAQUE(start); /* loading a word again is cheaper than spilling it */
         EACH_TOGETHER b[j] = block_of(encoding, s, part + j, 0), b[j].words = start + j * sizeof(vec);
         if (has_grid(encoding)) found = look_up(encoding, *b, g, indices);
-        keep_pace(encoding, interleaved, ahead);
+        keep_pace(encoding, ahead);
         UNROLL for (int k = 0; k < 8; k++) {
             const int col = 32 * g + 4 * k, group = col / how.group;
             EACH_TOGETHER {
@@ -49,12 +76,12 @@ INLINE void add_super_block(int encoding, vec *y, const span *s, int part, const
 }
 
 INLINE void add_small_blocks(int encoding, vec *y, const span *s, int part, int64_t n, const token_block *x,
-                             int interleaved, read_ahead *ahead) {
+                             pace *ahead) {
     const summing how = summing_of(encoding);
     const int count = together(encoding);
     for (uint64_t g = 0; g < (uint64_t)n / 32; g++) {
         ivec total[2] = {{0}}, sums[2];
-        keep_pace(encoding, interleaved, ahead);
+        keep_pace(encoding, ahead);
         UNROLL for (int k = 0; k < 8; k++) {
             EACH_TOGETHER {
                 block b = block_of(encoding, s, part + j, g);
@@ -71,35 +98,54 @@ INLINE void add_small_blocks(int encoding, vec *y, const span *s, int part, int6
     }
 }
 
-INLINE void multiply_one_as(int encoding, const product *p, int64_t begin, int64_t end) {
-    const matrix m = *p->weights; /* a copy that no store can alias */
-    read_ahead ahead = read_rows(&m, begin, QUANT_LEAD + !m.interleaved * STRIP * m.row_bytes);
-    span s;
-    for (int64_t row = begin; row < end; row += STRIP) {
-        const token_block *x = (const token_block *)p->x->as[p->format];
-        vec y[STRIP_VECS] = {{0}};
-        for (int64_t col = 0; col < m.cols; col += SUPER, x++) {
-            int64_t n = MIN(SUPER, m.cols - col);
-            open_span(encoding, &m, row, col, n, &s, &ahead);
-            for (int part = 0; part < STRIP_VECS; part += together(encoding)) {
-                if (together(encoding) < STRIP_VECS) OPAQUE(part); /* unrolled, it is too much code */
-                if (is_super(encoding)) add_super_block(encoding, y + part, &s, part, x, m.interleaved, &ahead);
-                else add_small_blocks(encoding, y + part, &s, part, n, x, m.interleaved, &ahead);
-            }
-        }
-        write_outputs(p, 0, row, y, MIN(STRIP, end - row));
+INLINE void add_span(int encoding, vec *sums, const span *s, int64_t n, const token_block *x, pace *ahead) {
+    const int count = together(encoding);
+    if (most_few(encoding) > 1) OPAQUE(s); /* or its words are loaded once for all tokens, and spilled */
+    for (int part = 0; part < STRIP_VECS; part += count) {
+        if (count < STRIP_VECS) OPAQUE(part); /* unrolled, it is too much code */
+        vec y[2];
+        EACH_TOGETHER y[j] = sums[part + j];
+        if (is_super(encoding)) add_super_block(encoding, y, s, part, x, ahead);
+        else add_small_blocks(encoding, y, s, part, n, x, ahead);
+        EACH_TOGETHER sums[part + j] = y[j];
     }
 }
 
-#define ONE_TOKEN(name)                                                                            \
-    static void multiply_one_##name(const product *p, int64_t begin, int64_t end) {                \
-        multiply_one_as(name, p, begin, end);                                                      \
+INLINE void multiply_few_as(int encoding, const product *p, int64_t begin, int64_t end) {
+    const matrix m = *p->weights; /* a copy that no store can alias */
+    const int64_t count = most_few(encoding) > 1 ? p->tokens << takes_rest(&m) : 1;
+    const int64_t tokens = MIN(count, p->tokens), left = left_to_prefetch(encoding, m.interleaved);
+    const token_block *x[FEW];
+    for (int64_t t = 0; t < count; t++) x[t] = blocks_of(p, 0, tokens, t);
+    const int64_t lead = QUANT_LEAD + !m.interleaved * STRIP * m.row_bytes;
+    pace ahead = {read_rows(&m, begin, lead, repeats_prefetches(encoding)), m.interleaved,
+                  left / (steps_in_span(encoding) * count)};
+    span s;
+    for (int64_t row = begin; row < end; row += STRIP) {
+        vec y[FEW][STRIP_VECS] = {{{0}}};
+        for (int64_t col = 0; col < m.cols; col += SUPER) {
+            const int64_t n = MIN(SUPER, m.cols - col);
+            open_span(encoding, &m, row, col, n, &s, &ahead.stream);
+            const uintptr_t next = ahead.stream.at + left * n / SUPER; /* the steps are rounded down */
+            for (int64_t t = 0; t < count; t++) add_span(encoding, y[t], &s, n, x[t] + col / SUPER, &ahead);
+            ahead.stream.at = next;
+        }
+        for (int64_t t = 0; t < tokens; t++) {
+            for (int j = 0; count > tokens && j < STRIP_VECS; j++) y[t][j] += y[tokens + t][j];
+            write_outputs(p, t, row, y[t], MIN(STRIP, end - row));
+        }
     }
-EACH_SMALL(ONE_TOKEN) EACH_SUPER(ONE_TOKEN)
+}
 
-static void multiply_one(const product *p, int64_t begin, int64_t end) {
-#define ONE_TOKEN_ROW(name) [name] = multiply_one_##name,
+#define FEW_TOKENS(name)                                                                           \
+    static void multiply_few_##name(const product *p, int64_t begin, int64_t end) {                \
+        multiply_few_as(name, p, begin, end);                                                      \
+    }
+EACH_SMALL(FEW_TOKENS) EACH_SUPER(FEW_TOKENS)
+
+static void multiply_few(const product *p, int64_t begin, int64_t end) {
+#define FEW_TOKENS_ROW(name) [name] = multiply_few_##name,
     static void (*const by_encoding[])(const product *, int64_t, int64_t) = {
-        EACH_SMALL(ONE_TOKEN_ROW) EACH_SUPER(ONE_TOKEN_ROW)};
+        EACH_SMALL(FEW_TOKENS_ROW) EACH_SUPER(FEW_TOKENS_ROW)};
     by_encoding[p->weights->encoding](p, begin, end);
 }

@@ -13,30 +13,33 @@ enum {
     MOST_STORED = 272,      /* bytes in SUPER weights */
 };
 
-/* What is prefetched, up to `end`. Memory is fastest when it is asked in order, and evenly. */
-typedef struct {
-    uintptr_t at, end;
-} read_ahead;
-
 enum { QUANT_LEAD = 4096 }; /* bytes that prefetching runs ahead of what is being read */
 
-/* Into L1. With L2 as the target, one token is up to a third slower on a Zen 5. That CPU also seems to
- * drop prefetches while memory is busy: asking for each line again gains it up to a fifth. Narrower
- * vectors have no time to spare for a third try. */
+/* What is prefetched, up to `end`. Memory is fastest when it is asked in order, and evenly.
+ *
+ * A Zen 5 seems to drop prefetches while memory is busy. Asking for each line again, at other leads,
+ * gains it up to a fifth. */
+typedef struct {
+    uintptr_t at, end;
+    int repeats;
+} read_ahead;
+
+/* Into L1. With L2 as the target, one token is up to a third slower on a Zen 5. */
 INLINE void prefetch_bytes(read_ahead *ahead, int64_t size) {
     if (ahead->at < ahead->end) {
         UNROLL for (int64_t i = 0; i < size; i += LINE) {
-            __builtin_prefetch((const void *)(ahead->at + i + QUANT_LEAD));
+            if (ahead->repeats) __builtin_prefetch((const void *)(ahead->at + i + QUANT_LEAD));
             __builtin_prefetch((const void *)(ahead->at + i));
-            if (LANES == 16) __builtin_prefetch((const void *)(ahead->at + i - QUANT_LEAD / 2));
+            if (ahead->repeats && LANES == 16) __builtin_prefetch((const void *)(ahead->at + i - QUANT_LEAD / 2));
         }
     }
     ahead->at += size;
 }
 
 /* From `row`, starting with `lead` bytes. It goes on past a thread's run, as its next one follows. */
-INLINE read_ahead read_rows(const matrix *m, int64_t row, int64_t lead) {
-    read_ahead ahead = {(uintptr_t)m->data + row * m->row_bytes, (uintptr_t)m->data + m->rows * m->row_bytes};
+INLINE read_ahead read_rows(const matrix *m, int64_t row, int64_t lead, int repeats) {
+    const uintptr_t data = (uintptr_t)m->data;
+    read_ahead ahead = {data + row * m->row_bytes, data + m->rows * m->row_bytes, repeats};
     for (int64_t i = 0; i < lead; i += 4 * LINE) prefetch_bytes(&ahead, 4 * LINE);
     return ahead;
 }

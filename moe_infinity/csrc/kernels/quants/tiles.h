@@ -15,7 +15,7 @@ typedef struct {
     int64_t lines; /* for each group of each tile */
 } paced;
 
-/* Each line twice, for the reason that `prefetch_bytes` gives. */
+/* Each line twice, as a `read_ahead` repeats. */
 INLINE void prefetch_later(paced *ahead) {
     read_ahead *s = &ahead->stream;
     for (int64_t i = 0; i < ahead->lines && s->at < s->end; i++, s->at += LINE)
@@ -94,19 +94,18 @@ static quant_tiles *tiles_for(int64_t encoding) {
     abort();
 }
 
-/* So many tokens from `first`. If they have RESTs, each is multiplied as one more token. */
+/* So many tokens from `first`. */
 static void multiply_some(const product *p, int64_t first, int64_t tokens, int has_rests, int64_t begin, int64_t end) {
     const matrix *m = p->weights;
     const int64_t count = tokens << has_rests, panel_bytes = PANEL_ROWS * m->row_bytes;
     const token_block *x[SHARING];
-    for (int64_t t = 0; t < count; t++)
-        x[t] = (const token_block *)p->x[first + t % tokens].as[t < tokens ? p->format : REST];
+    for (int64_t t = 0; t < count; t++) x[t] = blocks_of(p, first, tokens, t);
     quant_tiles *tiles = tiles_for(m->encoding);
-    /* With few tokens, unpacking takes much of the time, and must keep memory busy too. */
-    int is_few = count <= 8;
+    /* With up to 8 tokens, unpacking takes much of the time, and must keep memory busy too. */
+    int unpacking_reads = count <= 8;
     int64_t chances = SUPER / layouts[m->encoding].group * ceil_div(count, QUANT_TILE) * (PANEL_VECS / 2);
-    int64_t later = PANEL_ROWS / STRIP * left_to_prefetch(m->encoding, m->interleaved || !is_few);
-    paced ahead = {read_rows(m, begin, panel_bytes), ceil_div(later, LINE * chances)};
+    int64_t later = PANEL_ROWS / STRIP * left_to_prefetch(m->encoding, m->interleaved || !unpacking_reads);
+    paced ahead = {read_rows(m, begin, panel_bytes, 1), ceil_div(later, LINE * chances)};
     const uintptr_t all = ahead.stream.end;
     unpacked w[PANEL_VECS];
     vec y[SHARING][PANEL_VECS];
@@ -121,7 +120,7 @@ static void multiply_some(const product *p, int64_t first, int64_t tokens, int h
                     __builtin_prefetch(p->y[first + t] + p->column + row + i, 1, 2);
             for (int r = 0; r < PANEL_ROWS; r += STRIP)
                 unpackers[m->encoding](m, row + r < end ? row + r : row, col, w + r / LANES,
-                                       is_few ? &ahead.stream : &(read_ahead){0});
+                                       unpacking_reads ? &ahead.stream : &(read_ahead){0});
             tiles(w, MIN(SUPER, m->cols - col), x, col / SUPER, count, y, &ahead);
         }
         for (int64_t t = 0; t < tokens; t++) {
@@ -133,7 +132,7 @@ static void multiply_some(const product *p, int64_t first, int64_t tokens, int h
 
 static void multiply_quants(const product *p, int64_t begin, int64_t end) {
     int has_rests = takes_rest(p->weights);
-    if (p->tokens == 1 && !has_rests) return multiply_one(p, begin, end);
+    if (p->tokens << has_rests <= most_few(p->weights->encoding)) return multiply_few(p, begin, end);
     int64_t each = round_up(ceil_div(p->tokens, ceil_div(p->tokens, SHARING >> has_rests)), QUANT_TILE >> has_rests);
     for (int64_t first = 0; first < p->tokens; first += each)
         multiply_some(p, first, MIN(each, p->tokens - first), has_rests, begin, end);

@@ -33,7 +33,7 @@ INLINE void unpack_small(int encoding, const span *s, int part, int64_t n, unpac
 }
 
 INLINE void unpack_as(int encoding, const matrix *m, int64_t row, int64_t col, unpacked *to, read_ahead *shared) {
-    read_ahead ahead = *shared;
+    read_ahead ahead = {shared->at, shared->end, .repeats = 1}; /* a constant, for the compiler */
     int64_t n = MIN(SUPER, m->cols - col);
     span s;
     open_span(encoding, m, row, col, n, &s, &ahead);
