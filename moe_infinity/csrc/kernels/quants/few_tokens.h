@@ -47,13 +47,14 @@ INLINE void add_super_block(int encoding, vec *y, const span *s, int part, const
     block b[2];
     ivec total[2] = {{0}}, sums[2];
     bytes scales[2];
-    uint16_t indices[4][2 * LANES] ALIGNED;
+    grid_indices indices;
+    store_indices(encoding, block_of(encoding, s, part, 0), &indices);
     OPAQUE(x);
     UNROLL for (int g = 0; g < SUPER / 32; g++) {
         looked_up found;
         if (LANES < 16) OPAQUE(start); /* loading a word again is cheaper than spilling it */
         EACH_TOGETHER b[j] = block_of(encoding, s, part + j, 0), b[j].words = start + j * sizeof(vec);
-        if (has_grid(encoding)) found = look_up(encoding, *b, g, indices);
+        if (has_grid(encoding)) found = look_up(encoding, *b, g, &indices);
         keep_pace(encoding, ahead);
         UNROLL for (int k = 0; k < 8; k++) {
             const int col = 32 * g + 4 * k, group = col / how.group;

@@ -37,9 +37,13 @@ typedef struct {
 #else
     uvec entries; /* those last looked up */
     const uint8_t *grid;
-    uint16_t (*indices)[2 * LANES];
+    const uint16_t (*indices)[2 * LANES];
 #endif
 } looked_up;
+
+typedef struct {
+    uint16_t pairs[SUPER / 32][4][2 * LANES];
+} ALIGNED grid_indices;
 
 INLINE uvec half_at(block b, int first, int index) { return word(b, first + index / 2) >> index % 2 * 16; }
 INLINE uvec byte_at(block b, int first, int index) { return word(b, first + index / 4) >> index % 4 * 8 & 255; }
@@ -80,18 +84,30 @@ INLINE uvec signs_of(int encoding, block b, int g) {
     }
 }
 
-/* Without AVX-512, indices go through `memory`. */
-INLINE looked_up look_up(int encoding, block b, int g, uint16_t memory[4][2 * LANES]) {
-    looked_up found = {signs_of(encoding, b, g)};
-    UNROLL for (int i = 0; i < 2 + 2 * is_iq3(encoding); i++) {
-        uvec indices = two_indices(encoding, b, g, i);
-#if LANES == 16
-        found.pairs[i] = look_up_halves(b.grid + 4 * grid_size(encoding), grid_size(encoding), indices);
-#else
-        memcpy(memory[i], &indices, sizeof indices);
-        found.grid = b.grid, found.indices = memory;
-#endif
+INLINE int index_pairs(int encoding) { return is_iq3(encoding) ? 4 : 2; } /* for 32 weights */
+
+/* Without AVX-512, indices go through memory. A load that soon follows its store waits for it, so a whole
+ * block's are stored first. */
+INLINE void store_indices(int encoding, block b, grid_indices *to) {
+    if (LANES == 16 || !has_grid(encoding)) return;
+    UNROLL for (int g = 0; g < SUPER / 32; g++) {
+        UNROLL for (int i = 0; i < index_pairs(encoding); i++) {
+            uvec indices = two_indices(encoding, b, g, i);
+            memcpy(to->pairs[g][i], &indices, sizeof indices);
+        }
     }
+}
+
+INLINE looked_up look_up(int encoding, block b, int g, const grid_indices *stored) {
+    looked_up found = {signs_of(encoding, b, g)};
+#if LANES == 16
+    const int size = grid_size(encoding);
+    UNROLL for (int i = 0; i < index_pairs(encoding); i++)
+        found.pairs[i] = look_up_halves(b.grid + 4 * size, size, two_indices(encoding, b, g, i));
+#else
+    OPAQUE(stored); /* loads are cheaper than moves out of a vector */
+    found.grid = b.grid, found.indices = stored->pairs[g];
+#endif
     return found;
 }
 
@@ -104,7 +120,6 @@ INLINE bytes ranks_of(int encoding, looked_up *found, int entry, int k) {
     return is_iq3(encoding) ? field(nibbles, 1, 3, 1) : field(nibbles, k % 2 * 2, 2, 1);
 #else
     const uint16_t *indices = found->indices[pair] + is_second;
-    OPAQUE(indices); /* loads are cheaper than moves out of a vector */
     if (is_iq3(encoding)) return (bytes)look_up_words(found->grid, indices);
     if (k % 2 == 0) found->entries = look_up_words(found->grid, indices);
     return field(found->entries, k % 2 * 4, 4, 0);

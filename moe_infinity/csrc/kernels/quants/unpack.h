@@ -3,11 +3,12 @@
 
 INLINE void unpack_super(int encoding, block b, unpacked *restrict to) {
     const int groups = SUPER / layouts[encoding].group;
-    uint16_t indices[4][2 * LANES] ALIGNED;
+    grid_indices indices;
+    store_indices(encoding, b, &indices);
     UNROLL for (int g = 0; g < SUPER / 32; g++) {
         looked_up found;
         if (LANES < 16) OPAQUE(b.words);
-        if (has_grid(encoding)) found = look_up(encoding, b, g, indices);
+        if (has_grid(encoding)) found = look_up(encoding, b, g, &indices);
         UNROLL for (int k = 0; k < 8; k++) to->quants[8 * g + k] = super_quants(encoding, b, &found, g, k);
     }
     UNROLL for (int w = 0; w < groups / 4; w++) {
