@@ -38,10 +38,13 @@ INLINE void prefetch_bytes(read_ahead *ahead, int64_t size) {
 
 /* From `row`, starting with `lead` bytes. It goes on past a thread's run, as its next one follows. */
 INLINE read_ahead read_rows(const matrix *m, int64_t row, int64_t lead, int repeats) {
-    const uintptr_t data = (uintptr_t)m->data;
-    read_ahead ahead = {data + row * m->row_bytes, data + m->rows * m->row_bytes, repeats};
-    for (int64_t i = 0; i < lead; i += 4 * LINE) prefetch_bytes(&ahead, 4 * LINE);
-    return ahead;
+    const volatile uint8_t *start = m->data + row * m->row_bytes;
+    const int64_t size = (m->rows - row) * m->row_bytes;
+    for (int64_t i = 0; i < MIN(lead, size); i += LINE) {
+        __builtin_prefetch((const void *)(start + i));
+        if (i >= QUANT_LEAD / 2) (void)start[i - QUANT_LEAD / 2]; /* waiting for it holds the prefetches back */
+    }
+    return (read_ahead){(uintptr_t)start + lead, (uintptr_t)start + size, repeats};
 }
 
 /* Four words of each of LANES rows; or eight, where that takes fewer loads. Rows [4i, 4i + 4) are at
