@@ -1,5 +1,6 @@
 """Continuous batching: sequences join and leave a flat, unpadded batch at every step."""
 
+import itertools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -136,7 +137,8 @@ class ContinuousBatching:
 
     def _commit(self, work: list[Work[Sequence]], logits: Tensor, routes: Routes) -> list[Token]:
         places, tokens = routes.places(sum(item.end - item.begin for item in work)), []
-        for item, rows in zip(work, logits.split([item.logit_rows for item in work]), strict=True):
+        bounds = [0, *itertools.accumulate(item.logit_rows for item in work)]
+        for item, (first, end) in zip(work, itertools.pairwise(bounds), strict=True):
             sequence, count = item.sequence, item.end - item.begin
             if sequence.trace is None:
                 sequence.trace = self._history.traces.blank()
@@ -148,10 +150,10 @@ class ContinuousBatching:
             for snapshot in item.snapshots:
                 if self._files is not None and snapshot.length % BLOCK == 0:
                     self._files.write(sequence.tokens, sequence.cache_salt, snapshot, self._memory)
-            if len(rows) > item.reaches_end:
-                sequence.score(rows[: len(rows) - item.reaches_end])
+            if first < end - item.reaches_end:
+                sequence.score(logits[first : end - item.reaches_end])
             for answering in self._scheduler.commit(item):
-                tokens += answering.advance(rows[-1])
+                tokens += answering.advance(logits[end - 1])
         if cost := self._prefix_cost.due(self._scheduler.cached_bytes):
             self._scheduler.prefixes.charge(cost, spared=[s.tokens for s in self.running])
         return tokens

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from moe_infinity.engine.params import SamplingParams
 from moe_infinity.errors import MoEError
-from moe_infinity.hf.generate.finite import require_finite
+from moe_infinity.hf.generate.finite import require_finite, require_finite_best
 
 _GREEDY_BELOW = 1e-5
 _BANDS, _BANDS_PER_NAT = 1024, 32
@@ -66,7 +66,7 @@ class Sampler:
     def sample(self, logits: Tensor, tokens: Sequence[int], prompt_length: int) -> int:
         """`logits` is [V], and is left as it is. `tokens` is the prompt and the answer so far."""
         best = _likeliest(logits)
-        require_finite(logits[best])
+        require_finite_best(logits.numpy()[best])
         scores = self._adjusted(logits, tokens, prompt_length)
         if self._constraint:
             scores = scores.masked_fill(self._constraint.forbidden(), -torch.inf)

@@ -271,8 +271,10 @@ class Scheduler(Generic[S]):
     def _largest_step(self) -> list[Work[S]] | None:
         """None if not even the smallest fits. A usual one leaves a quarter of its room unused."""
         left = [len(s.tokens) - p.state.length for s, p in self._progress.items()]
-        chunks = self._capacity.footprint.chunks(sum(left) if min(left, default=1) > 1 else 0)
-        for chunk in chunks if max(left, default=1) > 1 else [LEAST_STEP_TOKENS]:
+        chunks = [LEAST_STEP_TOKENS]
+        if max(left, default=1) > 1:
+            chunks = self._capacity.footprint.chunks(sum(left) if min(left) > 1 else 0)
+        for chunk in chunks:
             work = self._share(chunk)
             thirds = (
                 4 if LEAST_STEP_TOKENS < chunk <= self._capacity.footprint.prefill_tokens else 3
