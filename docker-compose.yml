@@ -4,7 +4,6 @@ x-triton: &triton
   image: moe-infinity-triton
   command:
     - --model=${MODEL:-ibm-granite/granite-3.1-1b-a400m-instruct}
-    - --offload-path=/data/store
   environment:
     - HF_TOKEN
     - MOE_API_KEY
@@ -18,7 +17,7 @@ x-triton: &triton
     - 127.0.0.1:8002:8002
   volumes:
     - hub:/data/hub
-    - store:/data/store
+    - store:/data/cache/moe-infinity/stores # the default place; GGUF needs no store
   networks:
     default:
       aliases: [triton]

@@ -14,6 +14,7 @@ import jinja2
 from filelock import lock_descriptor
 
 from moe_client.names import STREAM_SUFFIX, VLLM_SUFFIX
+from moe_infinity.checkpoint.gguf.file_names import is_gguf
 from moe_infinity.checkpoint.locate import find, from_hub_url, local_path
 from moe_infinity.config import Config
 from moe_infinity.errors import ConfigError, StorageError
@@ -50,8 +51,8 @@ def served_name(model: str) -> str:
     name = (
         model.replace("/", "--") if path is None else (path if path.is_dir() else path.parent).name
     )
-    if path is not None and path.suffix == ".gguf":
-        name = re.sub(r"-\d{5}-of-\d{5}$", "", path.stem)
+    if path is not None and is_gguf(path):
+        name = re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", path.name)
     return re.sub(r"^\.|^$|[^\w.+=@,:-]", "_", name)
 
 

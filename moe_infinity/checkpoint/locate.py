@@ -1,5 +1,6 @@
 """From a hub name, a folder or a file to the files of a checkpoint. Needs no torch."""
 
+import functools
 import glob
 import hashlib
 import json
@@ -17,7 +18,13 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils.tqdm import tqdm
 
-from moe_infinity.checkpoint.gguf.file_names import choose_gguf, parts_of
+from moe_infinity.checkpoint.gguf.file_names import (
+    choose_gguf,
+    gguf_models,
+    is_gguf,
+    parts_of,
+    shortest_tag,
+)
 from moe_infinity.errors import CheckpointError
 
 # In order of preference.
@@ -30,6 +37,7 @@ WEIGHT_FILES = (
 _SMALL_FILES = (
     "config.json",
     "generation_config.json",
+    "hf_quant_config.json",
     "*.index.json",
     "tokenizer*",
     "vocab.*",
@@ -50,9 +58,9 @@ class Checkpoint:
     repository: str | None = None  # on the hub
     ref: Path | None = None  # in the hub's cache, to point here once the weights have come
 
-    @property
+    @functools.cached_property
     def is_gguf(self) -> bool:
-        return self.files[0].suffix == ".gguf"
+        return is_gguf(self.files[0])
 
     @property
     def missing(self) -> list[Path]:
@@ -117,13 +125,28 @@ def find(
         return _find_on_hub(str(model), revision, with_code)
     folder = path if path.is_dir() else path.parent
     entry = _entry_file(str(model), os.listdir(folder)) if path.is_dir() else path.name
-    if not entry.endswith(".gguf") and not (folder / "config.json").is_file():
+    if not is_gguf(folder / entry) and not (folder / "config.json").is_file():
         raise CheckpointError(f"{folder} has no config.json; copy the model's beside its weights")
     files = tuple(folder / name for name in weight_files(folder, entry))
     for file in files:
         if not file.is_file():
             raise CheckpointError(f"the shard {file} is missing; download the checkpoint again")
     return Checkpoint(str(model), folder, files)
+
+
+def quantisations(model: str, revision: str | None = None) -> list[str]:
+    """What to call each GGUF model of a folder or a repository that holds no other weights."""
+    model, revision = from_hub_url(model, revision)
+    path, names = local_path(model), list[str]()
+    if path is not None and path.is_dir():
+        names = os.listdir(path)
+    elif path is None and ":" not in model:
+        with suppress(Exception):  # `find` says why, or has it cached
+            names = hub.list_repo_files(model, revision=revision)
+    if any(name in WEIGHT_FILES for name in names):
+        return []
+    found = gguf_models(names)
+    return [str(path / x) if path else f"{model}:{shortest_tag(x, found)}" for x in found]
 
 
 def _find_on_hub(name: str, revision: str | None, with_code: bool) -> Checkpoint:

@@ -101,8 +101,6 @@ def _read_header(path: Path, file: BufferedReader) -> dict[str, StoredTensor]:
     start = file.read(64)
     if start.startswith(b"version https://git-lfs"):
         raise CheckpointError(f"{path} is a Git LFS pointer, not weights; run `git lfs pull`")
-    if start.startswith(b"GGUF"):
-        raise CheckpointError(f"{path} is GGUF, which is read only under a name in .gguf")
     if path.suffix != ".safetensors":
         return _read_pytorch(path, file, is_zip=start.startswith(b"PK"))
     length = int.from_bytes(start[:8], "little")

@@ -128,12 +128,14 @@ def test_what_cannot_run_is_refused_before_it_is_downloaded(checkpoint, tmp_path
     writer.close()
     files = {path.name: path.read_bytes() for path in checkpoint.iterdir()}
     files["a-F32.gguf"] = (tmp_path / "a.gguf").read_bytes()
+    files["tokenizer.json"] = b'{"model": {"type": "FromTheFuture"}}'
     with hub_with(files, tmp_path) as (hub, environment):
-        asked = "org/open", "10MiB", "org/open:F32", "4GiB"
+        asked = "org/open", "10MiB", "org/open:F32", "4GiB", "org/open", "4GiB"
         output = run("python", "-c", LOAD, *asked, env=environment).stdout
         served = run("moe-serve", "--model", "org/open:F32", env=environment, check=False)
     assert "memory_limit of 10 MiB is too small" in output
     assert "architecture 'rwkv6' is not supported" in output
+    assert "org/open could not take or give text" in output
     assert "'rwkv6'" in served.stderr
     assert not hub.sent & {"model.safetensors", "a-F32.gguf"}
 
