@@ -30,6 +30,11 @@ def _random_blocks(encoding, rows, cols, transposed):
     data, *rest = map(_noise, matrix.part_sizes())
     if encoding is Encoding.NVFP4:
         return matrix, [data, rest[0] % 32 + 32, as_bytes(torch.tensor(0.7))]
+    if encoding is Encoding.GGML_NVFP4:
+        return matrix, [
+            _tame_blocks(encoding, len(data)),
+            *[as_bytes(torch.tensor(0.7))] * (rows % 2),
+        ]
     if rest:
         scales = torch.rand(len(rest[0]) // 2).to(FLOAT_TYPES[matrix.scale_type])
         return matrix, [data, as_bytes(scales), *rest[1:]]
@@ -43,6 +48,8 @@ def _block_pool(encoding):
     blocks = torch.randint(
         256, (6000, traits.size), generator=torch.Generator().manual_seed(0)
     ).byte()
+    if encoding is Encoding.GGML_NVFP4:
+        blocks[:, :4] = torch.where(blocks[:, :4] < 9, 127, blocks[:, :4] % 48)
     with np.errstate(all="ignore"):
         sizes = decode(MatrixFormat(encoding, 6000, traits.cols), [blocks]).abs().amax(dim=1)
     return blocks[(sizes > 0.2) & (sizes < 4)]
@@ -58,6 +65,9 @@ def random_matrix(encoding, rows, cols, transposed=False):
     if encoding in FLOAT_TYPES:
         values = torch.randn(rows, cols).to(FLOAT_TYPES[encoding])
         return MatrixFormat(encoding, rows, cols, transposed), [as_bytes(values)]
+    if encoding is Encoding.FP8 and rows == 130:  # as GGUF may have it, with no scale
+        matrix = MatrixFormat(encoding, rows, cols, transposed, Encoding.F32, rows, cols)
+        return matrix, [as_bytes(torch.randn(rows, cols).to(torch.float8_e4m3fn))]
     if encoding is Encoding.FP8:
         block = (16, 128) if rows % 2 else (3, 10)
         matrix = MatrixFormat(encoding, rows, cols, transposed, Encoding.BF16, *block)

@@ -43,11 +43,11 @@ class DiskMatrix:
         m = self.matrix
         sub = replace(m, rows=end - begin)
         skipped = replace(m, rows=begin).part_sizes()
-        if m.encoding is Encoding.FP8 and m.scale_rows >= m.rows:
+        if m.has_one_scale or (m.encoding is Encoding.FP8 and m.scale_rows >= m.rows):
             skipped = skipped[0], 0  # one row of scales serves every piece
         if m.encoding is Encoding.NVFP4:
             skipped = *skipped[:2], 0  # and so does this one scale
-        pieces = zip(self.parts, skipped, sub.part_sizes(), strict=True)
+        pieces = zip(self.parts, skipped, sub.part_sizes(), strict=False)
         parts = tuple(Span(p.path, p.offset + at, n) for p, at, n in pieces)
         return DiskMatrix(sub, parts, self.shuffle)
 

@@ -25,8 +25,9 @@ INLINE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 /* The same numbers as `Encoding` in kernels/encodings.py. docs/storage.md describes the layouts. */
 enum {
     F32, BF16, F16, PACKED, INT8, INT4, FP8, MXFP4, GPTQ, E8M0, UINT4, NVFP4, AWQ,
-    Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, IQ4_NL, GGML_MXFP4,
-    Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_XS, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, IQ1_S, IQ1_M,
+    Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, IQ4_NL, GGML_MXFP4, GGML_NVFP4, Q1_0, Q2_0,
+    Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_XS, TQ1_0, TQ2_0,
+    IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, IQ1_S, IQ1_M,
     ENCODINGS
 };
 
@@ -98,7 +99,7 @@ typedef struct {
 } lookahead;
 
 /* The same numbers as `Function` in model/ops.py. */
-enum { SILU, GELU_TANH, GELU, RELU, RELU_SQUARED, SIGMOID, SQRT_SOFTPLUS };
+enum { SILU, GELU_TANH, GELU, RELU, RELU_SQUARED, SIGMOID, SQRT_SOFTPLUS, TANH };
 
 INLINE activation plain(int function, int gated) {
     return (activation){function, gated, 0, 1, INFINITY, INFINITY, INFINITY, 0};
@@ -121,6 +122,7 @@ typedef struct {
     /* y may be `gate`. An interleaved activation has both in `gate`. */
     void (*activate)(const activation *, const float *gate, const float *up, float *y, int64_t n);
     void (*softmax)(float *x, int64_t n);
+    float (*dot)(const float *a, const float *b, int64_t n);
     void (*rms_norm)(const float *x, const float *weight, float eps, float *y, int64_t n);
     void (*add_scaled)(float *y, const float *x, float scale, int64_t n);
     void (*round_to_f16)(const float *x, int64_t n, uint16_t *to);

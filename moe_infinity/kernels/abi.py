@@ -7,8 +7,11 @@ from typing import Any
 import cffi
 from torch import Tensor
 
+_CSRC = Path(__file__).parents[1] / "csrc"
+
 ffi: Any = cffi.FFI()
-ffi.cdef(re.sub("(?m)^#.*", "", (Path(__file__).parents[1] / "csrc" / "moe.h").read_text("utf-8")))
+for _header in re.findall(r'#include "(.+)"', (_CSRC / "moe.h").read_text("utf-8")):
+    ffi.cdef((_CSRC / _header).read_text("utf-8"))
 ffi.cdef("int omp_pause_resource_all(int kind); void omp_set_num_threads(int count);")
 
 

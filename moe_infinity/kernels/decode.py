@@ -64,7 +64,9 @@ def _int4(m: MatrixFormat, data: Tensor, scales: Tensor) -> Tensor:
     return _int8(m, torch.cat([both << 4 >> 4, both >> 4], dim=1), scales)
 
 
-def _fp8(m: MatrixFormat, data: Tensor, scales: Tensor) -> Tensor:
+def _fp8(m: MatrixFormat, data: Tensor, scales: Tensor | None = None) -> Tensor:
+    if scales is None:
+        return data.view(torch.float8_e4m3fn)
     grid = _floats(scales, m.scale_type).view(ceil_div(m.rows, m.scale_rows), -1)
     grid = grid.repeat_interleave(m.scale_rows, 0).repeat_interleave(m.scale_cols, 1)
     return data.view(torch.float8_e4m3fn).view(m.rows, m.cols).float() * grid[: m.rows, : m.cols]
@@ -104,16 +106,28 @@ def _awq(m: MatrixFormat, data: Tensor, scales: Tensor, zeros: Tensor) -> Tensor
     return (quants.float() - zero[group]) * _floats(scales, m.scale_type).view(-1, m.cols)[group]
 
 
-def _ggml(m: MatrixFormat, data: Tensor) -> Tensor:
+def _few_bits(m: MatrixFormat, data: Tensor) -> Tensor:
+    """The gguf package has no dequantiser for Q1_0 or Q2_0."""
+    scales, quants = data.view(-1, 18).split([2, 16], dim=1)
+    bits = 1 if m.encoding is Encoding.Q1_0 else 2
+    quants = quants[..., None] >> torch.arange(0, 8, bits, device=data.device) & (1 << bits) - 1
+    values: Tensor = (quants.float() * (3 - bits) - 1).flatten(1)
+    return values * _floats(scales.flatten(), Encoding.F16)[:, None]
+
+
+def _ggml(m: MatrixFormat, data: Tensor, scale: Tensor | None = None) -> Tensor:
     gguf = importlib.import_module("gguf")
     kind = gguf.GGMLQuantizationType(TRAITS[m.encoding].ggml_type)
     values = gguf.dequantize(data.cpu().numpy().reshape(m.rows, -1), kind)
-    return torch.from_numpy(values).to(data.device)
+    return torch.from_numpy(values).to(data.device) * (
+        1 if scale is None else _floats(scale, Encoding.F32)
+    )
 
 
 _DECODERS: dict[Encoding, Callable[..., Tensor]] = {
     **{encoding: _ggml for encoding, traits in TRAITS.items() if traits.ggml_type},
     **dict.fromkeys(FLOAT_TYPES, _plain),
+    **dict.fromkeys((Encoding.Q1_0, Encoding.Q2_0), _few_bits),
     Encoding.UINT4: _uint4,
     Encoding.NVFP4: _nvfp4,
     Encoding.AWQ: _awq,

@@ -37,19 +37,24 @@ class Encoding(IntEnum):
     Q5_1 = 17
     IQ4_NL = 18
     GGML_MXFP4 = 19
-    Q2_K = 20
-    Q3_K = 21
-    Q4_K = 22
-    Q5_K = 23
-    Q6_K = 24
-    IQ4_XS = 25
-    IQ2_XXS = 26
-    IQ2_XS = 27
-    IQ2_S = 28
-    IQ3_XXS = 29
-    IQ3_S = 30
-    IQ1_S = 31
-    IQ1_M = 32
+    GGML_NVFP4 = 20
+    Q1_0 = 21
+    Q2_0 = 22
+    Q2_K = 23
+    Q3_K = 24
+    Q4_K = 25
+    Q5_K = 26
+    Q6_K = 27
+    IQ4_XS = 28
+    TQ1_0 = 29
+    TQ2_0 = 30
+    IQ2_XXS = 31
+    IQ2_XS = 32
+    IQ2_S = 33
+    IQ3_XXS = 34
+    IQ3_S = 35
+    IQ1_S = 36
+    IQ1_M = 37
 
 
 @dataclass(frozen=True)
@@ -68,7 +73,7 @@ TRAITS = {
     Encoding.PACKED: Traits(BLOCK, 96),
     Encoding.INT8: Traits(BLOCK, 64),
     Encoding.INT4: Traits(BLOCK, 32),
-    Encoding.FP8: Traits(1, 1),
+    Encoding.FP8: Traits(1, 1, ggml_type=43),
     Encoding.MXFP4: Traits(32, 16),
     Encoding.GPTQ: Traits(8, 4, rows=8),
     Encoding.UINT4: Traits(BLOCK, 32),
@@ -81,12 +86,17 @@ TRAITS = {
     Encoding.Q5_1: Traits(32, 24, ggml_type=7),
     Encoding.IQ4_NL: Traits(32, 18, ggml_type=20, head=range(2)),
     Encoding.GGML_MXFP4: Traits(32, 17, ggml_type=39, head=range(1)),
+    Encoding.GGML_NVFP4: Traits(64, 36, ggml_type=40),
+    Encoding.Q1_0: Traits(128, 18, ggml_type=41, head=range(2)),
+    Encoding.Q2_0: Traits(64, 18, ggml_type=42, head=range(2)),
     Encoding.Q2_K: Traits(256, 84, ggml_type=10),
     Encoding.Q3_K: Traits(256, 110, ggml_type=11, head=range(108, 110)),
     Encoding.Q4_K: Traits(256, 144, ggml_type=12),
     Encoding.Q5_K: Traits(256, 176, ggml_type=13),
     Encoding.Q6_K: Traits(256, 210, ggml_type=14, head=range(208, 210)),
     Encoding.IQ4_XS: Traits(256, 136, ggml_type=23),
+    Encoding.TQ1_0: Traits(256, 54, ggml_type=34, head=range(52, 54)),
+    Encoding.TQ2_0: Traits(256, 66, ggml_type=35, head=range(64, 66)),
     Encoding.IQ2_XXS: Traits(256, 66, ggml_type=16, head=range(2)),
     Encoding.IQ2_XS: Traits(256, 74, ggml_type=17, head=range(2)),
     Encoding.IQ2_S: Traits(256, 82, ggml_type=22, head=range(2)),
@@ -101,6 +111,8 @@ FLOAT_TYPES = {
     Encoding.F16: torch.float16,
 }
 FLOAT_ENCODINGS = {dtype: encoding for encoding, dtype in FLOAT_TYPES.items()}
+# In GGUF these may have a float32 scale for each matrix, as a second part. Without it, that is 1.
+SCALED_WHOLE = Encoding.FP8, Encoding.GGML_NVFP4
 # Those whose quants the C core multiplies as integers.
 INTEGER_ENCODINGS = TRAITS.keys() - {
     *FLOAT_TYPES,

@@ -19,6 +19,7 @@ FUNCTIONS: dict[Function, Callable[[Tensor], Tensor]] = {
     Function.RELU_SQUARED: lambda x: F.relu(x).square(),
     Function.SIGMOID: torch.sigmoid,
     Function.SQRT_SOFTPLUS: lambda x: F.softplus(x).sqrt(),
+    Function.TANH: torch.tanh,
 }
 
 
@@ -50,6 +51,7 @@ class ExpertParts:
     down_bias: Tensor | None = None  # [E, H]
     finish: Callable[[Tensor, Tensor], Tensor] | None = None  # (outputs, their experts)
     on_host: "ExpertParts | None" = None  # a copy, if these are on a GPU
+    weighs_input: bool = False  # a routing weight scales an expert's input, not its output
 
     @property
     def is_described(self) -> bool:

@@ -1,5 +1,6 @@
 """Latent attention's matrices for each head, cut from the rows of one layer."""
 
+import bisect
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,15 +13,12 @@ _CHUNK, _FAR = 128, 1 << 20  # tokens
 
 def _find(weights: WeightBuffer, outputs: range) -> tuple[BufferMatrix, range | None] | None:
     """The matrix that has these outputs, and its rows if they are not all of it."""
-    first = 0
-    for placed in weights.placed:
-        rows = range(outputs.start - first, outputs.stop - first)
-        if rows == range(placed.matrix.outputs):
-            return placed, None
-        if not placed.matrix.transposed and placed.can_cut(rows):
-            return placed, rows
-        first += placed.matrix.outputs
-    return None
+    at = bisect.bisect(weights.firsts, outputs.start) - 1
+    placed, first = weights.placed[at], weights.firsts[at]
+    rows = range(outputs.start - first, outputs.stop - first)
+    if rows == range(placed.matrix.outputs):
+        return placed, None
+    return (placed, rows) if not placed.matrix.transposed and placed.can_cut(rows) else None
 
 
 def _head_rows(weights: WeightBuffer, heads: int, key_size: int) -> list[list[range]]:

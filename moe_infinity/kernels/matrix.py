@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from moe_infinity.kernels.encodings import (
     FLOAT_TYPES,
     GROUP,
     SCALE_GROUP,
+    SCALED_WHOLE,
     STRIP,
     TRAITS,
     Encoding,
@@ -19,6 +21,7 @@ from moe_infinity.kernels.encodings import (
 )
 
 PARTS = "data", "scales", "zeros", "row_groups"  # of a matrix, in order
+_ONE = torch.ones(1, dtype=torch.float32)
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -53,6 +56,12 @@ class MatrixFormat:
         traits = TRAITS[self.encoding]
         return self.cols // traits.cols * traits.size
 
+    @property
+    def has_one_scale(self) -> bool:
+        """In float32, for the whole matrix. It may be left out."""
+        is_float32 = self.scale_type is Encoding.F32
+        return self.encoding in SCALED_WHOLE and is_float32 and self.part_sizes()[1] == 4
+
     def part_sizes(self) -> tuple[int, ...]:
         """Bytes in each part. A packed matrix's exceptions come on top."""
         data, count = self.rows * self.row_bytes, self.rows * self.cols
@@ -69,6 +78,8 @@ class MatrixFormat:
                 return data, count // SCALE_GROUP
             case Encoding.NVFP4:
                 return data, count // 16, 4
+            case Encoding.GGML_NVFP4:
+                return data, 4
             case Encoding.AWQ:
                 return data, scales * scale_size, scales // 2
             case Encoding.GPTQ:
@@ -98,6 +109,8 @@ class MatrixFormat:
             raise ValueError(f"{self} needs equal groups of a multiple of {SCALE_GROUP} weights")
         if self.encoding is Encoding.GPTQ:
             expected = expected[: max(len(sizes), 3)]  # the rows' groups are optional
+        if self.has_one_scale:
+            expected = expected[: len(sizes)]
         if self.encoding is Encoding.PACKED and len(sizes) == 1 and sizes[0] >= expected[0]:
             return
         if sizes != expected:
@@ -137,6 +150,12 @@ class BufferMatrix:
         parts = [buffer[at : at + size] for at, size in zip(self.offsets, self.sizes, strict=True)]
         return [_in_rows(self.matrix, parts[0]), *parts[1:]] if self.interleaved else parts
 
+    @property
+    def _constant(self) -> torch.Tensor | None:
+        """What the C core gets as `scales`, if the buffer has none."""
+        lacks_scale = len(self.sizes) == 1 and self.matrix.has_one_scale
+        return _ONE if lacks_scale else ranked_grid_of(self.matrix.encoding)
+
     def describe(
         self, address: int, rows: range | None = None, flip: bool = False
     ) -> dict[str, Any]:
@@ -153,18 +172,18 @@ class BufferMatrix:
             parts |= {"scales": table, "zeros": parts["data"] + size}
             parts["row_groups"] = table + 16 + 4 * (rows.start // GROUP)
             fields["exceptions"] = (self.sizes[0] - size) // 4
-        elif (grid := ranked_grid_of(m.encoding)) is not None:
-            parts["scales"] = grid.data_ptr()
-        elif rows.start and "scales" in parts:
+        elif (constant := self._constant) is not None:
+            parts["scales"] = constant.data_ptr()
+        elif rows.start and "scales" in parts and not m.has_one_scale:
             parts["scales"] += replace(m, rows=rows.start).part_sizes()[1]
         parts["data"] += rows.start * m.row_bytes
         return fields | {name: pointer(at) for name, at in parts.items()}
 
     def describe_paged(self) -> dict[str, Any]:
-        """The C core's `paged_matrix`. A grid is the one part that lies outside the buffer."""
-        fields, grid = self.describe(0), ranked_grid_of(self.matrix.encoding)
-        inside = [name in fields and (grid is None or name != "scales") for name in PARTS]
-        return {"matrix": fields, "in_slot": sum(x << bit for bit, x in enumerate(inside))}
+        """The C core's `paged_matrix`."""
+        fields, inside = self.describe(0), self._constant is None
+        in_slot = [name in fields and (inside or name != "scales") for name in PARTS]
+        return {"matrix": fields, "in_slot": sum(x << bit for bit, x in enumerate(in_slot))}
 
     def can_cut(self, rows: range) -> bool:
         """Whether these stored rows are a matrix by themselves."""
@@ -196,6 +215,11 @@ class WeightBuffer:
     @cached_property
     def outputs(self) -> int:
         return sum(placed.matrix.outputs for placed in self.placed)
+
+    @cached_property
+    def firsts(self) -> list[int]:
+        """Each matrix's first output."""
+        return list(accumulate((x.matrix.outputs for x in self.placed[:-1]), initial=0))
 
     @classmethod
     def of(cls, weight: torch.Tensor) -> "WeightBuffer":

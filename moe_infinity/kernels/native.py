@@ -9,7 +9,7 @@ import importlib.util
 import itertools
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -147,34 +147,45 @@ def best_kernels() -> Kernels:
 def interleave(weights: WeightBuffer) -> WeightBuffer:
     """Lay its integer matrices out for the kernels, in place. It must not be used afterwards."""
 
-    def laid_out(placed: BufferMatrix, described: Any) -> BufferMatrix:
-        m = placed.matrix
-        if m.encoding not in INTEGER_ENCODINGS or m.rows % STRIP or placed.interleaved:
-            return placed
-        core().moe_interleave(ffi.addressof(described), ffi.new("uint8_t[]", STRIP * m.row_bytes))
-        return replace(placed, interleaved=True)
+    def laid_out(placed: BufferMatrix) -> Iterator[BufferMatrix]:
+        m, spare = placed.matrix, placed.matrix.rows % STRIP
+        can_split = len(m.part_sizes()) == 1 and m.rows > STRIP and not m.transposed
+        if m.encoding not in INTEGER_ENCODINGS or placed.interleaved or (spare and not can_split):
+            yield placed
+        elif spare:
+            for first, rows in ((0, m.rows - spare), (m.rows - spare, spare)):
+                at = (placed.offsets[0] + first * m.row_bytes,)
+                part = replace(m, rows=rows)
+                yield from laid_out(
+                    replace(placed, matrix=part, offsets=at, sizes=part.part_sizes())
+                )
+        else:
+            described = WeightBuffer(weights.buffer, (placed,)).described
+            core().moe_interleave(described, ffi.new("uint8_t[]", STRIP * m.row_bytes))
+            yield replace(placed, interleaved=True)
 
-    return WeightBuffer(weights.buffer, tuple(map(laid_out, weights.placed, weights.described)))
+    return WeightBuffer(weights.buffer, tuple(x for each in weights.placed for x in laid_out(each)))
 
 
-def describe_rows(table: MatrixFormat) -> dict[str, Any]:
-    """The C core's `matrix`, for rows of a table of one part, wherever they lie."""
-    return BufferMatrix(replace(table, rows=1), (0,), (table.row_bytes,)).describe(0)
+class RowDecoder:
+    """For rows of a table, wherever they lie. It has one part, or else one scale for all."""
 
+    def __init__(self, table: MatrixFormat, *scale: Tensor) -> None:
+        self._table, self._scale = replace(table, scale_rows=(1 << 31) - 1), scale
+        sizes = table.row_bytes, *map(len, scale)
+        offsets = 0, *(each.data_ptr() for each in scale)
+        self.fields = BufferMatrix(replace(self._table, rows=1), offsets, sizes).describe(0)
 
-def row_decoder(table: MatrixFormat) -> Callable[[Tensor], Tensor]:
-    """From a uint8 [n, bytes in a row] to float32 [n, cols], for a table of one part."""
-    if not available():
-        return lambda data: decode(replace(table, rows=len(data)), [data])
-    like = ffi.new("matrix *", describe_rows(table))
-
-    def decode_rows(data: Tensor) -> Tensor:
-        require(data.is_contiguous() and data.shape[1] == table.row_bytes, "whole rows")
-        rows = torch.empty(len(data), table.cols, dtype=torch.float32)
-        core().moe_decode(like, pointer(data), len(data), pointer(rows))
+    def __call__(self, data: Tensor) -> Tensor:
+        """From a uint8 [n, bytes in a row] to float32 [n, cols]."""
+        if not available():
+            return decode(
+                replace(self._table, rows=len(data), scale_rows=len(data)), [data, *self._scale]
+            )
+        require(data.is_contiguous() and data.shape[1] == self._table.row_bytes, "whole rows")
+        rows = torch.empty(len(data), self._table.cols, dtype=torch.float32)
+        core().moe_decode(ffi.new("matrix *", self.fields), pointer(data), len(data), pointer(rows))
         return rows
-
-    return decode_rows
 
 
 def pack(weights: Tensor, rows: int, cols: int) -> Tensor | None:

@@ -4,11 +4,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+import torch.nn.functional as F
 from torch import Tensor
 
 from moe_infinity.kernels.abi import ffi, pointer
 from moe_infinity.kernels.encodings import FLOAT_ENCODINGS
 from moe_infinity.kernels.heads import LatentHeads
+from moe_infinity.kernels.matrix import ceil_div
 from moe_infinity.kernels.native import allocated, core, floats, require, rows_of
 
 PAGE_SIZE = 16  # as in csrc/ops/attention.h
@@ -117,6 +120,7 @@ def attend_latent(
     scale: float,
     sinks: Tensor | None = None,
     softcap: float | None = None,
+    chosen: Tensor | None = None,  # bool [T, positions]: a token sees only those
 ) -> Tensor:
     """The same, where `matrices` make the keys and values. A key ends in its `rotary` part."""
     queries = floats(query[0].transpose(0, 1))
@@ -129,7 +133,15 @@ def attend_latent(
     sinks, out = _sinks(sinks, heads), queries.new_empty(1, tokens, heads, matrices.value_size)
     scoring = {"sinks": pointer(sinks), "scale": scale, "softcap": softcap or 0}
     described = ffi.new("latent_heads *", matrices.fields | scoring | {"rotary_size": rotary.width})
+    seen, size = metadata.as_arguments()
+    if chosen is not None:
+        words = ceil_div(size["context"], 64)
+        bits = np.packbits(
+            F.pad(chosen, (0, 64 * words - chosen.shape[1])).numpy(), bitorder="little"
+        )
+        seen.chosen, seen.chosen_stride = ffi.from_buffer("uint64_t[]", bits), words
+        described.most_seen = max(1, int(chosen.sum(dim=1).max()))
     state = ffi.new("layer_state *", [latents.described, rotary.described])
-    step = *metadata.as_arguments(), pointer(queries), pointer(out)
+    step = seen, size, pointer(queries), pointer(out)
     allocated(core().moe_attend_latent(described, state, *step))
     return out

@@ -1,6 +1,6 @@
 """GGUF's encodings on a GPU. Each function takes weight j of the block at p, for a whole tile.
 
-csrc/kernels/ggml*.h list each block's fields. `grid` has the table, if there is one.
+csrc/kernels/quants lists each block's fields. `grid` has the table, if there is one.
 """
 
 import triton
@@ -10,6 +10,7 @@ from moe_infinity.kernels.program_loads import (
     E8M0,
     constants,
     from_fp4,
+    from_fp8,
     from_half,
     load_bits,
     load_byte,
@@ -20,6 +21,7 @@ from moe_infinity.kernels.program_loads import (
 Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, IQ4_NL = constants("Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 IQ4_NL")
 Q2_K, Q3_K, Q5_K, Q6_K, IQ4_XS = constants("Q2_K Q3_K Q5_K Q6_K IQ4_XS")
 IQ2_XXS, IQ2_XS, IQ2_S = constants("IQ2_XXS IQ2_XS IQ2_S")
+GGML_NVFP4, Q1_0, Q2_0, TQ1_0, TQ2_0 = constants("GGML_NVFP4 Q1_0 Q2_0 TQ1_0 TQ2_0")
 IQ3_XXS, IQ1_S = constants("IQ3_XXS IQ1_S")
 
 
@@ -71,6 +73,14 @@ def _small_block(
         w = _f16(p, mask) * quant + _f16(p + 2, mask)
     elif TYPE == IQ4_NL:
         w = _f16(p, mask) * _signed(grid, _of_32(p + 2, j, mask), mask)
+    elif TYPE == GGML_NVFP4:
+        scale = load_byte(p, j // 16, mask) & 127
+        w = from_fp4(load_nibble(p + 4, j // 16 * 8 + j % 8, j // 8 % 2, mask))
+        w *= from_fp8(tl.where(scale == 127, 0, scale))
+    elif TYPE == Q1_0:
+        w = _f16(p, mask) * (2 * _bit(p + 2, j, mask) - 1)
+    elif TYPE == Q2_0:
+        w = _f16(p, mask) * ((load_byte(p + 2, j // 4, mask) >> j % 4 * 2 & 3) - 1)
     else:
         w = load_floats(p, 0, mask, E8M0, False) * from_fp4(_of_32(p + 1, j, mask))
     return w
@@ -98,6 +108,13 @@ def _super_block(
         upper = _u16(p + 2, mask) >> 2 * g & 3
         scale = load_nibble(p + 4, g // 2, g % 2, mask) + 16 * upper - 32
         w = _f16(p, mask) * scale * _signed(grid, _of_32(p + 8, j, mask), mask)
+    elif TYPE == TQ1_0:
+        at = tl.where(j < 160, j % 32, tl.where(j < 240, 32 + j % 16, 48 + j % 4))
+        digit = tl.where(j < 160, g, tl.where(j < 240, h - 10, j // 4 - 60))
+        power = tl.where(digit == 4, 81, 0x1B090301 >> digit % 4 * 8 & 255)
+        w = _f16(p + 52, mask) * (((load_byte(p, at, mask) * power & 255) * 3 >> 8) - 1)
+    elif TYPE == TQ2_0:
+        w = _f16(p + 64, mask) * (_two_bits(p, j, mask) - 1)
     else:
         a, b = load_byte(p + 4, g % 4, mask), load_byte(p + 8, g % 4, mask)
         rest = load_byte(p + 12, g % 4, mask)
@@ -179,7 +196,8 @@ def decode_ggml(
     TYPE: tl.constexpr,
 ) -> tl.tensor:
     """A tile, from pointers to its rows, whose blocks have `size` bytes."""
-    weights: tl.constexpr = 32 if TYPE < Q2_K else 256
+    small: tl.constexpr = 32 if TYPE < GGML_NVFP4 else 128 if TYPE == Q1_0 else 64
+    weights: tl.constexpr = small if TYPE < Q2_K else 256
     p, j = rows + col // weights * size, (col % weights).to(tl.int32)
     if TYPE < Q2_K:
         w = _small_block(p, j, mask, grid, TYPE)

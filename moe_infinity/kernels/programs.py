@@ -23,7 +23,7 @@ from moe_infinity.kernels.program_loads import (
 )
 
 PACKED, INT8, INT4, FP8, MXFP4, GPTQ = constants("PACKED INT8 INT4 FP8 MXFP4 GPTQ")
-UINT4, NVFP4, AWQ = constants("UINT4 NVFP4 AWQ")
+UINT4, NVFP4, AWQ, GGML_NVFP4 = constants("UINT4 NVFP4 AWQ GGML_NVFP4")
 
 
 class Job(NamedTuple):
@@ -117,6 +117,7 @@ def _decode(
     scale_rows, scale_cols = tl.load(job + SCALE_ROWS), tl.load(job + SCALE_COLS)
     data, scales = base + tl.load(job + DATA), base + tl.load(job + SCALES)
     mask, i = (row < rows) & (col < cols), row * cols + col
+    has_scales = tl.load(job + SCALES) > 0
     if ENCODING == INT8:
         w = (load_byte(data, i, mask) << 24 >> 24) * load_floats(
             scales, i // 32, mask, BF16, ALIGNED
@@ -126,7 +127,8 @@ def _decode(
         w = quant * load_floats(scales, i // 32, mask, BF16, ALIGNED)
     elif ENCODING == FP8:
         at = row // scale_rows * tl.cdiv(cols, scale_cols) + col // scale_cols
-        w = from_fp8(load_byte(data, i, mask)) * load_floats(scales, at, mask, SCALE_TYPE, ALIGNED)
+        scale = load_floats(scales, at, mask & has_scales, SCALE_TYPE, ALIGNED)
+        w = from_fp8(load_byte(data, i, mask)) * tl.where(has_scales, scale, 1.0)
     elif ENCODING == MXFP4:
         w = from_fp4(load_nibble(data, i // 2, i % 2, mask))
         w *= load_floats(scales, i // 32, mask, E8M0, ALIGNED)
@@ -158,6 +160,8 @@ def _decode(
     elif ENCODING >= Q8_0:
         starts = data + row * tl.load(job + ROW_BYTES)
         w = decode_ggml(starts, col, mask, grid, tl.load(job + BLOCK_BYTES), ENCODING)
+        if ENCODING == GGML_NVFP4:
+            w *= tl.where(has_scales, load_floats(scales, 0, has_scales, F32, ALIGNED), 1.0)
     else:
         w = load_floats(data, i, mask, ENCODING, ALIGNED)
     return w

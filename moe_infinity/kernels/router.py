@@ -11,13 +11,30 @@ from moe_infinity.kernels.experts import FUNCTIONS
 from moe_infinity.model.ops import Router
 
 
-def route(router: Router, weights: Mapping[str, Any], x: Tensor) -> tuple[Tensor, Tensor]:
+def route(
+    router: Router,
+    weights: Mapping[str, Any],
+    x: Tensor,
+    residual: Tensor | None = None,
+    tokens: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
     """For [T, H]: each token's experts, best first, and their routing weights. Both are [T, K]."""
+    if router.norm:
+        assert residual is not None
+        x = F.rms_norm(residual, residual.shape[1:], weights[router.norm.weight], router.norm.eps)
     logits = F.linear(x, weights[router.weight], weights[router.bias] if router.bias else None)
-    return choose(router, logits, weights[router.correction] if router.correction else None)
+    correction = weights[router.correction] if router.correction else None
+    routes, routing_weights = choose(
+        router, logits, correction, weights[router.table][tokens] if router.table else None
+    )
+    if router.expert_scales:
+        routing_weights[:, : router.top_k] *= weights[router.expert_scales][routes]
+    return routes, routing_weights
 
 
-def choose(router: Router, logits: Tensor, correction: Tensor | None) -> tuple[Tensor, Tensor]:
+def choose(
+    router: Router, logits: Tensor, correction: Tensor | None, given: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     scores = FUNCTIONS[router.scoring](logits[:, : router.experts])
     choice = scores if correction is None else scores + correction
     if router.top_groups < router.groups:
@@ -25,7 +42,7 @@ def choose(router: Router, logits: Tensor, correction: Tensor | None) -> tuple[T
         best = grouped.topk(router.group_best).values.sum(dim=-1).topk(router.top_groups).indices
         closed = torch.full_like(grouped[..., 0], -torch.inf).scatter_(1, best, 0)
         choice = (grouped + closed[..., None]).flatten(1)
-    routes = choice.topk(router.top_k).indices
+    routes = choice.topk(router.top_k).indices if given is None else given
     weights = scores.gather(1, routes)
     weights *= router.scale / (weights.sum(-1, keepdim=True) + 1e-20 if router.normalise else 1)
     if router.shared:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from harness import CSRC, ROOT, assert_close
 from matrices import place, random_matrix
 from moe_infinity.kernels.abi import ffi, pointer
-from moe_infinity.kernels.encodings import Encoding, ranked_grid_of
+from moe_infinity.kernels.encodings import Encoding
 from moe_infinity.kernels.reference import Kernels
 
 
@@ -59,11 +59,11 @@ def unrounded(tokens, inputs):
 
 
 def recorded(weights, x, narrow):
-    """One case for replay_linear.c. A grid goes after the weights."""
+    """One case for replay_linear.c. A grid or an implied scale goes after the weights."""
     (placed,), buffer = weights.placed, weights.buffer.numpy().tobytes()
     matrix = ffi.new("matrix *", placed.describe(0))
-    if (grid := ranked_grid_of(placed.matrix.encoding)) is not None:
-        matrix.scales, buffer = pointer(len(buffer)), buffer + grid.numpy().tobytes()
+    if (constant := placed._constant) is not None:
+        matrix.scales, buffer = pointer(len(buffer)), buffer + constant.numpy().tobytes()
     head = struct.pack("3q", len(x), len(buffer), narrow)
     return head + bytes(ffi.buffer(matrix)) + buffer + x.numpy().tobytes()
 

@@ -122,7 +122,7 @@ def test_integer_sums_hold_the_largest_products(kernels, encoding):
 @pytest.mark.parametrize("name", ["F32", "BF16", "F16", "Q8_0", "Q4_K", "Q6_K", "IQ2_S"])
 def test_a_table_s_rows_are_decoded_as_the_reference_does(kernels, name):
     matrix, (data,) = random_matrix(Encoding[name], 3, 1101)
-    assert_close(native.row_decoder(matrix)(data.view(3, -1)), decode(matrix, [data]), 1e-6)
+    assert_close(native.RowDecoder(matrix)(data.view(3, -1)), decode(matrix, [data]), 1e-6)
 
 
 ACTIVATIONS = [

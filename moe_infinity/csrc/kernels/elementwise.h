@@ -9,6 +9,7 @@ INLINE vec apply(int64_t function, float sharpness, vec x) {
     case RELU: return positive;
     case RELU_SQUARED: return positive * positive;
     case SIGMOID: return sigmoid(x);
+    case TANH: return tangent(x);
     }
     for (int i = 0; i < LANES; i++)
         x[i] = function == GELU ? x[i] * erfcf(-0.707106781f * x[i]) / 2 : sqrtf(softplus(x[i]));

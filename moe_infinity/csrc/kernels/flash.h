@@ -47,19 +47,13 @@ static void fill_values(const attention_task *t, int64_t first, int64_t col, int
     }
 }
 
-/* Turn one row's scores into e^(score - top), where it sees only places [begin, end) of them. */
-INLINE void weigh(const attention *a, float *scores, int64_t begin, int64_t end, float *top,
-                  vec *total, float *result) {
+/* Turn one row's scores into e^(score - top), where it has `seen` them. */
+INLINE void weigh(const attention *a, float *scores, uint64_t seen, float *top, vec *total, float *result) {
     vec s[VECS], tops = splat(*top);
-    ivec lane;
-    UNROLL for (int i = 0; i < LANES; i++) lane[i] = i;
     UNROLL for (int j = 0; j < VECS; j++) {
         s[j] = load(scores + j * LANES) * a->scale;
         if (a->softcap) s[j] = a->softcap * tangent(s[j] / a->softcap);
-        if (begin > 0 || end < BLOCK) {
-            ivec at = lane + j * LANES;
-            s[j] = choose((at >= (int)begin) & (at < (int)end), s[j], splat(-INFINITY));
-        }
+        if (~seen) s[j] = masked(s[j], seen >> j * LANES);
         tops = larger(tops, s[j]);
     }
     float new_top = largest(tops);
@@ -122,9 +116,9 @@ static void attend(const attention_task *t, void *scratch) {
         memset(scores + first * BLOCK, 0, count * BLOCK * sizeof(float));
         (is_direct ? score_directly : score_by_panels)(t, at, queries + first, count, scores + first * BLOCK);
         for (int64_t token = from, r = first; token < to; token++) {
-            int64_t begin = MAX(starts[token], t->begin) - at, end = MIN(ends[token], t->end) - at;
+            uint64_t seen = seen_by(t, token, at);
             for (int64_t last = r + group; r < last; r++)
-                weigh(a, scores + r * BLOCK, begin, end, t->tops + r, totals + r, t->results + r * stride);
+                weigh(a, scores + r * BLOCK, seen, t->tops + r, totals + r, t->results + r * stride);
         }
         (is_direct ? mix_directly : mix_by_panels)(t, at, probs + first, count, t->results + first * stride);
     }

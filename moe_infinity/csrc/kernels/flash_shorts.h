@@ -160,14 +160,11 @@ typedef struct {
     float kept, added; /* factors for its results so far, and for this BLOCK's */
 } running;
 
-/* Turn a row's scores, of which it sees places [begin, end), into rounded probabilities. */
-INLINE void weigh_shorts(float softcap, vec s[VECS], int64_t begin, int64_t end, running *row, float *to) {
+/* Turn a row's scores, where it has `seen` them, into rounded probabilities. */
+INLINE void weigh_shorts(float softcap, vec s[VECS], uint64_t seen, running *row, float *to) {
     vec tops = splat(-0x1p21f), total = {0};
-    ivec lane;
-    UNROLL for (int i = 0; i < LANES; i++) lane[i] = i;
     for (int j = 0; softcap && j < VECS; j++) s[j] = softcap * tangent(s[j] / softcap);
-    for (int j = 0; (begin > 0 || end < BLOCK) && j < VECS; j++)
-        s[j] = choose((lane + j * LANES >= (int)begin) & (lane + j * LANES < (int)end), s[j], splat(-INFINITY));
+    for (int j = 0; ~seen && j < VECS; j++) s[j] = masked(s[j], seen >> j * LANES);
     UNROLL for (int j = 0; j < VECS; j++) tops = larger(tops, s[j]);
     float own = largest(tops) + 0.5f + ROUNDER - ROUNDER, top = MAX(own, *row->top);
     UNROLL for (int j = 0; j < VECS / 2; j++) {
@@ -192,7 +189,6 @@ INLINE void attend_tile(int rows, int64_t first, const short_task *s) {
     const attention_task *t = s->task;
     const attention *a = t->attention;
     const uint32_t group = a->heads / a->keys.heads;
-    const int64_t *starts = t->metadata->starts + t->first_token, *ends = t->metadata->ends + t->first_token;
     vec scores[TILE][VECS];
     float probabilities[TILE][HALF_BLOCK] ALIGNED;
     ivec acc[TILE][WIDE];
@@ -206,8 +202,7 @@ INLINE void attend_tile(int rows, int64_t first, const short_task *s) {
     _Pragma("GCC unroll 1") for (int r = 0; r < rows; r++) {
         uint32_t token = (uint32_t)(first + r) / group;
         each[r] = (running){t->tops + first + r, s->totals + first + r};
-        weigh_shorts(a->softcap * (float)M_LOG2E, scores[r], MAX(starts[token], t->begin) - s->at,
-                     MIN(ends[token], t->end) - s->at, each + r, probabilities[r]);
+        weigh_shorts(a->softcap * (float)M_LOG2E, scores[r], seen_by(t, token, s->at), each + r, probabilities[r]);
     }
     const int64_t stride = result_stride(a), width = a->values.width;
     for (int64_t col = 0; col < width; col += WIDE * LANES) {

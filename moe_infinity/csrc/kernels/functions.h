@@ -22,6 +22,13 @@ INLINE vec smaller(vec a, float limit) { return choose(a > limit, splat(limit), 
 INLINE vec sigmoid(vec x) { return 1.0f / (1.0f + exponential(smaller(-x, 88))); }
 INLINE float lane_sum(vec v) { return sums(v, v, v, v)[0]; }
 
+/* Minus infinity in the lanes whose bits are clear. */
+INLINE vec masked(vec scores, uint64_t bits) {
+    uvec own;
+    UNROLL for (int i = 0; i < LANES; i++) own[i] = 1u << i;
+    return choose((own & (uint32_t)bits) != 0, scores, splat(-INFINITY));
+}
+
 /* tanh. Near zero, where the sigmoid's form would lose digits, it is a Taylor polynomial. */
 INLINE vec tangent(vec x) {
     vec s = x * x, near = x + x * s * (-1.f / 3 + s * (2.f / 15 + s * (-17.f / 315 + s * (62.f / 2835))));

@@ -20,6 +20,7 @@ const isa ISA = {
     .decode_row = decode_row,
     .activate = activate,
     .softmax = softmax,
+    .dot = dot,
     .rms_norm = rms_norm,
     .add_scaled = add_scaled,
     .round_to_f16 = round_to_f16,

@@ -17,7 +17,7 @@ static void convolve(const scan *s, int64_t sequence, int64_t run) {
     float *state = slot(s->conv, each->own[sequence]) + channel * taps, before[taps][n];
     const float *window[taps];
     for (int64_t k = 0; k < taps; k++) {
-        for (int64_t i = 0; i < n; i++) before[k][i] = each->fresh[sequence] ? 0 : state[i * taps + k];
+        for (int64_t i = 0; i < n; i++) before[k][i] = each->begins[sequence] ? state[i * taps + k] : 0;
         window[k] = before[k];
     }
     for (int64_t t = each->bounds[sequence], end = each->bounds[sequence + 1]; t < end; t++) {
@@ -144,6 +144,21 @@ static void mamba_step(const scan_op *m, const scan_token *t, float *state) {
 
 #include "scan_chunks.h"
 
+/* With a decay for each row of the state, tokens go one by one. */
+static void scan_by_channel(const scan *s, int64_t head, int64_t t, float *state, float *spare) {
+    const scan_op *m = s->mixer;
+    const float *steps = s->projected + t * s->stride + m->step_columns[head];
+    for (int64_t i = 0; i < m->key_width; i++) {
+        float step = steps[i] + m->step_bias[head * m->key_width + i], rate = m->rates[head];
+        float decay = expf(m->least_exponent ? m->least_exponent / (1 + expf(rate * step)) : rate * softplus(step));
+        for (float *x = state + i * m->value_width, *end = x + m->value_width; x < end; x += LANES)
+            store_up_to(x, load_up_to(x, end - x) * decay, end - x);
+    }
+    scan_token token = delta_token(s, head, t, spare);
+    token.decay = 1;
+    delta_step(m, &token, state);
+}
+
 /* As in transformers, Mamba's step is not clamped for a sequence that adds one token to earlier ones. */
 static void scan_head(const scan *s, int64_t sequence, int64_t head, void *scratch) {
     const scan_op *m = s->mixer;
@@ -153,15 +168,20 @@ static void scan_head(const scan *s, int64_t sequence, int64_t head, void *scrat
     const int is_delta = m->rule == DELTA_RULE, is_step = end == begin + 1;
     float *state = slot(s->state, each->own[sequence]) + head * size;
     const chunk_memory memory = chunk_memory_in(m, scratch);
-    if (each->fresh[sequence]) memset(state, 0, size * sizeof(float));
+    if (!each->begins[sequence]) memset(state, 0, size * sizeof(float));
     for (int64_t i = 0; i < size; i += LINE / sizeof(float)) __builtin_prefetch(state + i, 0, 2);
+    for (int64_t t = begin; m->rule == DELTA_BY_CHANNEL && t < end; t++) {
+        scan_by_channel(s, head, t, state, memory.normalised);
+        if (each->snapshots[t] >= 0) memcpy(slot(s->state, each->snapshots[t]) + head * size, state, 4 * size);
+    }
+    if (m->rule == DELTA_BY_CHANNEL) return;
     if (!is_step) move_state(m, state, memory.state, 1);
     for (int64_t t = begin; t < end;) {
         scan_token tokens[SCAN_TOKENS];
         int64_t count = 0;
         do {
             tokens[count] = is_delta ? delta_token(s, head, t, memory.normalised + 2 * count * m->key_width)
-                                     : mamba_token(s, head, t, each->fresh[sequence] || !is_step);
+                                     : mamba_token(s, head, t, !each->begins[sequence] || !is_step);
             prefetch_floats(tokens[count++].value, m->value_width);
         } while (each->snapshots[t++] < 0 && t < end && count < SCAN_TOKENS);
         if (is_step) (is_delta ? delta_step : mamba_step)(m, tokens, state);

@@ -47,4 +47,28 @@ INLINE const uint8_t *place_of(const attention_task *t, const pages *p, int64_t 
     return position_in(p, page, p->heads > 1 ? t->head : 0, at % PAGE) + col * element_bytes(p);
 }
 
+/* A bit for each of the BLOCK positions from `at` that one of a task's tokens sees. */
+INLINE uint64_t seen_by(const attention_task *t, int64_t token, int64_t at) {
+    const attention_metadata *m = t->metadata;
+    token += t->first_token;
+    int64_t begin = MAX(0, MAX(m->starts[token], t->begin) - at), end = MIN(BLOCK, MIN(m->ends[token], t->end) - at);
+    uint64_t range = begin < end ? ~0ull >> (BLOCK - (end - begin)) << begin : 0;
+    if (!m->chosen) return range;
+    return range & m->chosen[token * m->chosen_stride + t->head * m->chosen_head_stride + at / BLOCK];
+}
+
+INLINE int64_t group_size(const attention *a) { return a->heads / a->keys.heads; }
+INLINE int64_t result_floats(const attention *a, int64_t rows) { return rows * (result_stride(a) + 2); }
+
+INLINE void give_results(attention_task *t, float *memory) {
+    int64_t rows = t->tokens * group_size(t->attention);
+    t->results = memory, t->tops = memory + rows * result_stride(t->attention), t->totals = t->tops + rows;
+}
+
+typedef void attention_kernel(const attention_task *, void *scratch);
+
+/* A task of one token that has few of its positions chosen. It copies them together, into `memory`. */
+void attend_gathered(const attention_task *, attention_kernel *, void *scratch, uint8_t *memory);
+int64_t gathering_bytes(const attention *);
+
 void store_token(const pages *, const float *x, int64_t head_stride, int64_t place);

@@ -19,6 +19,7 @@ typedef struct {
     int64_t *firsts;                 /* [E + 1]: each expert's first visit */
     input *before;                   /* by visit */
     float **results;
+    float *routing_weights;
     int64_t most_run, room, visit_bytes; /* visits in a product and in a wave; the memory of each */
 
     /* The wave: visits whose products are run together. */
@@ -26,7 +27,7 @@ typedef struct {
     product *ups, *downs;
     matrix *matrices;
     uint8_t *memory;
-    float **inner;
+    float **inner, *inner_weights;
     input *after;
     unsigned *formats; /* that `down` takes */
 } layer;
@@ -40,6 +41,7 @@ static void activate_visits(const void *context, int64_t begin, int64_t end) {
     int64_t width = l->op->width;
     for (int64_t i = begin; i < end; i++) {
         float *x = l->inner[i];
+        if (l->op->weighs_input) scale_row(x, l->inner_weights[i], width << l->op->activation.gated);
         cpu.vectors->activate(&l->op->activation, x, x + width, x, width);
         l->after[i] = prepare_input(l->formats[i], x, width, (uint8_t *)x + inner_bytes(l->op));
     }
@@ -72,6 +74,7 @@ static void add_to_wave(layer *l, int64_t key, int64_t expert, int64_t first, in
     int64_t size = inner_bytes(op) + input_bytes(formats, op->width);
     uint8_t *next = at ? (uint8_t *)l->inner[at - 1] + inner_bytes(op) + input_bytes(l->formats[at - 1], op->width)
                        : l->memory;
+    memcpy(l->inner_weights + at, l->routing_weights + first, count * sizeof(float));
     for (; l->visits < at + count; l->visits++, next += size)
         l->inner[l->visits] = (float *)next, l->formats[l->visits] = formats;
 }
@@ -122,11 +125,14 @@ static unsigned input_formats(const layer *l, const int64_t *keys, int64_t count
 /* The residual stream changes slowly, so the next router can be asked already. */
 static void predict(const experts_op *op, const step *s, rows x, workspace w) {
     const router *next = op->next_router;
+    if (next && next->table && !s->tokens && !is_planning(w)) next = 0;
     int64_t every = ceil_div(s->rows, MOST_PREDICTING), top_k = next ? next->top_k : 0;
-    int64_t tokens = !next ? 0 : is_planning(w) ? MIN(s->rows, MOST_PREDICTING) : ceil_div(s->rows, every);
+    const step most = {.rows = MIN(s->rows, MOST_PREDICTING)};
+    if (is_planning(w)) every = 1, s = &most;
+    int64_t tokens = next ? ceil_div(s->rows, every) : 0;
     int64_t *routes = TAKE(&w, int64_t, tokens * top_k);
     if (!is_planning(w) && !moe_cache_wants_prefetch(s->weights->cache)) return;
-    if (next) route(next, (rows){x.data, x.stride * every}, tokens, routes, 0, w);
+    if (next) route(next, s, x, every, routes, 0, w);
     if (!is_planning(w)) moe_cache_prefetch(s->weights->cache, op->next_layer, routes, tokens, top_k);
 }
 
@@ -142,6 +148,7 @@ typedef struct {
     const uint8_t *is_computed;
     float *out;
     int64_t columns, hidden;
+    int64_t weighed; /* first columns, whose inputs have had their weights */
     int64_t pieces; /* that a token's row is cut into */
 } mixing;
 
@@ -150,14 +157,16 @@ static void mix_tokens(const void *context, int64_t begin, int64_t end) {
     for (int64_t item = begin, each = round_up(ceil_div(m->hidden, m->pieces), LINE / 4); item < end; item++) {
         int64_t t = item / m->pieces, at = MIN(item % m->pieces * each, m->hidden), n = MIN(each, m->hidden - at);
         float *y = memset(m->out + t * m->hidden + at, 0, n * sizeof(float));
-        for (int64_t i = t * m->columns; i < (t + 1) * m->columns; i++)
-            if (m->is_computed[i]) cpu.vectors->add_scaled(y, m->results + i * m->hidden + at, m->weights[i], n);
+        for (int64_t i = t * m->columns; i < (t + 1) * m->columns; i++) {
+            float weight = i - t * m->columns < m->weighed ? 1 : m->weights[i];
+            if (m->is_computed[i]) cpu.vectors->add_scaled(y, m->results + i * m->hidden + at, weight, n);
+        }
     }
 }
 
 /* `firsts` is moved along, and back. */
-static void sort_visits(layer *l, const step *s, const int64_t *routes, const input *inputs, float *results,
-                        uint8_t *is_computed) {
+static void sort_visits(layer *l, const step *s, const int64_t *routes, const float *weights, const input *inputs,
+                        float *results, uint8_t *is_computed) {
     const experts_op *op = l->op;
     for (int64_t t = 0; t < s->rows; t++) {
         for (int64_t k = 0, at = t * s->columns; k < s->columns; k++, at++) {
@@ -167,6 +176,7 @@ static void sort_visits(layer *l, const step *s, const int64_t *routes, const in
             if (!is_ours) continue;
             int64_t visit = l->firsts[expert]++;
             l->before[visit] = inputs[t], l->results[visit] = results + at * s->width;
+            l->routing_weights[visit] = weights[at];
         }
     }
     memmove(l->firsts + 1, l->firsts, op->experts * sizeof(int64_t));
@@ -177,7 +187,7 @@ static void take_wave(layer *l, workspace *w) {
     l->ups = TAKE(w, product, WAVE_PRODUCTS), l->downs = TAKE(w, product, WAVE_PRODUCTS);
     l->matrices = TAKE(w, matrix, WAVE_PRODUCTS), l->memory = take(w, l->room * l->visit_bytes);
     l->inner = TAKE(w, float *, l->room), l->after = TAKE(w, input, l->room);
-    l->formats = TAKE(w, unsigned, l->room);
+    l->formats = TAKE(w, unsigned, l->room), l->inner_weights = TAKE(w, float, l->room);
 }
 
 int run_experts(const experts_op *op, step *s, rows x, const int64_t *routes, const float *weights,
@@ -206,13 +216,14 @@ int run_experts(const experts_op *op, step *s, rows x, const int64_t *routes, co
     uint8_t *prepared = take(&w, tokens * most_input_bytes(0, hidden));
     uint8_t *is_computed = take(&w, tokens * s->columns);
     l.before = TAKE(&w, input, visits), l.results = TAKE(&w, float *, visits);
+    l.routing_weights = TAKE(&w, float, visits);
     take_wave(&l, &w);
     if (is_planning(w)) return DONE;
     prepare_inputs(input_formats(&l, keys, count), x.data, x.stride, hidden, tokens, prepared, inputs);
-    sort_visits(&l, s, routes, inputs, results, is_computed);
+    sort_visits(&l, s, routes, weights, inputs, results, is_computed);
     if (for_each_ready(s, keys, count, compute, &l)) return LOAD_FAILED;
     int64_t pieces = ceil_div(MIN(16, ceil_div(hidden, BLOCK)), tokens);
-    parallel(mix_tokens, &(mixing){results, weights, is_computed, out, s->columns, hidden, pieces},
-             tokens * pieces, 1, 32);
+    mixing mix = {results, weights, is_computed, out, s->columns, hidden, op->weighs_input * s->top_k, pieces};
+    parallel(mix_tokens, &mix, tokens * pieces, 1, 32);
     return DONE;
 }

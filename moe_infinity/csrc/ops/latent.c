@@ -19,7 +19,8 @@ typedef struct {
 static attention_metadata from_token(const attention_metadata *m, int64_t s, int64_t first,
                                      const int64_t *bounds) {
     return (attention_metadata){m->tables + s * m->table_stride, bounds, m->starts + first, m->ends + first,
-                                .table_stride = m->table_stride};
+                                0, m->table_stride, m->chosen ? m->chosen + first * m->chosen_stride : 0,
+                                m->chosen_stride};
 }
 
 static latent for_token(latent l, int64_t first) {
@@ -38,7 +39,7 @@ static void absorb(latent l, const attention_metadata *m, step_size size, worksp
             memcpy(row(absorbed, t) + i * wide + l.rank, row(l.queries, t) + i * query_size + l.key_size,
                    h->rotary_size * sizeof(float));
     attention a = {l.latents, l.rotary, l.latents, absorbed.data, h->sinks, h->heads, wide, absorbed.stride,
-                   mixed.stride, h->scale, h->softcap};
+                   mixed.stride, h->scale, h->softcap, h->most_seen};
     attend(&a, m, size, mixed.data, w);
     apply_per_head(h->values, h->heads, mixed, l.rank, size.tokens, l.out, l.value_size, w);
 }
@@ -85,10 +86,13 @@ static void expand(latent l, attention_metadata m, step_size size, workspace w) 
         attention a = {as_pages(keys, n, l.key_size), as_pages(rotary, 1, h->rotary_size),
                        as_pages(values, n, l.value_size), l.queries.data + first * query_size,
                        h->sinks ? h->sinks + first : 0, n, query_size, l.queries.stride, l.out.stride,
-                       h->scale, h->softcap};
+                       h->scale, h->softcap, h->most_seen};
         attend(&a, &m, size, l.out.data + first * l.value_size, w);
     }
 }
+
+/* Past a few times what a token sees, it is cheaper to absorb than to expand and mask. */
+static int64_t most_expanded(const latent_heads *h) { return h->most_seen ? 3 * h->most_seen : INT64_MAX; }
 
 /* queries[T][heads][key_size + rotary_size] are rotated, and the step's latents are in the pages. */
 void attend_latent(const latent_heads *h, const layer_state *state, const attention_metadata *m,
@@ -97,7 +101,7 @@ void attend_latent(const latent_heads *h, const layer_state *state, const attent
     latent l = {h, {.heads = 1, .width = rank}, {.heads = 1, .width = h->rotary_size}, queries,
                 {out, h->heads * value_size}, rank, outputs_of(h->keys), value_size};
     if (is_planning(w)) {
-        int64_t most = MIN(size.tokens, QUERIES_AT_ONCE), longest = size.prefill_context;
+        int64_t most = MIN(size.tokens, QUERIES_AT_ONCE), longest = MIN(size.prefill_context, most_expanded(h));
         absorb(l, 0, (step_size){most, most, size.context}, w);
         longest = size.tokens < MANY_QUERIES ? MIN(longest, 2 * size.tokens) : longest;
         if (longest) expand(l, (attention_metadata){0}, (step_size){size.tokens, 1, longest}, w);
@@ -113,7 +117,7 @@ void attend_latent(const latent_heads *h, const layer_state *state, const attent
     }
     for (int64_t s = singles; s < size.sequences; s++) {
         int64_t first = m->bounds[s], end = m->bounds[s + 1], context = m->ends[end - 1];
-        int is_expanded = end - first >= MIN(MANY_QUERIES, context - (end - first));
+        int is_expanded = end - first >= MIN(MANY_QUERIES, context - (end - first)) && context <= most_expanded(h);
         for (int64_t t = first, count; t < end; t += count) {
             count = is_expanded ? end - first : MIN(QUERIES_AT_ONCE, end - t);
             int64_t bounds[] = {0, count};
@@ -127,42 +131,32 @@ void attend_latent(const latent_heads *h, const layer_state *state, const attent
 typedef struct {
     const latent_attention_op *op;
     const layer_state *state;
-    const int64_t *places;
+    const int64_t *places, *positions;
     const float *angles;
-    rows projected, queries;
+    rows projected;
 } placing;
 
-/* A token's projections end in its latent and its rotary key. */
 static void place_tokens(const void *context, int64_t begin, int64_t end) {
     const placing *p = context;
     const latent_attention_op *op = p->op;
     int64_t rank = p->state->keys.width, rotary = op->heads.rotary_size, key_size = outputs_of(op->heads.keys);
     for (int64_t t = begin; t < end; t++) {
-        float *own = row(p->projected, t + 1) - rotary - rank;
-        cpu.vectors->rms_norm(own, op->latent_norm, op->eps, own, rank);
-        rotate(&op->rope, p->angles, t, own + rank, own + rank);
+        float *queries = row(p->projected, t), *own = row(p->projected, t + 1) - rotary - rank;
+        cpu.vectors->rms_norm(own, op->latent_norm.weight, op->latent_norm.eps, own, rank);
+        rotate(&op->rope, p->angles, t, own + rank);
         store_token(&p->state->keys, own, 0, p->places[t]);
         store_token(&p->state->values, own + rank, 0, p->places[t]);
-        for (int64_t h = 0; h < op->heads.heads; h++) {
-            float *rotated = row(p->queries, t) + h * (key_size + rotary) + key_size;
-            rotate(&op->rope, p->angles, t, rotated, rotated);
-        }
+        for (int64_t h = 0; h < op->heads.heads; h++)
+            rotate(&op->rope, p->angles, t, queries + h * (key_size + rotary) + key_size);
+        apply_temperature(&op->temperature, p->positions[t], queries, op->heads.heads * (key_size + rotary));
     }
 }
 
 void run_latent_attention(const latent_attention_op *op, const step *s, const float *angles, rows projected,
                           float *out, workspace w) {
-    int64_t tokens = s->size.tokens;
-    rows queries = projected;
-    if (op->query.count) {
-        queries = (rows){TAKE(&w, float, tokens * op->query.outputs), op->query.outputs};
-        if (!is_planning(w))
-            norm_rows(&(norm_op){op->q_norm, op->eps}, projected, tokens, inputs_of(op->query.matrices), projected);
-        apply_linear(&op->query, projected, tokens, queries, w);
-    }
-    if (is_planning(w)) return attend_latent(&op->heads, 0, 0, s->size, queries, out, w);
+    if (is_planning(w)) return attend_latent(&op->heads, 0, 0, s->size, projected, out, w);
     const layer_state *state = &s->states[op->layer];
-    const attention_metadata *metadata = &s->attention[state->pool];
-    parallel(place_tokens, &(placing){op, state, metadata->places, angles, projected, queries}, tokens, 2, 64);
-    attend_latent(&op->heads, state, metadata, s->size, queries, out, w);
+    const attention_metadata metadata = with_chosen(s, state->pool, op->heads.most_seen);
+    parallel(place_tokens, &(placing){op, state, metadata.places, s->positions, angles, projected}, s->rows, 2, 64);
+    attend_latent(&op->heads, state, &metadata, s->size, projected, out, w);
 }

@@ -31,7 +31,7 @@ typedef struct {
     const linear *layer;
     const paged_weights *weights;
     int64_t tokens;
-    input *inputs;
+    input *inputs; /* [groups][T] */
     float **outputs;
     product *products;
     matrix *matrices;
@@ -41,12 +41,13 @@ static int is_paged(const linear *layer, int64_t i) { return layer->keys && laye
 
 static application prepare(const linear *layer, const paged_weights *weights, rows x, int64_t tokens,
                            rows y, workspace *w) {
-    int64_t n = inputs_of(layer->matrices), is_sensitive = 0;
+    int64_t n = inputs_of(layer->matrices), groups = MAX(1, layer->groups), is_sensitive = 0;
     for (int64_t i = 0; i < layer->count; i++) is_sensitive |= layer->matrices[i].sensitive;
     application a = {layer, weights, tokens};
-    a.inputs = TAKE(w, input, tokens), a.outputs = TAKE(w, float *, tokens);
+    a.inputs = TAKE(w, input, groups * tokens), a.outputs = TAKE(w, float *, tokens);
     a.products = TAKE(w, product, layer->count), a.matrices = TAKE(w, matrix, layer->keys ? layer->count : 0);
-    uint8_t *memory = take(w, tokens * most_input_bytes(is_sensitive, n));
+    int64_t each = tokens * most_input_bytes(is_sensitive, n);
+    uint8_t *memory = take(w, groups * each);
     if (is_planning(*w)) return a;
     unsigned formats = 0;
     for (int64_t i = 0; i < layer->count; i++) {
@@ -57,7 +58,8 @@ static application prepare(const linear *layer, const paged_weights *weights, ro
         }
         formats |= formats_of(m, tokens);
     }
-    prepare_inputs(formats, x.data, x.stride, n, tokens, memory, a.inputs);
+    for (int64_t g = 0; g < groups; g++)
+        prepare_inputs(formats, x.data + g * n, x.stride, n, tokens, memory + g * each, a.inputs + g * tokens);
     for (int64_t t = 0; t < tokens; t++) a.outputs[t] = row(y, t);
     return a;
 }
@@ -76,7 +78,8 @@ static void multiply(void *context, const int64_t *keys, int64_t count) {
             a->matrices[i] = in_its_slot(a->weights, layer->keys[i], 0);
             a->matrices[i].sensitive = m->sensitive, m = &a->matrices[i];
         }
-        *next++ = (product){m, a->tokens, a->inputs, a->outputs, column, layer->bias, format_of(m, a->tokens)};
+        const input *inputs = a->inputs + i * layer->groups / layer->count * a->tokens;
+        *next++ = (product){m, a->tokens, inputs, a->outputs, column, layer->bias, format_of(m, a->tokens)};
     }
     run_products(a->products, next - a->products);
 }
@@ -103,6 +106,17 @@ int apply_paged_linear(step *s, const linear *layer, rows x, int64_t tokens, row
     if (moe_cache_wants_prefetch(c)) moe_cache_prefetch(c, 0, 0, 0, 0);
     multiply(&a, 0, 0);
     return for_each_ready(s, keys, count, multiply, &a);
+}
+
+int run_low_rank(const low_rank_op *op, step *s, rows x, rows y, workspace w) {
+    int64_t n = inputs_of(op->layer.matrices), after = op->first + n;
+    rows inputs = from_column(x, op->first);
+    if (!is_planning(w)) {
+        if (op->norm.weight) norm_rows(&op->norm, inputs, s->rows, n, inputs);
+        copy_rows(x, s->rows, op->first, y);
+        copy_rows(from_column(x, after), s->rows, x.stride - after, from_column(y, op->first + op->layer.outputs));
+    }
+    return apply_paged_linear(s, &op->layer, inputs, s->rows, from_column(y, op->first), w);
 }
 
 void apply_per_head(const matrix *matrices, int64_t heads, rows x, int64_t x_head, int64_t tokens, rows y,

@@ -25,7 +25,7 @@ static void scan_heads(const void *context, int64_t begin, int64_t end) {
 /* So many heads from `first`, whose results are at y. */
 static void gate(const scan *s, int64_t token, int64_t first, int64_t count, float *y) {
     const scan_op *m = s->mixer;
-    const activation gating = plain(SILU, 1);
+    const activation gating = plain((int)m->gating, 1);
     for (int64_t h = first; h < first + count; h++, y += m->value_width) {
         const float *z = s->projected + token * s->stride + m->gate_columns[h];
         cpu.vectors->activate(&gating, z, y, y, m->value_width);
@@ -47,7 +47,7 @@ static void gate_and_norm(const void *context, int64_t begin, int64_t end) {
         if (m->rule == MAMBA_2) gate(s, i / each, i % each * heads, heads, y);
         for (int64_t at = 0; at < width; at += m->norm_width)
             cpu.vectors->rms_norm(y + at, weights + at, m->eps, y + at, m->norm_width);
-        if (m->rule == DELTA_RULE) gate(s, i / each, i % each * heads, heads, y);
+        if (m->rule != MAMBA_2) gate(s, i / each, i % each * heads, heads, y);
     }
 }
 

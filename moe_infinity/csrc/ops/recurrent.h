@@ -3,7 +3,7 @@
 
 #include "core.h"
 
-enum { DELTA_RULE, MAMBA_2 };
+enum { DELTA_RULE, MAMBA_2, DELTA_BY_CHANNEL };
 enum { SCAN_TOKENS = 24 }; /* in a chunk */
 
 typedef struct scan {

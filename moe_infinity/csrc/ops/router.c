@@ -7,6 +7,7 @@ typedef struct {
     const router *router;
     float *logits, *weights;
     int64_t *routes;
+    const int64_t *tokens, every;
 } routing;
 
 /* The indices of the k largest, best first. Any k are chosen among scores that are not numbers. */
@@ -45,21 +46,30 @@ static void route_tokens(const void *context, int64_t begin, int64_t end) {
         for (int64_t e = 0; e < r->experts; e++)
             choice[e] = r->correction ? scores[e] + r->correction[e] : scores[e];
         if (r->top_groups < r->groups) keep_best_groups(r, choice);
-        top(choice, r->experts, r->top_k, routes);
+        if (r->table) memcpy(routes, r->table + work->tokens[t * work->every] * r->top_k, r->top_k * sizeof *routes);
+        else top(choice, r->experts, r->top_k, routes);
         if (!work->weights) continue;
         float *weights = work->weights + t * (r->top_k + r->shared);
         for (int64_t k = 0; k < r->top_k; k++) total += weights[k] = scores[routes[k]];
         for (int64_t k = 0; k < r->top_k; k++) weights[k] *= r->normalise ? r->scale / total : r->scale;
+        for (int64_t k = 0; r->expert_scales && k < r->top_k; k++) weights[k] *= r->expert_scales[routes[k]];
         int gated = r->logits.outputs > r->experts;
         if (r->shared) weights[r->top_k] = gated ? 1 / (1 + expf(-scores[r->experts])) : 1;
     }
 }
 
 /* Activations are never narrowed here: it would tip close choices. `weights` may be null. */
-void route(const router *r, rows x, int64_t tokens, int64_t *routes, float *weights, workspace w) {
+void route(const router *r, const step *s, rows x, int64_t every, int64_t *routes, float *weights, workspace w) {
+    int64_t tokens = ceil_div(s->rows, every), hidden = inputs_of(r->logits.matrices);
+    x.stride *= every;
+    if (r->norm.weight) {
+        x = (rows){TAKE(&w, float, tokens * hidden), hidden};
+        if (!is_planning(w)) norm_rows(&r->norm, (rows){s->residual, every * hidden}, tokens, hidden, x);
+    }
     float *logits = TAKE(&w, float, tokens * r->logits.outputs);
     int64_t narrow = moe_narrow(0);
     apply_linear(&r->logits, x, tokens, (rows){logits, r->logits.outputs}, w);
     moe_narrow(narrow);
-    if (!is_planning(w)) parallel(route_tokens, &(routing){r, logits, weights, routes}, tokens, 8, 64);
+    if (is_planning(w)) return;
+    parallel(route_tokens, &(routing){r, logits, weights, routes, s->tokens, every}, tokens, 8, 64);
 }

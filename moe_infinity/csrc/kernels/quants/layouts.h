@@ -27,6 +27,9 @@ static const layout layouts[ENCODINGS] = {
     [Q5_1] = {32, 24, 0, 0, 32, 31, 0},
     [IQ4_NL] = {32, 18, 2, 0, 32, 241, 128},
     [GGML_MXFP4] = {32, 17, 1, 0, 32, 24, 12},
+    [GGML_NVFP4] = {64, 36, 0, 0, 16, 24, 12},
+    [Q1_0] = {128, 18, 2, 0, 32, 2, 1},
+    [Q2_0] = {64, 18, 2, 0, 32, 3, 1},
     /* These have small integer scales, under one float for the block. */
     [Q2_K] = {SUPER, 84, 0, 0, 16, 3, 0},
     [Q3_K] = {SUPER, 110, 2, 108, 16, 7, 4},
@@ -34,6 +37,8 @@ static const layout layouts[ENCODINGS] = {
     [Q5_K] = {SUPER, 176, 0, 0, 32, 31, 0},
     [Q6_K] = {SUPER, 210, 2, 208, 16, 63, 32},
     [IQ4_XS] = {SUPER, 136, 0, 0, 32, 241, 128},
+    [TQ1_0] = {SUPER, 54, 2, 52, 32, 2, 1},
+    [TQ2_0] = {SUPER, 66, 2, 64, 32, 3, 1},
     [IQ2_XXS] = {SUPER, 66, 2, 0, 32, 86, 43},
     [IQ2_XS] = {SUPER, 74, 2, 0, 16, 86, 43},
     [IQ2_S] = {SUPER, 82, 2, 0, 16, 86, 43},
@@ -45,10 +50,10 @@ static const layout layouts[ENCODINGS] = {
 
 #define EACH_SMALL(f)                                                                              \
     f(INT8) f(INT4) f(MXFP4) f(UINT4) f(NVFP4) f(Q8_0) f(Q4_0) f(Q4_1) f(Q5_0) f(Q5_1) f(IQ4_NL)   \
-    f(GGML_MXFP4)
+    f(GGML_MXFP4) f(GGML_NVFP4) f(Q1_0) f(Q2_0)
 #define EACH_SUPER(f)                                                                              \
     f(Q2_K) f(Q3_K) f(Q4_K) f(Q5_K) f(Q6_K) f(IQ4_XS) f(IQ2_XXS) f(IQ2_XS) f(IQ2_S) f(IQ3_XXS)     \
-    f(IQ3_S) f(IQ1_S) f(IQ1_M)
+    f(IQ3_S) f(IQ1_S) f(IQ1_M) f(TQ1_0) f(TQ2_0)
 
 INLINE int has_quants(int64_t encoding) { return layouts[encoding].weights > 0; }
 INLINE int is_super(int64_t encoding) { return layouts[encoding].weights == SUPER; }

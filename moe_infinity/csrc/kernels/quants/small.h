@@ -34,6 +34,9 @@ INLINE bytes small_quants(int encoding, block b, int g, int k) {
     case Q5_0: return low_then_high(b, 1, k) | fifth_bits(word(b, 0), k);
     case Q5_1: return low_then_high(b, 2, k) | fifth_bits(word(b, 1), k);
     case IQ4_NL: return from_iq4(low_then_high(b, 0, k));
+    case GGML_NVFP4: return lookup(fp4_quants, field(word(b, 1 + g % 2 * 4 + k / 4 * 2 + k % 2), k / 2 % 2 * 4, 4, 0));
+    case Q1_0: return field((uvec)fifth_bits(word(b, g % 4), k), 4, 1, 1);
+    case Q2_0: return (bytes)four_fields(word(b, g % 2 * 2 + k / 4) >> k % 4 * 8, 2);
     default: return lookup(fp4_quants, low_then_high(b, 0, k));
     }
 }
@@ -42,9 +45,15 @@ typedef struct {
     vec scale, offset;
 } affine;
 
+/* FP8 without a sign, whose NaN counts as zero, under the matrix's own scale. FP4's quants are doubled. */
+INLINE vec nvfp4_scale(const span *s, uvec bits) {
+    return choose(bits == 127, splat(0), from_halves(bits << 7)) * (0x1p7f * float_at(F32, s->grid, 0));
+}
+
 INLINE affine small_scale(int encoding, const span *s, block b, int part, int64_t group) {
     if (!layouts[encoding].zero) return (affine){from_halves(word(b, 0)), from_halves(word(b, 0) >> 16)};
     vec scale = has_scales_apart(encoding) ? load(s->scales[group] + part * LANES)
+                : encoding == GGML_NVFP4   ? nvfp4_scale(s, word(b, 0) >> group % 4 * 8 & 127)
                 : encoding == GGML_MXFP4   ? from_e8m0((uvec)widen_i8(b.heads) & 255) * 0.5f
                                            : widen_f16(b.heads);
     return (affine){scale, scale * (float)-layouts[encoding].zero};

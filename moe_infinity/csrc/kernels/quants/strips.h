@@ -117,7 +117,7 @@ INLINE void interleave_blocks(int encoding, const uint8_t *rows, int64_t stride,
 /* Up to SUPER columns of a strip. */
 typedef struct {
     const uint8_t *blocks;
-    const uint8_t *grid;
+    const uint8_t *grid;                     /* or one scale for the whole matrix */
     float scales[SUPER / 16][STRIP] ALIGNED; /* if they are stored apart */
     uint8_t copy[STRIP * MOST_STORED];
 } span;

@@ -6,11 +6,22 @@
  *   Q4_K    d, d_min, 8 scales and 8 mins of six bits, 128 bytes of nibbles
  *   Q5_K    the same, with 32 bytes of fifth bits before the nibbles
  *   Q6_K    128 bytes of nibbles, 64 of their two upper bits, 16 scales, d
- *   IQ4_XS  d, the scales' two upper bits, their nibbles, 128 bytes of nibbles */
+ *   IQ4_XS  d, the scales' two upper bits, their nibbles, 128 bytes of nibbles
+ *   TQ1_0   48 bytes of five digits in base 3, 4 bytes of four, d; every scale is 1
+ *   TQ2_0   64 bytes of two bits, d; the same */
 #pragma once
 
 #include "grids.h"
 #include "small.h"
+
+/* A byte is a fraction of 256, whose digits are those of weights that lie 32, 16 or 4 apart. */
+INLINE bytes ternary_digits(block b, int g, int k) {
+    static const uint8_t powers[] = {1, 3, 9, 27, 81};
+    const int later = 8 * (g - 5) + k;
+    const int index = g < 5 ? k : later < 20 ? 8 + k % 4 : 12, digit = g < 5 ? g : later < 20 ? later / 4 : k % 4;
+    bytes fraction = (bytes)word(b, index) * powers[digit];
+    return (bytes)-(fraction > 85) + (bytes)-(fraction > 170);
+}
 
 /* Quants [4k, 4k + 4) of the gth 32. With a grid, those have been `found`. */
 INLINE bytes super_quants(int encoding, block b, looked_up *found, int g, int k) {
@@ -24,6 +35,8 @@ INLINE bytes super_quants(int encoding, block b, looked_up *found, int g, int k)
         return field(word(b, g / 4 * 16 + g % 2 * 8 + k), g % 4 / 2 * 4, 4, 0)
             | field(word(b, 32 + crumbs), crumb, 2, 4);
     case IQ4_XS: return from_iq4(low_then_high(b, 2 + 4 * g, k));
+    case TQ1_0: return ternary_digits(b, g, k);
+    case TQ2_0: return field(word(b, crumbs), crumb, 2, 0);
     default: return grid_quants(encoding, found, k);
     }
 }
@@ -43,6 +56,7 @@ INLINE bytes super_scales(int encoding, block b, int w) {
     case Q6_K: return (bytes)word(b, 48 + w);
     case IQ4_XS:
         return (bytes)(four_fields(half_at(b, 1, w), 4) | four_fields(word(b, 0) >> (16 + 8 * w), 2) << 4) - 32;
+    case TQ1_0: case TQ2_0: return (bytes){0} + 1;
     default: return (bytes)grid_scales(encoding, b, w);
     }
 }
