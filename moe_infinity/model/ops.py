@@ -20,6 +20,7 @@ class Function(IntEnum):
     RELU_SQUARED = 4
     SIGMOID = 5
     SQRT_SOFTPLUS = 6
+    TANH = 7
 
 
 class Pairing(IntEnum):
@@ -33,10 +34,21 @@ class Pairing(IntEnum):
 class Rule(IntEnum):
     DELTA = 0  # the channels are queries, keys and values; the norm comes before the gate
     MAMBA_2 = 1  # they are x, B and C; the gate comes first
+    DELTA_BY_CHANNEL = 2  # each feature of a key has a step of its own, as in Kimi's
+
+
+class Pooling(IntEnum):
+    """How a group of tokens' keys become one entry."""
+
+    NONE = 0
+    MEAN = 1
+    GATED = 2  # a key is followed by gates, whose softmax over the group weighs each feature
 
 
 @dataclass(frozen=True)
 class Embed:
+    """A residual of several streams gets a copy in each."""
+
     table: WeightId
     scale: float = 1
 
@@ -58,6 +70,22 @@ class Linear:
     outputs: int
     bias: WeightId | None = None
     first_output: int = 0
+    groups: int = 1  # each has its own share of the inputs and of the outputs
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """A factored projection's second half. Its outputs replace `inputs` columns from `first`."""
+
+    first: int
+    inputs: int
+    linear: Linear
+    norm: Norm | None = None  # between the halves
+
+
+@dataclass(frozen=True)
+class Reorder:
+    columns: WeightId  # for each of the result's, that of its input
 
 
 @dataclass(frozen=True)
@@ -81,6 +109,16 @@ class Rope:
     frequencies: WeightId
     pairing: Pairing = Pairing.HALVES
     scale: float = 1  # of the cosines and sines
+    trailing: bool = False  # it rotates the last features instead
+
+
+@dataclass(frozen=True)
+class Temperature:
+    """Queries are multiplied by 1 + scale * log(1 + (position + offset) // length)."""
+
+    scale: float
+    length: int
+    offset: int = 0
 
 
 @dataclass(frozen=True)
@@ -91,17 +129,23 @@ class Attention:
     heads: int
     kv_heads: int
     head_size: int
+    value_size: int
     scale: float
     rope: Rope | None = None
+    value_scale: float = 1
     q_norm: Norm | None = None  # of each head, or of all of them if it is that wide
     k_norm: Norm | None = None
+    v_norm: Norm | None = None  # of each head
     sinks: WeightId | None = None
     gated: bool = False  # each head's query is followed by a gate for its output
+    values_are_keys: bool = False  # as they are before their norm; the input has no values
+    temperature: Temperature | None = None
+    most_seen: int = 0  # if not 0, a token sees only what the last `Indexer` chose: up to so many
 
 
 @dataclass(frozen=True)
 class LatentAttention:
-    """From the queries, or what `query` makes them from; a latent; and a rotary key."""
+    """Its input begins with the queries, and ends with a latent and a rotary key."""
 
     layer: int
     heads: int
@@ -112,8 +156,74 @@ class LatentAttention:
     latent_norm: Norm
     expansion: WeightId  # makes each head's key and value from a latent
     rope: Rope | None = None
-    q_norm: Norm | None = None  # before `query`
-    query: Linear | None = None
+    temperature: Temperature | None = None
+    most_seen: int = 0
+
+
+@dataclass(frozen=True)
+class CompressedAttention:
+    """DeepSeek-V4's: over a window, and over its layer's compressed entries. Its input begins with
+    the queries, and ends with one head that is both key and value."""
+
+    layer: int
+    heads: int
+    head_size: int
+    scale: float
+    rope: Rope  # which is undone on the result
+    q_norm: Norm
+    kv_norm: Norm
+    sinks: WeightId
+    has_entries: bool
+    most_seen: int = 0  # of the entries
+
+
+@dataclass(frozen=True)
+class LayerNorm:
+    weight: WeightId
+    bias: WeightId
+    eps: float
+
+
+@dataclass(frozen=True)
+class Compress:
+    """Stores an entry for each `group` of tokens, from keys at `column`. Passes its input on."""
+
+    layer: int
+    column: int
+    width: int  # of an entry
+    for_indexer: bool = True
+    pooling: Pooling = Pooling.NONE
+    group: int = 1
+    overlaps: bool = False  # a key is twice as wide, and its first half is for the next group
+    position_bias: WeightId | None = None  # [group, a key's width], of the gates
+    key_norm: LayerNorm | None = None
+    entry_norm: Norm | None = None
+    rope: Rope | None = None  # by the position of a group's first token
+
+
+@dataclass(frozen=True)
+class Indexer:
+    """Chooses the entries that score best for each token, and passes its input on. A score is the
+    sum over the heads of relu(query . entry), each times a weight if the input has those.
+
+    With `block`, each head chooses for a KV head of its own, and chooses whole blocks of so many
+    positions, by their largest query . entry."""
+
+    layer: int
+    column: int  # of the queries
+    heads: int
+    width: int
+    budget: int  # entries, or blocks
+    weights_column: int = -1
+    norm: Norm | None = None
+    rope: Rope | None = None
+    spread: int = 1  # an entry stands for so many positions; those that have none yet are seen too
+    block: int = 0
+    last_blocks: int = 0  # that are always among the chosen
+
+    @property
+    def choices(self) -> int:
+        return self.heads if self.block else 1
 
 
 @dataclass(frozen=True)
@@ -132,7 +242,7 @@ class Scan:
     step_columns: WeightId  # [heads]
     conv_weights: WeightId  # [taps, channels]
     conv_bias: WeightId  # [channels]
-    step_bias: WeightId  # [heads]
+    step_bias: WeightId  # for each step
     rates: WeightId  # [heads]: the state decays by e^(rate * step)
     norm_weights: WeightId  # [heads * value_width]
     norm_width: int
@@ -141,6 +251,8 @@ class Scan:
     skips: WeightId | None = None  # [heads], for Mamba
     least_step: float = 0
     most_step: float = math.inf
+    gating: Function = Function.SILU
+    least_exponent: float = 0  # if not 0, the decay's is this times a sigmoid of the step
 
 
 @dataclass(frozen=True)
@@ -157,6 +269,9 @@ class Router:
     normalise: bool = True  # the routing weights, to a sum of one
     scale: float = 1
     shared: bool = False  # the routing weights have a last column for a shared expert
+    expert_scales: WeightId | None = None  # [E], of the routing weights
+    norm: Norm | None = None  # with one, it reads the residual stream and not the last result
+    table: WeightId | None = None  # [V, K]: a token's id chooses, and scores only weigh
 
     def __post_init__(self) -> None:
         size, spare = divmod(self.experts, self.groups)
@@ -194,7 +309,77 @@ class Experts:
 
 
 @dataclass(frozen=True)
+class Fork:
+    """Sets a copy of its input aside, for a second branch. Forks do not nest."""
+
+
+@dataclass(frozen=True)
+class Swap:
+    """Sets its input aside, and goes on with the other branch."""
+
+
+@dataclass(frozen=True)
+class Join:
+    """The sum of both branches."""
+
+
+@dataclass(frozen=True)
+class HyperConnection:
+    """Mixes the residual's streams into one. A weight with more than `streams` rows also gives the
+    next `Add` its shares, and a doubly stochastic matrix. Without a weight, it is their mean."""
+
+    streams: int
+    weight: WeightId | None = None
+    scales: WeightId | None = None  # these two have a number for each row
+    bias: WeightId | None = None
+    norm_eps: float = 0
+    eps: float = 0
+    iterations: int = 0  # of Sinkhorn's
+
+
+@dataclass(frozen=True)
+class GatedResidual:
+    """Qwen's way to do that: the mean of the normed streams, each under a gate of low rank."""
+
+    streams: int
+    norm: Norm  # of each stream, with weights of its own
+    down: Linear  # if it has more outputs than `rank`, the rest are the next `Add`'s shares
+    up: Linear
+    rank: int
+
+
+@dataclass(frozen=True)
+class EmbedNgrams:
+    """For each head, a row of the table by a hash of the last two tokens, then of three, and so on.
+    An n-gram does not reach back past the `separator`."""
+
+    layer: int
+    table: WeightId
+    width: int  # of a row
+    multipliers: tuple[int, ...]  # for each token back
+    sizes: tuple[int, ...]  # of each head's part of the table
+    offsets: tuple[int, ...]
+    separator: int
+
+
+@dataclass(frozen=True)
+class GateNgrams:
+    """From a key for each stream and one value: the value, gated by each key's product with its
+    stream, plus a convolution of that."""
+
+    layer: int
+    streams: int
+    key_norm: Norm
+    query_norm: Norm
+    conv_norm: Norm
+    conv_weights: WeightId  # [taps, channels]
+    dilation: int
+
+
+@dataclass(frozen=True)
 class Add:
+    """A result of one stream's width goes to each, as the op that mixed them has said."""
+
     scale: float = 1
 
 
@@ -217,12 +402,24 @@ Op = (
     Embed
     | Norm
     | Linear
+    | LowRank
+    | Reorder
     | Activation
     | Attention
     | LatentAttention
+    | CompressedAttention
+    | Compress
+    | Indexer
     | Scan
     | Route
     | Experts
+    | Fork
+    | Swap
+    | Join
+    | HyperConnection
+    | GatedResidual
+    | EmbedNgrams
+    | GateNgrams
     | Add
     | Divide
     | SelectRows

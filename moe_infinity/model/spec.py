@@ -9,14 +9,15 @@ from enum import Enum
 from moe_infinity.model import ops
 from moe_infinity.model.ops import Op
 
-_NEED_EVERY_TOKEN = ops.Embed, ops.Attention, ops.LatentAttention, ops.Scan, ops.Route
+_MIXERS = ops.Attention, ops.LatentAttention, ops.CompressedAttention, ops.Scan
+_NEED_EVERY_TOKEN = ops.Embed, *_MIXERS, ops.Route
 
 
 @dataclass(frozen=True)
 class ModelSpec:
     """Unless it embeds, its input is [T, hidden]. Printed, it reads like the model."""
 
-    hidden: int
+    hidden: int  # of all the residual's streams
     ops: tuple[Op, ...]
 
     def widths(self) -> list[int]:
@@ -25,15 +26,21 @@ class ModelSpec:
 
     def _width_after(self, before: int, op: Op) -> int:
         match op:
-            case ops.Embed() | ops.Add():
+            case ops.Embed() | ops.Add() | ops.GateNgrams():
                 return self.hidden
+            case ops.HyperConnection() | ops.GatedResidual():
+                return self.hidden // op.streams
+            case ops.EmbedNgrams():
+                return len(op.sizes) * op.width
             case ops.Linear():
                 return op.outputs
+            case ops.LowRank():
+                return before - op.inputs + op.linear.outputs
             case ops.Activation():
                 return before // 2 if op.gated else before
-            case ops.Attention():
+            case ops.CompressedAttention():
                 return op.heads * op.head_size
-            case ops.LatentAttention():
+            case ops.Attention() | ops.LatentAttention():
                 return op.heads * op.value_size
             case ops.Scan():
                 return op.heads * op.value_width
@@ -53,7 +60,7 @@ def _show(value: object) -> str:
     if dataclasses.is_dataclass(value):
         return f"{type(value).__name__}({', '.join(_unusual_fields(value))})"
     if isinstance(value, tuple):
-        return " | ".join(value)
+        return " | ".join(map(str, value))
     if isinstance(value, float):
         return f"{value:g}"
     return value.name if isinstance(value, Enum) else str(value)

@@ -1,7 +1,7 @@
 """Causal attention over a flat batch, whose keys and values are in pages."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -64,33 +64,62 @@ def allowed_by(paging: Paging, begin: int, end: int, device: torch.device) -> Te
 
 
 def attend(
-    batch: Batch, layer: int, query: Tensor, how: Scoring, expand: Expand | None = None
+    batch: Batch,
+    layer: int,
+    query: Tensor,
+    how: Scoring,
+    expand: Expand | None = None,
+    chosen: Sequence[Tensor] | None = None,
 ) -> Tensor:
-    """[1, heads, T, D] -> [1, T, heads, D]. The step's own keys and values are stored already."""
+    """[1, heads, T, D] -> [1, T, heads, D]. The step's own keys and values are stored already.
+    `chosen` has, for each segment, the [tokens, positions] that an indexer allows, or those
+    for each KV head."""
     keys, values = batch.memory.attention[layer]
-    if batch.native and expand is None:
+    is_plain = expand is None and chosen is None
+    if batch.native and is_plain:
         metadata = batch.metadata(layer)
         return paged.attend(query, keys, values, metadata, how.scale, how.sinks, how.softcap)
     outputs, done, gpu = [], 0, batch.memory.gpu
-    if batch.singles and gpu and expand is None and how.softcap is None:
+    if batch.singles and gpu and is_plain and how.softcap is None:
         done, metadata = batch.singles, batch.metadata(layer, batch.singles)
         outputs.append(
             gpu.kernels.attend(query[:, :, :done], keys, values, metadata, how.scale, how.sinks)
         )
     for index in range(done, len(batch.segments)):
         own = query[:, :, batch.bounds[index] : batch.bounds[index + 1]]
-        outputs.append(_attend_segment(batch, index, layer, own, how, expand).transpose(1, 2))
+        y = _attend_segment(
+            batch, index, layer, own, how, expand, chosen[index] if chosen else None
+        )
+        outputs.append(y.transpose(1, 2))
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
 
 
 def _attend_segment(
-    batch: Batch, index: int, layer: int, query: Tensor, how: Scoring, expand: Expand | None
+    batch: Batch,
+    index: int,
+    layer: int,
+    query: Tensor,
+    how: Scoring,
+    expand: Expand | None,
+    chosen: Tensor | None,
 ) -> Tensor:
     segment, paging = batch.segments[index], batch.paging(layer)
     begin, end, first = segment.begin, segment.end, paging.first_seen(segment.begin)
     keys, values = (batch.read(segment, layer, name, first, end) for name in (KEYS, VALUES))
-    if expand is not None:
-        keys, values = expand(keys, values)
     plainly_causal = paging.first_seen(end - 1) == first == begin
     allowed = None if plainly_causal else allowed_by(paging, begin, end, query.device)
+    if chosen is not None and chosen.ndim == 3:
+        each = zip(
+            query.chunk(len(chosen), 1),
+            keys.chunk(len(chosen), 1),
+            values.chunk(len(chosen), 1),
+            chosen,
+            strict=True,
+        )
+        return torch.cat([how.attend(*head) for head in each], dim=1)
+    if chosen is not None:
+        used = chosen.any(dim=0).nonzero()[:, 0]
+        keys, values, allowed = keys[:, :, used], values[:, :, used], chosen[:, used]
+    if expand is not None:
+        keys, values = expand(keys, values)
     return how.attend(query, keys, values, allowed)

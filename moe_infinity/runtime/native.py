@@ -11,16 +11,18 @@ import torch
 from torch import Tensor
 
 from moe_infinity.cache.native import NativeCache
+from moe_infinity.errors import RequestError
 from moe_infinity.kernels.abi import Structs, ffi, pointer
 from moe_infinity.kernels.native import core, floats, require
-from moe_infinity.memory.footprint import Extent
+from moe_infinity.memory.footprint import UNLIMITED, Extent
 from moe_infinity.memory.units import round_up
 from moe_infinity.model import ops
 from moe_infinity.model.spec import ModelSpec
+from moe_infinity.runtime.check_state import pools_used
 from moe_infinity.runtime.encode import Encoder
+from moe_infinity.runtime.ngrams import ngram_rows
 from moe_infinity.runtime.program import Inputs, Runtime
 from moe_infinity.state.batch import Batch
-from moe_infinity.state.kinds import CONV_STATE, KEYS, SCAN_STATE
 from moe_infinity.state.memory import StateMemory
 
 _CONTEXT_STEP = 256  # tokens; contexts are rounded up to it, so that a plan serves many steps
@@ -65,15 +67,17 @@ class NativeProgram:
         self._program, self._width = self._encoder.program, spec.widths()[-1]
         self._kinds, first = {type(op) for op in spec.ops}, spec.ops[0]
         self._table = runtime.weights[first.table] if isinstance(first, ops.Embed) else None
+        routers = (op.router for op in spec.ops if isinstance(op, ops.Route))
+        self._needs_tokens = any(router and router.table for router in routers)
         self._cache = runtime.paged and runtime.paged.pager.cache
-        # For each memory that has been checked: an attention layer of each pool that is used.
-        self._pools = weakref.WeakKeyDictionary[StateMemory, dict[int, int]]()
+        self._pools = weakref.WeakKeyDictionary[StateMemory, set[int]]()  # once it is checked
         self.plan = functools.lru_cache(256)(functools.partial(core().moe_plan, self._program))
 
     def step_bytes(self, extents: Sequence[Extent]) -> int:
         """All that a step takes, but for its result."""
-        size, rows = StepSize.of(extents), self._table.stored.matrix.row_bytes if self._table else 0
-        each = 4 * self.spec.hidden + 2 * rows + 3 * 8 * self._program.trace_width + _LIST_BYTES
+        size, rows = StepSize.of(extents), self._table.row_bytes if self._table else 0
+        each = sum(len(x.sizes) * (8 * x.width + _LIST_BYTES) for x in self._encoder.ngrams)
+        each += 4 * self.spec.hidden + 2 * rows + 3 * 8 * self._program.trace_width + _LIST_BYTES
         return int(self.plan(size) + size.tokens * each) if extents else 0
 
     def run(self, inputs: Inputs) -> Tensor:
@@ -81,6 +85,7 @@ class NativeProgram:
         step = ffi.new("step *")
         if batch is None:
             assert inputs.hidden is not None
+            require(not self._needs_tokens, "tokens to route by")
             top_k = 0 if inputs.routes is None else inputs.routes.shape[1]
             size = StepSize(len(inputs.hidden), 1, top_k=top_k)
         else:
@@ -148,34 +153,23 @@ class NativeProgram:
             self._runtime.paged.recorder.note(route.layer, routes.numpy())
 
     def _describe_batch(self, step: Any, batch: Batch, structs: Structs) -> None:
-        memory = batch.memory
+        memory, weights = batch.memory, self._runtime.weights
         if memory not in self._pools:
-            self._pools[memory] = self._check(memory)
+            self._pools[memory] = pools_used(self.spec, weights, memory.layout)
         step.states = memory.described
         step.positions = structs.new("int64_t[]", batch.positions)
+        if (limit := self._encoder.table_rows) < UNLIMITED:
+            if outside := [token for token in batch.tokens if not 0 <= token < limit]:
+                raise RequestError(f"token id {outside[0]} is outside the vocabulary of {limit}")
+            step.tokens = structs.new("int64_t[]", batch.tokens)
+        if ngrams := self._encoder.ngrams:
+            rows = (weights[op.table].read_rows(ngram_rows(op, batch)) for op in ngrams)
+            step.ngram_rows = structs.new("uint8_t *[]", [*map(structs.pointer, rows)])
         step.attention = structs.new("attention_metadata[]", len(memory.layout.pools))
-        for pool, layer in self._pools[memory].items():
-            tables, *rest = batch.seen(layer)
-            lists = [page for table in tables for page in table], *rest, batch.place_list(layer)
+        for pool in self._pools[memory]:
+            if memory.layout.pools[pool].paging.in_place:
+                step.scan = [structs.new("int64_t[]", each) for each in batch.slots]
+                continue
+            tables, *rest = batch.seen(pool)
+            lists = [page for table in tables for page in table], *rest, batch.place_list(pool)
             step.attention[pool] = *(structs.new("int64_t[]", x) for x in lists), len(tables[0])
-        if ops.Scan in self._kinds:
-            step.scan = [structs.new("int64_t[]", each) for each in batch.slots]
-
-    def _check(self, memory: StateMemory) -> dict[int, int]:
-        """Raise ValueError unless the ops would stay inside it."""
-        pools, weights = {}, self._runtime.weights
-        for op in self.spec.ops:
-            if isinstance(op, ops.Scan):
-                conv, state = (memory.tensors[op.layer, x] for x in (CONV_STATE, SCAN_STATE))
-                sizes = (op.key_width, op.value_width)[:: 1 if op.rule is ops.Rule.DELTA else -1]
-                require(conv.shape[1:] == weights[op.conv_weights].shape[::-1], "slots for inputs")
-                require(state.shape[1:] == (op.heads, *sizes), "slots for the state")
-            elif isinstance(op, ops.Attention | ops.LatentAttention):
-                if isinstance(op, ops.Attention):
-                    shapes = [(op.kv_heads, op.head_size)] * 2
-                else:
-                    shapes = [(1, len(weights[op.latent_norm.weight])), (1, op.rotary_size)]
-                found = [(x.heads, x.width) for x in memory.attention[op.layer]]
-                require(found == shapes, "pages of their heads' shape")
-                pools[memory.layout.locations[op.layer, KEYS].pool] = op.layer
-        return pools

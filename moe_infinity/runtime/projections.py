@@ -24,7 +24,10 @@ class Projection(Protocol):
         """A float32 copy, [outputs, inputs]."""
 
 
-def _decoded(weights: WeightBuffer) -> Tensor:
+PieceWork = Callable[[WeightBuffer, int, int], Tensor]  # of a piece, its index, and their number
+
+
+def _decoded(weights: WeightBuffer, *_: int) -> Tensor:
     return torch.cat([decode(p.matrix, p.parts(weights.buffer)) for p in weights.placed])
 
 
@@ -38,6 +41,10 @@ class Resident:
 
     def matrix(self) -> Tensor:
         return _decoded(self.weights)
+
+    def each_piece(self, work: PieceWork) -> list[Tensor]:
+        buffer, placed = self.weights.buffer, self.weights.placed
+        return [work(WeightBuffer(buffer, (x,)), at, len(placed)) for at, x in enumerate(placed)]
 
 
 @dataclass(frozen=True)
@@ -77,24 +84,44 @@ class Streamed:
     sensitive: bool  # as a `BufferMatrix` may be
 
     def __call__(self, input: Tensor, bias: Tensor | None = None) -> Tensor:
-        def multiply(piece: WeightBuffer) -> Tensor:
+        def multiply(piece: WeightBuffer, *_: int) -> Tensor:
             return self.kernels.linear(input, piece.as_sensitive() if self.sensitive else piece)
 
-        y = torch.cat(self._each_piece(multiply), dim=-1)
+        y = torch.cat(self.each_piece(multiply), dim=-1)
         return y if bias is None else y.add_(bias)
 
     def matrix(self) -> Tensor:
-        return torch.cat(self._each_piece(_decoded))
+        return torch.cat(self.each_piece(_decoded))
 
-    def _each_piece(self, work: Callable[[WeightBuffer], Tensor]) -> list[Tensor]:
+    def each_piece(self, work: PieceWork) -> list[Tensor]:
         keys, done = self.pager.directory.keys[self.layer], dict[int, Tensor]()
         self.pager.observe(self.layer)
         with self.pager.fetch(keys) as batches:
             if self.pager.cache.wants_prefetch:
                 self.pager.prefetch()
             for batch in batches:
-                done |= {key: work(piece) for key, piece in batch.items()}
+                done |= {
+                    key: work(piece, key - keys.start, len(keys)) for key, piece in batch.items()
+                }
         return [done[key] for key in keys]
+
+
+@dataclass(frozen=True)
+class Grouped:
+    """A `Projection` of [..., groups, inputs], whose groups have equal shares of the pieces."""
+
+    stored: Resident | Streamed
+
+    def __call__(self, input: Tensor, bias: Tensor | None = None) -> Tensor:
+        def multiply(piece: WeightBuffer, index: int, count: int) -> Tensor:
+            return self.stored.kernels.linear(input[..., index * groups // count, :], piece)
+
+        groups = input.shape[-2]
+        y = torch.cat(self.stored.each_piece(multiply), dim=-1)
+        return y.view(*y.shape[:-1], groups, -1)
+
+    def matrix(self) -> Tensor:
+        return self.stored.matrix()
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ The host waits for the device when it reads the routes, and never for an expert'
 
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,10 +22,17 @@ from moe_infinity.runtime.program import Runtime
 _MOST_PREDICTING = 64  # tokens: so many already name nearly every expert that a prompt uses
 
 
+class Routing(NamedTuple):
+    routes: Tensor  # [T, K]
+    on_host: Tensor  # the same
+    weights: Tensor  # with one more column for a shared expert
+
+
 def run_experts(
-    op: Experts, runtime: Runtime, x: Tensor, routes: Tensor, on_host: Tensor
+    op: Experts, runtime: Runtime, x: Tensor, routing: Routing, *for_router: Tensor
 ) -> Tensor:
-    """[T, K, H], from [T, H] and the [T, K] `routes`, which are `on_host` too."""
+    """The routed experts' sum. `for_router` is what else the next router takes."""
+    routes, on_host, weights = routing
     assert runtime.paged
     pager, parts, top_k = runtime.paged.pager, runtime.weights[op.parts], routes.shape[1]
     keys, first = pager.directory.keys[op.layer], pager.directory.offsets[op.layer]
@@ -32,7 +40,7 @@ def run_experts(
     for at, expert in enumerate(on_host.flatten().tolist()):
         if first + expert in keys:
             visits[first + expert].append(at)
-    outputs = x.new_zeros(routes.numel(), x.shape[1])
+    outputs, weights = x.new_zeros(routes.numel(), x.shape[1]), weights[:, :top_k].to(x.dtype)
 
     def compute(
         batch: Mapping[int, WeightBuffer],
@@ -43,7 +51,10 @@ def run_experts(
         index = torch.tensor([at for key in batch for at in visits[key]])
         near, counts = index.to(inputs.device, non_blocking=True), [len(visits[k]) for k in batch]
         experts = (on_host if inputs.is_cpu else routes).flatten()[near]
-        y = kernels.apply(parts, inputs[near // top_k], experts, list(batch.values()), counts)
+        rows = inputs[near // top_k]
+        if parts.weighs_input:
+            rows *= weights.to(inputs.device).reshape(-1, 1)[near]
+        y = kernels.apply(parts, rows, experts, list(batch.values()), counts)
         outputs[near.to(x.device, non_blocking=True)] = y.to(x.device, non_blocking=True)
 
     tiers = pager if isinstance(pager, TieredPager) else None
@@ -52,7 +63,7 @@ def run_experts(
         if tiers and for_host:
             # Copies need the host's slots too, so none is waited for while these are held.
             with tiers.host.fetch(for_host) as here:
-                _prefetch(op, runtime, x)
+                _prefetch(op, runtime, x, *for_router)
                 host_x = x.cpu()  # before the launch, or it would wait for that
                 if any(map(tiers.cache.has, rest)):
                     compute(next(arriving))
@@ -60,16 +71,19 @@ def run_experts(
                     compute(batch, best_kernels(), parts.on_host, host_x)
                 tiers.promote(for_host)
         else:
-            _prefetch(op, runtime, x)
+            _prefetch(op, runtime, x, *for_router)
         for batch in arriving:
             compute(batch)
-    return outputs.view(*routes.shape, -1)
+    outputs = outputs.view(*routes.shape, -1)
+    return outputs.sum(1) if parts.weighs_input else torch.bmm(weights[:, None], outputs)[:, 0]
 
 
-def _prefetch(op: Experts, runtime: Runtime, x: Tensor) -> None:
+def _prefetch(op: Experts, runtime: Runtime, *inputs: Tensor) -> None:
     """The residual stream changes slowly, so the next router can be asked already."""
     assert runtime.paged
     if (pager := runtime.paged.pager).cache.wants_prefetch:
-        some = x[:: ceil_div(len(x), _MOST_PREDICTING)]
-        routes = route(op.next_router, runtime.weights, some)[0].cpu() if op.next_router else None
+        some = [each[:: ceil_div(len(each), _MOST_PREDICTING)] for each in inputs]
+        router = op.next_router
+        can_route = router and (len(inputs) > 2 or not router.table)
+        routes = route(router, runtime.weights, *some)[0].cpu() if router and can_route else None
         pager.prefetch(op.next_layer, routes)

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -37,7 +37,7 @@ class ScanMetadata(NamedTuple):
 
     bounds: list[int]  # [S + 1]: where each sequence's tokens begin
     own: list[int]  # [S]: its slot
-    fresh: list[bool]  # [S]: whether it has no state yet
+    begins: list[int]  # [S]: its first token's position; at 0 it has no state yet
     snapshots: list[int]  # [T]: a slot that also gets the state after this token, or -1
 
 
@@ -66,44 +66,45 @@ class Batch:
         return self._tensor([self.positions])
 
     def paging(self, layer: int, name: str = KEYS) -> Paging:
-        layout = self.memory.layout
-        return layout.pools[layout.locations[layer, name].pool].paging
+        return self.memory.layout.pools[self.pool(layer, name)].paging
 
     def span(self, segment: Segment, layer: int, name: str) -> Span:
-        return segment.spans[self.memory.layout.locations[layer, name].pool]
+        return segment.spans[self.pool(layer, name)]
 
-    def place_list(self, layer: int) -> list[int]:
+    def pool(self, layer: int, name: str = KEYS) -> int:
+        return self.memory.layout.locations[layer, name].pool
+
+    def place_list(self, pool: int) -> list[int]:
         """Where each token's keys and values go, as a page times its size plus a position."""
-        pool = self.memory.layout.locations[layer, KEYS].pool
-        return [at for s in self.segments for at in _places(s.spans[pool], s.begin, s.end)]
+        group = self.memory.layout.pools[pool].paging.group
+        each = (
+            (s.spans[pool], (at // group for at in range(s.begin, s.end))) for s in self.segments
+        )
+        return [place for span, indices in each for place in _places(span, indices)]
 
     def places(self, layer: int) -> Tensor:
-        pool = self.memory.layout.locations[layer, KEYS].pool
-        if pool not in self._places:
-            self._places[pool] = self._tensor(self.place_list(layer))
+        if (pool := self.pool(layer)) not in self._places:
+            self._places[pool] = self._tensor(self.place_list(pool))
         return self._places[pool]
 
     def seen(
-        self, layer: int, end: int | None = None
+        self, pool: int, end: int | None = None
     ) -> tuple[list[list[int]], list[int], list[int], list[int]]:
         """The fields of the `AttentionMetadata` of the segments before `end`."""
-        pool = self.memory.layout.locations[layer, KEYS].pool
-        first_seen, rows = (
-            self.paging(layer).first_seen,
-            [(s, s.spans[pool]) for s in self.segments[:end]],
-        )
+        paging = self.memory.layout.pools[pool].paging
+        rows, group = [(s, s.spans[pool]) for s in self.segments[:end]], paging.group
         width = max(len(span.pages) for _, span in rows)
         tokens = [(at, x.first * PAGE_SIZE) for s, x in rows for at in range(s.begin, s.end)]
         return (
             [x.pages + [0] * (width - len(x.pages)) for _, x in rows],
             self.bounds[: len(rows) + 1],
-            [first_seen(at) - skipped for at, skipped in tokens],
-            [at + 1 - skipped for at, skipped in tokens],
+            [paging.first_seen(at) - skipped for at, skipped in tokens],
+            [(at + 1) // group - skipped for at, skipped in tokens],
         )
 
     def metadata(self, layer: int, end: int | None = None) -> paged.AttentionMetadata:
-        if (key := (self.memory.layout.locations[layer, KEYS].pool, end)) not in self._metadata:
-            self._metadata[key] = paged.AttentionMetadata(*map(self._tensor, self.seen(layer, end)))
+        if (key := (self.pool(layer), end)) not in self._metadata:
+            self._metadata[key] = paged.AttentionMetadata(*map(self._tensor, self.seen(*key)))
         return self._metadata[key]
 
     @functools.cached_property
@@ -113,9 +114,30 @@ class Batch:
         return ScanMetadata(
             bounds=self.bounds,
             own=[s.spans[pool].pages[0] for s in self.segments],
-            fresh=[s.begin == 0 for s in self.segments],
+            begins=[s.begin for s in self.segments],
             snapshots=[s.snapshots.get(length, -1) for s, length in after],
         )
+
+    def slot(self, segment: Segment, layer: int, name: str) -> Tensor:
+        """One sequence's recurrent state."""
+        return self.memory.tensors[layer, name][self.span(segment, layer, name).pages[0]]
+
+    def save(self, segment: Segment, layer: int, name: str, state: Callable[[int], Tensor]) -> None:
+        """Write a recurrent state, which is given by the sequence's length, and its snapshots."""
+        for length, slot in segment.snapshots.items():
+            self.memory.tensors[layer, name][slot] = state(length)
+        self.slot(segment, layer, name).copy_(state(segment.end))
+
+    def continued(
+        self, segment: Segment, layer: int, name: str, x: Tensor, blank: int = 0
+    ) -> Tensor:
+        """[..., tokens] after the last inputs, which a recurrent state holds. It updates that."""
+        state = self.slot(segment, layer, name)
+        whole = torch.cat([state if segment.begin else torch.full_like(state, blank), x], dim=-1)
+        self.save(
+            segment, layer, name, lambda n: whole.narrow(-1, n - segment.begin, state.shape[-1])
+        )
+        return whole
 
     def store(self, layer: int, keys: Tensor, values: Tensor) -> None:
         """Write the whole step's [1, heads, T, D]."""
@@ -128,7 +150,7 @@ class Batch:
 
     def write(self, segment: Segment, layer: int, name: str, first: int, x: Tensor) -> None:
         """Put [1, heads, n, D] at one sequence's entries from `first` on."""
-        places = _places(self.span(segment, layer, name), first, first + x.shape[2])
+        places = _places(self.span(segment, layer, name), range(first, first + x.shape[2]))
         _scatter(self.memory.tensors[layer, name], x, self._tensor(places))
 
     def read(self, segment: Segment, layer: int, name: str, first: int, end: int) -> Tensor:
@@ -145,11 +167,9 @@ def gather(pages: Tensor, span: Span, first: int, end: int) -> Tensor:
     return entries.narrow(1, first % PAGE_SIZE, end - first)[None]
 
 
-def _places(span: Span, first: int, end: int) -> list[int]:
+def _places(span: Span, indices: Iterable[int]) -> list[int]:
     pages, skipped = span.pages, span.first
-    return [
-        pages[at // PAGE_SIZE - skipped] * PAGE_SIZE + at % PAGE_SIZE for at in range(first, end)
-    ]
+    return [pages[at // PAGE_SIZE - skipped] * PAGE_SIZE + at % PAGE_SIZE for at in indices]
 
 
 def _scatter(pages: Tensor, x: Tensor, places: Tensor) -> None:

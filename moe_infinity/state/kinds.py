@@ -15,6 +15,10 @@ from moe_infinity.state.paging import PAGE_SIZE, InPlace, Paging, Sliding
 
 KEYS, VALUES = "keys", "values"
 CONV_STATE, SCAN_STATE = "conv:0", "scan:0"  # of a recurrent mixer that has one of each
+NGRAM_CONV, NGRAM_TOKENS = "conv:1", "conv:2"
+# By whether they are an indexer's.
+ENTRIES = {True: "entries:indexer", False: "entries:compressor"}
+TAILS = {True: "tail:indexer", False: "tail:compressor"}
 
 
 class Field(NamedTuple):

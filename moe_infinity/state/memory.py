@@ -11,9 +11,19 @@ from moe_infinity.gpu.device import Gpu
 from moe_infinity.kernels.abi import ffi, pointer
 from moe_infinity.kernels.paged import Pages
 from moe_infinity.memory.arena import Arena
-from moe_infinity.state.kinds import CONV_STATE, KEYS, SCAN_STATE, VALUES
+from moe_infinity.state.kinds import (
+    CONV_STATE,
+    ENTRIES,
+    KEYS,
+    NGRAM_CONV,
+    SCAN_STATE,
+    TAILS,
+    VALUES,
+)
 from moe_infinity.state.layout import StateLayout
 from moe_infinity.state.table import Changes
+
+_SLOT_FIELDS = {CONV_STATE: "conv", SCAN_STATE: "scan", NGRAM_CONV: "ngram_conv"}
 
 
 class StateMemory:
@@ -49,8 +59,14 @@ class StateMemory:
             states[layer].keys, states[layer].values = keys.described, values.described
             states[layer].pool = self.layout.locations[layer, KEYS].pool
         for (layer, name), x in self.tensors.items():
-            if field := {CONV_STATE: "conv", SCAN_STATE: "scan"}.get(name):
-                setattr(states[layer], field, (pointer(x), x.stride(0)))
+            if name in _SLOT_FIELDS:
+                setattr(states[layer], _SLOT_FIELDS[name], (pointer(x), x.stride(0)))
+            compressed: Any = getattr(states[layer], name.partition(":")[2], None)
+            if name in ENTRIES.values():
+                compressed.entries = Pages(x).described
+                compressed.pool = self.layout.locations[layer, name].pool
+            elif name in TAILS.values():
+                compressed.tail = pointer(x), x.stride(0)
         return states
 
     def page(self, pool: int, page: int) -> Tensor:

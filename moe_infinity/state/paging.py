@@ -14,6 +14,11 @@ class Paging:
     page_tokens: int = PAGE_SIZE
     in_place: ClassVar[bool] = False
 
+    @property
+    def group(self) -> int:
+        """Tokens that share a place in a page."""
+        return self.page_tokens // PAGE_SIZE
+
     def first_seen(self, position: int) -> int:
         """The earliest position that the token at `position` looks at."""
         return 0

@@ -42,6 +42,15 @@ FAMILIES = [
     "nemotron_h",
     "olmoe",
     "ernie4_5_moe",
+    "gemma4-26b",
+    "llama4_text",
+    "nemotron-latent",
+    "kimi_linear",
+    "glm-shared-indexer",
+    "deepseek-v4-short",
+    "minimax-m3-by-head",
+    "mimo_v2_flash",
+    "qwen4_exp_text",
 ]
 LONG, SHORT = random_prompts(420, 9)
 IDS = torch.tensor([LONG[:80]])

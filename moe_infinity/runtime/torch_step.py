@@ -1,0 +1,78 @@
+"""What the torch executor carries from op to op, and the arithmetic that its ops share."""
+
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moe_infinity.model import ops
+from moe_infinity.runtime.program import Inputs, Weights
+from moe_infinity.runtime.torch_experts import Routing
+from moe_infinity.state.batch import Batch
+
+
+@dataclass
+class TorchStep:
+    inputs: Inputs
+    weights: Weights
+    residual: Tensor = field(default_factory=Tensor)
+    aside: Tensor | None = None  # the other branch
+    routing: Routing | None = None
+    chosen: list[Tensor] | None = None  # by the last indexer, for each segment
+    shares: Tensor | None = None  # for the next `Add`: one for each stream, and any matrix of them
+    _angles: dict[ops.Rope, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+    @property
+    def batch(self) -> Batch:
+        assert self.inputs.batch is not None
+        return self.inputs.batch
+
+    @property
+    def for_router(self) -> tuple[Tensor, ...]:
+        """What `route` takes beside its input: the residual, and the tokens if they are known."""
+        batch = self.inputs.batch
+        return (self.residual,) if batch is None else (self.residual, batch.input_ids[0])
+
+    def norm(self, op: ops.Norm | None, x: Tensor) -> Tensor:
+        """Of each run of as many features as its weight has."""
+        if op is None:
+            return x
+        weight = self.weights[op.weight]
+        runs = x.unflatten(-1, (-1, len(weight)))
+        return F.rms_norm(runs, weight.shape, weight, op.eps).flatten(-2)
+
+    def linear(self, op: ops.Linear, x: Tensor) -> Tensor:
+        if op.groups > 1:
+            x = x.unflatten(1, (op.groups, -1))
+        parts = [self.weights[each](x).flatten(1) for each in op.weights]
+        y: Tensor = parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
+        if op.bias:
+            y = y + self.weights[op.bias]
+        missing = op.outputs - y.shape[-1]
+        return F.pad(y, (op.first_output, missing - op.first_output)) if missing else y
+
+    def angles(self, rope: ops.Rope, positions: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Cosines and sines, [T, 1, pairs]: of the batch's positions, or of these."""
+        if positions is not None:
+            angles = positions.view(-1, 1, 1).float() * self.weights[rope.frequencies]
+            return angles.cos() * rope.scale, angles.sin() * rope.scale
+        if rope not in self._angles:
+            self._angles[rope] = self.angles(rope, self.batch.position_ids)
+        return self._angles[rope]
+
+    def rotate(
+        self, rope: ops.Rope | None, x: Tensor, angles: tuple[Tensor, Tensor] | None = None
+    ) -> Tensor:
+        """[T, heads, D]"""
+        if rope is None:
+            return x
+        cos, sin = angles or self.angles(rope)
+        start = (x.shape[-1] - 2 * cos.shape[-1]) * rope.trailing
+        before, own, rest = x.tensor_split([start, start + 2 * cos.shape[-1]], dim=-1)
+        is_halved = rope.pairing is ops.Pairing.HALVES
+        first, second = own.chunk(2, dim=-1) if is_halved else (own[..., ::2], own[..., 1::2])
+        turned = [first * cos - second * sin, second * cos + first * sin]
+        if rope.pairing is ops.Pairing.NEIGHBOURS:
+            turned = [torch.stack(turned, dim=-1).flatten(-2)]
+        return torch.cat([before, *turned, rest], dim=-1)
