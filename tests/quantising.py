@@ -140,6 +140,15 @@ def awq(name, weight):
     return {name.removesuffix("weight") + key: value for key, value in tensors.items()}, plain.T
 
 
+def mixed(name, weight):
+    return (nvfp4("", "_scale_2", 1) if ".experts." in name else fp8(None)[1])(name, weight)
+
+
+MODELOPT = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+MIXED = {
+    "model.layers.0.mlp": {"quant_algo": "NVFP4"},
+    "model.layers.0.self_attn": {"quant_algo": "FP8"},
+}
 FORMATS = {
     "FP8 by channel": ("qwen3_moe", compressed(type="float", num_bits=8), fp8_by_channel),
     "packed int4": ("qwen3_moe", compressed(type="int", num_bits=4, group_size=32), packed_int4),
@@ -148,10 +157,17 @@ FORMATS = {
         compressed(type="float", num_bits=4),
         nvfp4("_packed", "_global_scale", -1),
     ),
-    "ModelOpt": (
+    "ModelOpt": ("qwen3_moe", MODELOPT, nvfp4("", "_scale_2", 1)),
+    "ModelOpt's own file": (
         "qwen3_moe",
-        {"quant_method": "modelopt", "quant_algo": "NVFP4"},
+        {"quantization": {"quant_algo": "NVFP4"}},
         nvfp4("", "_scale_2", 1),
+    ),
+    "ModelOpt for Gemma 4": ("gemma4-26b", MODELOPT, nvfp4("", "_scale_2", 1)),
+    "ModelOpt, mixed": (
+        "qwen3_moe",
+        MODELOPT | {"quant_algo": "MIXED_PRECISION", "quantized_layers": MIXED},
+        mixed,
     ),
     "DeepSeek-V4's": (
         "qwen3_moe",
@@ -177,15 +193,30 @@ def write_pair(tmp_path, kind):
     return write_quantised(tmp_path, *FORMATS[kind])
 
 
-def write_quantised(tmp_path, family, options, quantize):
+def _quantised_apart(name, stack, quantize):
+    """A tensor for each expert's each projection, as ModelOpt saves Gemma's."""
+    path, _, leaf = name.rpartition(".")
+    halves, stored = leaf.split("_")[:-1], {}
+    for at, expert in enumerate(stack):
+        for half, weight in zip(halves, expert.chunk(len(halves)), strict=True):
+            parts, plain = quantize(f"{path}.{at}.{half}_proj.weight", weight)
+            stored |= parts
+            weight.copy_(plain)
+    return stored
+
+
+def write_quantised(tmp_path, family, options, quantize, **sizes):
     """A quantised checkpoint, and the same weights dequantised."""
-    plain = save_tiny(tmp_path / "plain", family, **SIZES)
+    sizes |= {"global_head_dim": 64} if family == "gemma4-26b" else {}
+    plain = save_tiny(tmp_path / "plain", family, **SIZES | sizes)
     quantised = shutil.copytree(plain, tmp_path / "quantised")
     weights, stored = load_file(quantised / "model.safetensors"), {}
     for name, weight in weights.items():
         if name.endswith("_proj" if family == "gpt_oss" else "_proj.weight"):
             parts, weights[name] = quantize(name, weight)
             stored |= parts
+        elif name.endswith("_proj"):
+            stored |= _quantised_apart(name, weight, quantize)
         else:
             stored[name] = weight
     for folder, tensors in ((plain, weights), (quantised, stored)):
@@ -193,5 +224,6 @@ def write_quantised(tmp_path, family, options, quantize):
         save_file(copies, folder / "new", {"format": "pt"})
         (folder / "new").replace(folder / "model.safetensors")
     config = json.loads((plain / "config.json").read_text()) | {"quantization_config": options}
-    (quantised / "config.json").write_text(json.dumps(config))
+    name, text = ("config", config) if "quant_method" in options else ("hf_quant_config", options)
+    (quantised / f"{name}.json").write_text(json.dumps(text))
     return quantised, plain

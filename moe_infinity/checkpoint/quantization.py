@@ -27,8 +27,10 @@ _KNOWN_KEYS = {
     "fuse_max_seq_len modules_to_fuse",
     "compressed-tensors": "config_groups format global_compression_ratio kv_cache_scheme "
     "quantization_status sparsity_config transform_config version",
-    "modelopt": "config_groups quant_algo kv_cache_scheme producer exclude_modules group_size",
+    "modelopt": "config_groups quant_algo kv_cache_scheme producer exclude_modules group_size "
+    "kv_cache_quant_algo quantized_layers",
 }
+_MODELOPT = {"NVFP4", "W4A16_NVFP4", "FP8"}
 _COMPRESSED_WEIGHTS = {("float", 8), ("int", 4), ("float", 4)}
 
 
@@ -42,16 +44,18 @@ class Scheme:
 
 
 def read_scheme(folder: Path) -> Scheme:
+    path = folder / "config.json"
     try:
-        config = json.loads((folder / "config.json").read_bytes())
+        config = json.loads(path.read_bytes())
         inner = config.get("text_config") or {}
-        return scheme_of(
-            config.get("quantization_config") or inner.get("quantization_config") or {}
-        )
+        stated = config.get("quantization_config") or inner.get("quantization_config")
+        if not stated and (path := folder / "hf_quant_config.json").exists():
+            stated = {"quant_method": "modelopt", **json.loads(path.read_bytes())["quantization"]}
+        return scheme_of(stated or {})
     except CheckpointError:
         raise
     except (ValueError, AttributeError, TypeError, LookupError) as error:
-        raise CheckpointError(f"cannot use {folder / 'config.json'}: {error}") from None
+        raise CheckpointError(f"cannot use {path}: {error}") from None
 
 
 def scheme_of(options: Mapping[str, Any]) -> Scheme:
@@ -67,8 +71,11 @@ def scheme_of(options: Mapping[str, Any]) -> Scheme:
         return _grouped(method, options)
     if method == "compressed-tensors":
         return _compressed(options)
-    if method == "modelopt" and options.get("quant_algo") not in ("NVFP4", "FP8"):
-        raise _unsupported(f"ModelOpt's {options.get('quant_algo')}")
+    if method == "modelopt":
+        layers = (options.get("quantized_layers") or {}).values()
+        is_mixed = options.get("quant_algo") == "MIXED_PRECISION" and layers
+        for each in {x.get("quant_algo") for x in (layers if is_mixed else [options])} - _MODELOPT:
+            raise _unsupported(f"ModelOpt's {each}")
     return Scheme(method, fp8_block=_block(options.get("weight_block_size")))
 
 

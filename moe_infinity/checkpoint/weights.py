@@ -4,6 +4,7 @@ A quantised weight is several tensors: data, scales and so on. Here it gets the 
 that it has in the model.
 """
 
+import re
 from collections.abc import Mapping
 
 import torch
@@ -19,6 +20,7 @@ _SCALE_TYPES = FLOAT_ENCODINGS | {torch.uint8: Encoding.E8M0, torch.float8_e8m0f
 _BYTES = torch.uint8, torch.int8
 # For engines that quantise activations or KV memory too.
 _NOT_WEIGHTS = ".input_scale", ".input_global_scale", ".k_scale", ".v_scale", ".weight_shape"
+_SHARED_SCALE = ".ngram_embedding.weight_scale"  # which no one shard takes
 # If one of these is left over, its weight was not read as it was meant.
 _PARTS = ".weight_zero_point", ".weight_g_idx", ".pre_quant_scale", ".weight_scale_2"
 
@@ -40,7 +42,11 @@ def find_weights(
     for name in rest:
         if name.endswith(_PARTS):
             raise CheckpointError(f"the quantisation is not supported: it needs {name}")
-    kept = (name for name in rest if not (scheme.method and name.endswith(_NOT_WEIGHTS)))
+    kept = (
+        name
+        for name in rest
+        if not (scheme.method and name.endswith((*_NOT_WEIGHTS, _SHARED_SCALE)))
+    )
     return {name: CheckpointWeight.of(rest[name]) for name in kept} | weights
 
 
@@ -65,6 +71,10 @@ def _quantised_weight(
 
 def _take_scales(weight: str, rest: Tensors) -> StoredTensor:
     """Despite its name, `_scale_inv` multiplies too."""
+    if (
+        shard := re.fullmatch(r"(.*)\.shard_\d+\.weight", weight)
+    ) and f"{shard[1]}.weight_scale" in rest:
+        return rest[f"{shard[1]}.weight_scale"]  # of all the shards of Qwen's n-gram table
     names = f"{weight}_scale", weight.removesuffix("weight") + "scale"
     return rest.pop(next((name for name in names if name in rest), f"{weight}_scale_inv"))
 
