@@ -6,7 +6,8 @@ No size is a multiple of a vector, so every kernel's edge is met.
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
+
+from moe_infinity.hf.load.wrappers import auto_class
 
 VOCABULARY = 259
 LAYERS = 4
@@ -60,6 +61,7 @@ _MLA = {"num_key_value_heads": 2, "head_dim": 6}
 _MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 22, "mamba_d_state": 6, "mamba_chunk_size": 8}
 _HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2}
 _GROUPS = {"num_expert_group": 2, "num_experts_per_token": 2}
+_SECTIONS = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 2, 2]}
 SPECIAL = {
     "mixtral": {"sliding_window": WINDOW},
     "phimoe": {"sliding_window": WINDOW},
@@ -108,10 +110,35 @@ SPECIAL = {
         **_each(10, "swa_qk_nope_head_dim swa_v_head_dim"),
         "swa_head_dim": 16,
     },
+    "glm5_next_text": {
+        **_each(0, "qk_rope_head_dim head_dim"),
+        "layer_types": ["linear_attention", "indexed_attention"] * 2,
+        "mlp_layer_types": ["dense", "sparse", "sparse", "sparse"],
+        "indexer_types": ["full"] * 4,
+        "index_kpool": 3,
+    },
+    "glm4v_moe_text": {"hidden_size": 48, "rope_parameters": _SECTIONS},
+    "qwen3_vl_moe_text": {"rope_parameters": _SECTIONS},
+    "minimax_m3_vl_text": {
+        "layer_types": ["full_attention", "indexed_attention"] * 2,
+        "index_n_heads": 1,
+        "index_head_dim": 22,
+        "index_block_size": 4,
+        "index_topk_blocks": 5,
+    },
+    "mistral4": {"head_dim": 16},
+    "muse_spark_text": {"moe_hidden_size": 22, "qk_scale_factor": 1.0},
+    "step3p5": {
+        "share_expert_dim": 37,
+        "num_sliding_attention_heads": 4,
+        "sliding_window": WINDOW,
+        "layer_types": ["full_attention", "sliding_attention"] * 2,
+        "mlp_layer_types": ["dense", "sparse", "sparse", "sparse"],
+    },
     "zaya": {"num_experts_per_tok": 1},
     "t5": {"decoder_start_token_id": 0},
     "gptj": {"rotary_dim": 10},
-    "llama4_text": {"attention_chunk_size": WINDOW},
+    "llama4_text": {"attention_chunk_size": WINDOW, "floor_scale": 16},
     "dbrx": {
         "attn_config": {"kv_n_heads": 1, "clip_qkv": 8.0, "rope_theta": 1e4},
         "ffn_config": {
@@ -134,6 +161,27 @@ SPECIAL = {
 }
 
 
+# Those that transformers has only as multimodal models, or that are published as such.
+WRAPPERS = ["glm4v_moe", "glm5_next", "kimi_k25", "minimax_m3_vl", "mistral_large4", "muse_spark"]
+WRAPPERS += ["qwen3_vl_moe", "step3p7"]
+# Other forms of some families, by a name for the tests: the family, and its settings.
+VARIANTS = {
+    "gemma4-26b": (
+        "gemma4_text",
+        {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0}
+        | {"attention_k_eq_v": True, "final_logit_softcapping": 3.0},
+    ),
+    "glm-shared-indexer": ("glm_moe_dsa", {"indexer_types": ["full", "shared"] * 2}),
+    "deepseek-v4-short": (  # in which every kind of layer has entries to see, and to leave out
+        "deepseek_v4",
+        {"compress_ratios": [0, 4, 128, 4], "compress_rate_hca": 12, "index_topk": 5}
+        | {"num_hash_layers": 2, "swiglu_limit": 1.5},
+    ),
+    "minimax-m3-by-head": ("minimax_m3_vl_text", {"num_key_value_heads": 2, "index_n_heads": 2}),
+    "nemotron-latent": ("nemotron_h", {"moe_latent_size": 32}),
+}
+
+
 _WIDER = {44: 128, 53: 192, 37: 64, 22: 64, 14: 64}  # whole blocks, which a store packs
 
 
@@ -149,7 +197,7 @@ _NO_CHOICES = {
     "topk_group": 2,
     "expert_capacity": 512,
     "moe_eval_capacity_token_fraction": 1.0,
-    **_each(512, "index_topk indexer_budget"),
+    **_each(480, "index_topk indexer_budget index_topk_blocks"),
     "rms_norm_eps": 1e-3,  # or the norm of a recurrent head's small output is its sign
 }
 _FIXED_TOP_K = {"switch_transformers": 1, "zaya": 1, "nllb-moe": 2, "phimoe": 2}
@@ -166,11 +214,33 @@ def _without_choices(settings, family):
     }
 
 
+def _tower(config, text):
+    sizes = {
+        **_each(1, "depth num_hidden_layers"),
+        **_each(2, "num_heads num_attention_heads"),
+        **_each(32, "hidden_size intermediate_size projection_intermediate_size"),
+        **_each(32, "vision_output_dim projector_input_dim projector_output_dim"),
+        **_each(text.hidden_size, "out_hidden_size"),
+        "head_dim": 16,
+        "layer_types": None,
+        "deepstack_visual_indexes": [0],
+    }
+    if "depths" in getattr(config, "__dict__", ()):  # its sizes are tied to each other
+        return {"out_hidden_size": text.hidden_size}
+    return config and {key: sizes.get(key, value) for key, value in config.to_dict().items()}
+
+
 def tiny_config(family, wide=False, choosing=True, **overrides):
+    if family in VARIANTS:
+        family, settings = VARIANTS[family]
+        overrides = settings | overrides
     kind, sized = transformers.CONFIG_MAPPING[family], _widened if wide else dict
     if "text_config" in kind.sub_configs:
         text = tiny_config(kind().text_config.model_type, wide, choosing, **overrides)
-        return kind(text_config=text.to_dict(), **sized(SPECIAL.get(family, {})))
+        towers = {
+            x: _tower(getattr(kind(), x), text) for x in kind.sub_configs if family in WRAPPERS
+        }
+        return kind(**towers | {"text_config": text.to_dict()} | sized(SPECIAL.get(family, {})))
     usual = kind().to_dict()
     small = {key: value for key, value in SMALL.items() if key in usual}
     if usual.get("sliding_window"):
@@ -181,10 +251,6 @@ def tiny_config(family, wide=False, choosing=True, **overrides):
     if not choosing:
         settings = _without_choices(dict.fromkeys(usual.keys() & _NO_CHOICES) | settings, family)
     return kind(**settings | overrides)
-
-
-def auto_class(config):
-    return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
 
 
 def tiny_model(family, seed=0, gain=1.2, **overrides):
@@ -199,6 +265,13 @@ def tiny_model(family, seed=0, gain=1.2, **overrides):
                 parameter.normal_(std=gain * size**-0.5 if size > 20 else 0.2)
             else:
                 parameter.add_(0.1 * torch.randn_like(parameter))
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.7, 1.3)
+            if name.endswith("tid2eid"):
+                buffer.copy_(
+                    torch.rand(len(buffer), config.n_routed_experts).topk(buffer.shape[1])[1]
+                )
     return model
 
 

@@ -27,6 +27,8 @@ def alike(
     """`tolerance` is relative to the largest value. `jittered` is read only in case of doubt."""
     if ours.shape != reference.shape:
         return False
+    if not ours.numel():
+        return True
     error, allowed = (ours - reference).abs().max(), tolerance * reference.abs().max()
     if allowed < error <= _MOST_MAGNIFIED * allowed:
         return any(error <= _MARGIN * (each - reference).abs().max() for each in jittered)

@@ -42,6 +42,7 @@ class Shapes:
     kv_heads: int
     head_size: int
     top_k: int
+    chosen: int  # the most earlier tokens that one attends to
     mixer_chunk: (
         int  # tokens that a reference mixer is given at once; a scan pads to its chunk size
     )
@@ -71,6 +72,7 @@ class Shapes:
             kv_heads=_first(config, "num_key_value_heads", default=heads),
             head_size=head_size,
             top_k=_first(routing, *top_k_names, default=2),
+            chosen=_first(config, "index_topk", "indexer_budget", default=UNLIMITED),
             mixer_chunk=max(
                 _LEAST_CHUNK, _first(config, "mamba_chunk_size", "chunk_size", default=0)
             ),

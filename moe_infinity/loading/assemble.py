@@ -142,7 +142,7 @@ def _flat_footprint(measured: Footprint, program: Program | None, weights: Weigh
 
 def _warm_tables(context: Context, plan: Plan, spare: int) -> None:
     """With memory to spare beside every expert, embedding rows need not wait for the disk."""
-    spans = [table.parts[0] for table in plan.inventory.tables.values()]
+    spans = [shard.parts[0] for table in plan.inventory.tables.values() for shard in table]
     if sum(span.size for span in spans) + plan.unit_count * plan.mean_slot_size < spare // 2:
         for span in spans:
             context.origin.reader.announce(span.path, span.offset, span.size)

@@ -17,7 +17,14 @@ from moe_infinity.loading.plan import Plan
 from moe_infinity.loading.sizing import without_experts
 from moe_infinity.runtime.embedding import DiskTable
 from moe_infinity.runtime.program import Runtime
-from moe_infinity.runtime.projections import Projection, Reordered, Resident, Sharded, Streamed
+from moe_infinity.runtime.projections import (
+    Grouped,
+    Projection,
+    Reordered,
+    Resident,
+    Sharded,
+    Streamed,
+)
 from moe_infinity.storage.source import CheckpointSource
 
 # Their input has outlier channels, and on Granite they make half of the error of int8 activations.
@@ -48,7 +55,7 @@ def attach_weights(
     for path, projection in _projections(model, plan, resident, runtime, device).items():
         module: Any = model.get_submodule(path)
         _hollow(module, "weight", device, projection)
-        if type(module).forward in (nn.Linear.forward, Conv1D.forward):
+        if type(module).forward in (nn.Linear.forward, Conv1D.forward) or path in inventory.groups:
             module.forward = functools.partial(projection, bias=module.bias)
     for path, table in inventory.tables.items():
         module, on_disk = model.get_submodule(path), DiskTable(origin, table)
@@ -80,6 +87,9 @@ def _projections(
         if isinstance(layer, DenseLayer):
             is_sensitive = layer.path.endswith(_SENSITIVE)
             found[layer.path] = Streamed(kernels, runtime.paged.pager, at, is_sensitive)
+    for path in plan.inventory.groups:
+        stored: Any = found[path]
+        found[path] = Grouped(stored)
     for path, order in plan.inventory.input_orders.items():
         found[path] = Reordered(found[path], torch.tensor(order, device=device))
     for path, cut in plan.inventory.cuts.items():

@@ -57,10 +57,10 @@ def install_programs(
             run_in_place_of(description.modules, program, flat)
     for site, moe in zip(sites.values(), moes, strict=True):
         block, experts = map(model.get_submodule, (moe.block, moe.path))
-        program = compile_spec(ModelSpec(moe.hidden, moe.routed_by_caller(ranks.size)), runtime)
+        program = compile_spec(ModelSpec(moe.inputs, moe.routed_by_caller(ranks.size)), runtime)
         site.attach(model, ProgramForExperts(program))
         executors[experts] = program.executor
-        if moe.is_described and block not in executors:
+        if moe.is_described and not moe.is_in_layer and block not in executors:
             program = compile_spec(
                 ModelSpec(moe.hidden, moe.as_ops(ranks.size, ranks.index)), runtime
             )
@@ -76,9 +76,9 @@ def _moe(
     runtime.weights[site.path] = dataclasses.replace(
         parts, on_host=None if on_host is None else site.family.parts(on_host)
     )
-    return MoE(
-        site.path, site.router, ops.Experts(at, site.path, site.experts, down.inputs), down.outputs
-    )
+    hidden = model.get_parameter(site.router).shape[1] if site.router else down.outputs
+    experts = ops.Experts(at, site.path, site.experts, down.inputs)
+    return MoE(site.path, site.router, experts, hidden, down.outputs)
 
 
 def _count(
@@ -86,7 +86,9 @@ def _count(
 ) -> Blocks:
     backends = {path: str(backend) for path, backend in flat.backends.items()} if flat else {}
     backends |= {path: "stock" for moe in moes for path in (moe.block, moe.path)}
-    backends |= {path: "stock" for path, module in model.named_modules() if is_norm(module)}
+    text_model = model if model.config.is_encoder_decoder else model.get_decoder()
+    norms = {*filter(is_norm, text_model.modules())}  # and not a tower's or a projector's
+    backends |= {path: "stock" for path, module in model.named_modules() if module in norms}
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     for path, backend in backends.items():
         module = model.get_submodule(path)

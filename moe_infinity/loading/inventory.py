@@ -17,6 +17,7 @@ from moe_infinity.hf.load.families import ExpertsFunction, Family, family_of
 from moe_infinity.hf.load.skeleton import Skeleton
 from moe_infinity.kernels.encodings import FLOAT_TYPES, Encoding
 from moe_infinity.memory.units import MIB
+from moe_infinity.runtime.embedding import can_look_up
 from moe_infinity.storage.source import LoadUnit
 
 _MOST_DENSE_PIECE = 8 * MIB
@@ -61,11 +62,12 @@ class Inventory:
     """Any parameter not named here is small, and transformers loads it as usual."""
 
     layers: list[ExpertLayer | DenseLayer] = field(default_factory=list)  # in the modules' order
-    tables: dict[str, DiskMatrix] = field(default_factory=dict)  # embeddings, by module
+    tables: dict[str, tuple[DiskMatrix, ...]] = field(default_factory=dict)  # embeddings, by module
     towers: dict[str, CheckpointWeight] = field(default_factory=dict)  # for images and audio
     hollow: set[str] = field(default_factory=set)  # the names of all their weights
     cuts: dict[str, Cut] = field(default_factory=dict)  # dense layers that the ranks divide
     input_orders: dict[str, tuple[int, ...]] = field(default_factory=dict)  # see `Joined`
+    groups: dict[str, int] = field(default_factory=dict)  # of layers whose groups have own inputs
     piece_size: int = 0  # bytes that a dense layer's pieces aim for
 
     @property
@@ -114,12 +116,14 @@ def take_inventory(skeleton: Skeleton, quantize: str | None, ranks: Ranks) -> In
             matrices[path] = tuple(m.flipped(isinstance(module, Conv1D)) for m in weight.matrices())
             if isinstance(weight, Joined) and weight.inputs:
                 inventory.input_orders[path] = weight.inputs
+            if groups := _groups(module, *matrices[path]):
+                matrices[path], inventory.groups[path] = groups, len(groups)
             inventory.hollow.add(name)
         elif isinstance(module, nn.Embedding) and module.num_embeddings >= vocabulary:
-            weight = skeleton.whole(name)
-            table = weight.matrix() if weight and not module.max_norm else None
-            if table and len(table.parts) == 1 and not table.matrix.transposed:
-                inventory.tables[path] = table
+            weight = None if module.max_norm else skeleton.whole(name)
+            shards = weight.matrices() if weight else ()
+            if shards and can_look_up(shards):
+                inventory.tables[path] = shards
                 inventory.hollow.add(name)
 
     if expert_layers:
@@ -140,6 +144,15 @@ def take_inventory(skeleton: Skeleton, quantize: str | None, ranks: Ranks) -> In
     if quantize:
         _check_unquantised(inventory, quantize)
     return inventory
+
+
+def _groups(module: Any, whole: DiskMatrix, *others: DiskMatrix) -> tuple[DiskMatrix, ...]:
+    """Those of DeepSeek-V4's grouped projection, if they can be cut apart."""
+    count, step = getattr(module, "n_groups", 0), whole.row_step()
+    if count < 2 or others or not step or whole.matrix.rows % (count * step):
+        return ()
+    each = whole.matrix.rows // count
+    return tuple(whole.rows(at * each, (at + 1) * each) for at in range(count))
 
 
 def _check_unquantised(inventory: Inventory, quantize: str) -> None:
@@ -180,11 +193,12 @@ def _expert_layer(
         raise ConfigError(f"tensor_parallel_size {ranks.size} exceeds the {len(experts)} experts")
     units = tuple(LoadUnit(f"{path}[{e}]", experts[e], target) for e in own)
     block = path.rpartition(".")[0]
-    shape = len(experts), experts[0][0].matrix.inputs
+    hidden = getattr(skeleton.model.config.get_text_config(), "hidden_size", None)
+    shapes = (len(experts), experts[0][0].matrix.inputs), (len(experts), hidden)
     routers = (
         name
         for name, parameter in skeleton.model.get_submodule(block).named_parameters(block)
-        if parameter.shape == shape and not name.startswith(path + ".")
+        if parameter.shape in shapes and not name.startswith(path + ".")
         if (weight := skeleton.origin(name).only) and weight.plain
     )
     return ExpertLayer(path, family, units, own.start, len(experts), next(routers, None))

@@ -1,5 +1,6 @@
 """Will it run, and what goes where? Decided before any weight is read."""
 
+import bisect
 import functools
 import logging
 from dataclasses import dataclass, replace
@@ -18,7 +19,13 @@ from moe_infinity.kernels.encodings import Encoding
 from moe_infinity.loading.inventory import DenseLayer, ExpertLayer, Inventory, take_inventory
 from moe_infinity.loading.sizing import Footprints, size_up
 from moe_infinity.memory.budget import LEAST_SLOTS, MARGIN, too_small
-from moe_infinity.memory.footprint import LEAST_CONTEXT, LEAST_STEP_TOKENS, UNLIMITED, Extent
+from moe_infinity.memory.footprint import (
+    LEAST_CONTEXT,
+    LEAST_STEP_TOKENS,
+    UNLIMITED,
+    Extent,
+    Footprint,
+)
 from moe_infinity.memory.host import available_bytes, resident_bytes, trim_heap
 from moe_infinity.memory.units import MIB, mib
 from moe_infinity.storage.records import encoding_bytes
@@ -29,6 +36,7 @@ log = logging.getLogger(__name__)
 
 _MOST_DENSE_SHARE = 0.85  # of the memory left for weights; past it, KV memory would starve
 _DEVICE_SLACK = 2  # GPU memory set aside for each byte reserved: its allocator keeps freed blocks
+_MEASURED_CONTEXT = 8192
 _FAR = 1 << 20  # tokens, past any window
 _LOADING_GROWTH = 24 * MIB  # what importing a family's code and building its modules adds
 
@@ -144,7 +152,13 @@ class Plan:
 
     @property
     def _least_work(self) -> int:
-        return self.footprints.flat.least_bytes(self.context)
+        return self._work(self.context)
+
+    def _work(self, context: int) -> int:
+        """A native program needs far less for a long context than transformers' code, which the
+        footprint is of. So past some length, a step's memory is checked only after loading."""
+        steps = self.footprints.flat.least_step_bytes(min(context, _MEASURED_CONTEXT))
+        return self._state_bytes(context) + steps
 
     def _state_bytes(self, tokens: int) -> int:
         return self.footprints.flat.state.sequence_bytes(tokens, LEAST_STEP_TOKENS)
@@ -157,6 +171,14 @@ class Plan:
     @property
     def least_limit(self) -> int:
         return self.fixed + LEAST_SLOTS * self.slot_size + self._least_work
+
+    def longest_context(self, footprint: Footprint) -> int:
+        """Of one sequence, with the cache at its smallest."""
+        room = self.limit - self.least_limit + self._least_work
+        lengths = range(1, (self.shapes.context or _FAR) + 1)
+        return bisect.bisect(
+            lengths, room, key=lambda n: max(self._work(n), footprint.least_bytes(n))
+        )
 
     @property
     def _spare(self) -> int:

@@ -4,11 +4,15 @@ import multiprocessing
 import os
 import shutil
 from concurrent.futures import ProcessPoolExecutor
+from typing import TYPE_CHECKING
 
 from moe_infinity.checkpoint.locate import Checkpoint, download, find
 from moe_infinity.config import Config
-from moe_infinity.errors import StorageError
+from moe_infinity.errors import CheckpointError, StorageError
 from moe_infinity.memory.units import mib
+
+if TYPE_CHECKING:
+    from moe_infinity.checkpoint.headers import Headers
 
 
 def obtain(model: str | os.PathLike[str], config: Config, *, apart: bool = False) -> Checkpoint:
@@ -39,6 +43,7 @@ def check(checkpoint: Checkpoint, config: Config, *, on_this_machine: bool = Tru
             Plan.of(skeleton, config, Ranks()).check()
         else:
             take_inventory(skeleton, config.quantize, Ranks())
+    check_text(checkpoint, headers, config)
     existing = next(folder for folder in checkpoint.files[0].parents if folder.exists())
     size, free = bytes_to_download(headers), shutil.disk_usage(existing).free
     if on_this_machine and size > free:
@@ -46,3 +51,18 @@ def check(checkpoint: Checkpoint, config: Config, *, on_this_machine: bool = Tru
             f"{checkpoint.name} needs {mib(size)} to download, and {existing} has {mib(free)} "
             "free; make room, or set HF_HOME to a larger disk"
         )
+
+
+def check_text(checkpoint: Checkpoint, headers: "Headers", config: Config) -> None:
+    """A checkpoint that has no tokenizer at all is meant for token ids, and passes."""
+    from moe_infinity.hf.tokenizer import has_tokenizer, load_tokenizer
+
+    file = None if isinstance(headers, dict) else headers
+    try:
+        if has_tokenizer(checkpoint, file):
+            load_tokenizer(checkpoint, config.trust_remote_code, file)
+    except Exception as error:  # each kind of tokenizer fails in its own way
+        raise CheckpointError(
+            f"{checkpoint.name} could not take or give text: {error}. To run it on token ids "
+            "alone, fetch it with `hf download` first"
+        ) from None

@@ -133,16 +133,16 @@ def without_experts(model: nn.Module, inventory: Inventory) -> None:
 def _blank(skeleton: nn.Module, inventory: Inventory) -> nn.Module:
     """A copy in which every weight is one number, repeated, and linear layers only allocate."""
     model = copy.deepcopy(skeleton).eval()
-    for module in model.modules():
+    for path, module in model.named_modules():
         tensors: Any
         for tensors, value in ((module._parameters, 0), (module._buffers, 1)):
             for name, x in tensors.items():
                 if x is not None:
                     dtype = torch.float32 if x.is_floating_point() else x.dtype
                     tensors[name] = torch.full((), value, dtype=dtype).expand(x.shape)
-        if type(module).forward in (nn.Linear.forward, Conv1D.forward):
+        if type(module).forward in (nn.Linear.forward, Conv1D.forward) or path in inventory.groups:
             outputs = module.nf if isinstance(module, Conv1D) else module.out_features
-            module.forward = functools.partial(_zeros, outputs)
+            module.forward = functools.partial(_zeros, outputs // inventory.groups.get(path, 1))
     without_experts(model, inventory)
     return model
 

@@ -87,7 +87,7 @@ def open_weights(
     if build and in_background and (in_place := _meanwhile(context, plan, build)):
         plan, late = in_place, context.own(LateStore(build))  # it must outlast the cache
     source = context.own(Store(build)) if build and plan.stored else origin
-    directory, traces = _directory(plan), _open_traces(context, plan)
+    directory, traces = directory_of(plan), _open_traces(context, plan)
     cache = context.own(host_cache(directory, source, plan.limit, context.config.prefetch))
     history = History(traces, directory, [cache], plan.shapes.top_k, context.config.prefetch)
     if context.gpu is None:
@@ -137,7 +137,7 @@ def _meanwhile(context: Context, plan: Plan, build: Build) -> Plan | None:
     return in_place
 
 
-def _directory(plan: Plan) -> Directory:
+def directory_of(plan: Plan) -> Directory:
     return Directory(
         [
             PagedLayer(x.units, True, x.first)

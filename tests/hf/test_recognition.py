@@ -4,7 +4,10 @@ import functools
 
 import pytest
 import torch
+from transformers.models.deepseek_v4 import modeling_deepseek_v4 as deepseek_v4
+from transformers.models.deepseek_v32 import modeling_deepseek_v32 as deepseek_v32
 from transformers.models.mixtral import modeling_mixtral as mixtral
+from transformers.models.qwen4_exp import modeling_qwen4_exp as qwen4_exp
 
 from harness import PROMPTS, Job, assert_close, engine_for, greedy, random_prompts
 from moe_infinity import MoE
@@ -55,6 +58,33 @@ def test_changed_arithmetic_keeps_its_own_code(checkpoint, monkeypatch, owner, n
         assert_close(model(IDS).logits, load_reference(checkpoint)(IDS).logits)
 
 
+@pytest.mark.parametrize(
+    ("family", "code", "choice"),
+    [
+        ("deepseek_v32", deepseek_v32, "select_indexer_tokens"),
+        ("deepseek_v4", deepseek_v4, "select_compression_indices"),
+        ("qwen4_exp_text", qwen4_exp, "select_compression_indices"),
+    ],
+)
+def test_an_indexer_that_scores_otherwise_keeps_its_own_code(
+    family, code, choice, tmp_path, monkeypatch
+):
+    """Its budget is beyond the trial's length, as in real models."""
+    usual, (prompt,) = getattr(code, choice), random_prompts(120)
+    monkeypatch.setattr(code, choice, lambda scores, *x, **k: usual(-scores, *x, **k))
+    budget = {"indexer_budget": 40} if "qwen" in family else {}
+    reference, ids = load_reference(save_tiny(tmp_path, family, **budget)), torch.tensor([prompt])
+    with MoE(tmp_path) as model:
+        assert model._model.flat.runner.program is None
+        assert_close(model(ids).logits, reference(ids).logits)
+
+
+def test_a_sharded_table_of_ngrams_stays_on_disk(tmp_path):
+    with MoE(save_tiny(tmp_path, "qwen4_exp_text")) as model:
+        tables = model._model.plan.inventory.tables
+    assert len(tables["model.layers.1.ple.ple_embedding.ngram_embedding"]) == 2
+
+
 def test_a_scan_that_restarts_at_each_chunk_is_carried(tmp_path):
     reference = load_reference(save_tiny(tmp_path, "jamba", max_position_embeddings=4096))
     prompts = random_prompts(2050, *range(100, 200, 20))
@@ -76,6 +106,14 @@ def test_a_scan_that_restarts_at_each_chunk_is_carried(tmp_path):
         "granitemoe",
         "granitemoehybrid",
         "minimax_m2",
+        "gemma4-26b",
+        "llama4_text",
+        "nemotron-latent",
+        "kimi_linear",
+        "deepseek_v32",
+        "glm-shared-indexer",
+        "deepseek_v4",
+        "qwen4_exp_text",
     ],
 )
 def test_the_usual_families_run_natively_throughout(family, tmp_path):

@@ -65,7 +65,7 @@ def test_a_slightly_wrong_attention_does_not_hide_in_it(cancelling, monkeypatch)
     attend = flat_cache.attend
     monkeypatch.setattr(flat_cache, "attend", off)
     with MoE(cancelling) as model:
-        assert model.stats()["blocks"]["LlamaAttention"] == {"stock": 4}
+        assert [*map(str, model._model.flat.runner.model.backends.values())] == ["stock"] * 4
 
 
 def test_a_slightly_different_layer_does_not_hide_in_it(cancelling, monkeypatch):

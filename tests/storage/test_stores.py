@@ -13,9 +13,11 @@ from moe_converter import cli, store_cli
 from moe_infinity import MoE
 from moe_infinity.config import Config
 from moe_infinity.engine.engine import Engine
+from moe_infinity.loading import inventory
 from moe_infinity.loading.load import load
 from moe_infinity.storage import build, store
 from moe_infinity.storage.reader import FileReader
+from tiny import save_tiny
 
 IDS = torch.tensor([PROMPTS[0]])
 
@@ -23,6 +25,19 @@ IDS = torch.tensor([PROMPTS[0]])
 def logits(checkpoint, **config):
     with MoE(checkpoint, config) as model:
         return model(IDS).logits
+
+
+def test_a_store_whose_layers_are_cut_otherwise_is_built_again(tmp_path, monkeypatch):
+    """Earlier releases did not cut DeepSeek-V4's grouped projections by group."""
+    folder = save_tiny(tmp_path / "model", "deepseek_v4", torch.bfloat16, wide=True)
+    expected = logits(folder, offload_path=tmp_path / "new")
+    with monkeypatch.context() as earlier:
+        earlier.setattr(inventory, "_groups", lambda *_: ())
+        logits(folder, offload_path=tmp_path / "old")
+    (old,), (new,) = (tmp_path.glob(f"{name}/*.store") for name in ("old", "new"))
+    assert old.read_bytes() != new.read_bytes()
+    assert torch.equal(logits(folder, offload_path=tmp_path / "old"), expected)
+    assert old.read_bytes() == new.read_bytes()
 
 
 def test_a_server_answers_before_its_store_is_built_and_then_switches(

@@ -13,11 +13,12 @@ from moe_infinity.hf.describe.activations import described
 from moe_infinity.hf.fallback.trial import forward_as, noise
 from moe_infinity.hf.load.hollow import HollowWeight
 from moe_infinity.hf.rounding import alike
+from moe_infinity.kernels.matrix import WeightBuffer
 from moe_infinity.model import ops
 from moe_infinity.model.spec import ModelSpec
 from moe_infinity.runtime.executors import compile_spec
 from moe_infinity.runtime.program import Inputs, Runtime
-from moe_infinity.runtime.projections import Resident, Sharded, Streamed
+from moe_infinity.runtime.projections import Grouped, Reordered, Resident, Sharded, Streamed
 from moe_infinity.state.batch import Batch
 
 # An MLP's linear layers: those that take its input, and then the one that gives its output.
@@ -44,7 +45,7 @@ def parts_of(module: nn.Module) -> set[str]:
     return {name.partition(".")[0] for name, _ in module.named_parameters()}
 
 
-def is_norm(module: nn.Module) -> bool:
+def is_norm(module: object) -> bool:
     return "Norm" in type(module).__name__
 
 
@@ -75,14 +76,18 @@ class Parts:
         self.weights[key := f"{self.paths[owner]}.{name}"] = weight.detach().contiguous()
         return key
 
-    def norm(self, module: Any) -> ops.Norm:
+    def norm(self, module: Any, width: int = 0) -> ops.Norm:
+        """`width` is for one that has no weight."""
         require("RMSNorm" in type(module).__name__, "an RMSNorm")
-        weight, eps = module.weight, getattr(module, "variance_epsilon", None) or module.eps
+        weight = module.weight if parts_of(module) else torch.ones(width, device=self.device)
+        eps = getattr(module, "variance_epsilon", None) or module.eps
         require(not isinstance(weight, HollowWeight), "a norm's weight in memory")
         require(len(inspect.signature(module.forward).parameters) == 1, "a norm without a gate")
         # One row so quiet that epsilon decides, and one loud.
         x = (noise(3, len(weight)) * torch.tensor([[eps**0.5], [1], [1e4]])).to(self.device)
-        normed, expected = x * (x.square().mean(1, keepdim=True) + eps).rsqrt(), module(x[None])[0]
+        runs = x.unflatten(1, (-1, getattr(module, "group_size", None) or len(weight)))
+        normed = (runs * (runs.square().mean(2, keepdim=True) + eps).rsqrt()).flatten(1)
+        expected = module(x[None])[0]
         for scale in (weight, 1 + weight):
             if alike(normed * scale, expected, 1e-5):
                 return ops.Norm(self.name(module, "weight", scale), eps)
@@ -90,14 +95,38 @@ class Parts:
 
     def linear(self, *modules: Any) -> list[ops.Op]:
         """Their outputs side by side, and then the sum over the ranks, if each has only a term."""
-        op, is_partial = self.partial_linear(*modules)
-        return [op, ops.AllReduce()] if is_partial else [op]
+        if isinstance(grouped := modules[0].weight.backing, Grouped):
+            (module,) = modules
+            self.weights[self.paths[module]] = grouped
+            return [ops.Linear((self.paths[module],), module.out_features, groups=module.n_groups)]
+        op, is_partial = self.partial_linear(*modules, is_reordered=len(modules) == 1)
+        sequence: list[ops.Op] = [op, *[ops.AllReduce()] * is_partial]
+        if isinstance(backing := modules[0].weight.backing, Reordered):
+            sequence.insert(0, ops.Reorder(self.name(modules[0], "inputs", backing.inputs)))
+        return sequence
 
-    def partial_linear(self, *modules: Any) -> tuple[ops.Linear, bool]:
+    def whole_linear(self, *modules: Any) -> ops.Linear:
+        """Of layers that the ranks do not divide."""
+        require(not any(isinstance(x.weight.backing, Sharded) for x in modules), "whole layers")
+        return self.partial_linear(*modules)[0]
+
+    def as_linear(self, owner: nn.Module, name: str) -> nn.Linear:
+        """A matrix that its module multiplies by itself, as a layer."""
+        weight = getattr(owner, name).contiguous()
+        layer = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
+        backing = Resident(self.runtime.kernels, WeightBuffer.of(weight))
+        layer._parameters["weight"] = HollowWeight(weight, self.device, backing, False)  # type: ignore[assignment]
+        self.paths[layer] = f"{self.paths[owner]}.{name}"
+        return layer
+
+    def partial_linear(self, *modules: Any, is_reordered: bool = False) -> tuple[ops.Linear, bool]:
+        """With `is_reordered`, the caller puts the inputs in the order that the file has."""
         ids, biases, outputs, cut = tuple(self.paths[x] for x in modules), [], 0, None
         for key, module in zip(ids, modules, strict=True):
             require(type(module).forward is nn.Linear.forward, "a plain linear layer")
             backing, bias, count = module.weight.backing, module.bias, module.out_features
+            if isinstance(backing, Reordered) and is_reordered:
+                backing = backing.stored
             if isinstance(backing, Sharded):
                 cut, bias, backing = backing.cut, backing.own_bias(bias), backing.part
                 count = count if cut is Cut.INPUTS else len(self.runtime.ranks.share(count))
@@ -130,9 +159,14 @@ class Parts:
             raise NoDescriptionError("a known activation")
         (up, _), (down, is_partial) = self.partial_linear(*ups), self.partial_linear(last)
         x = self.noise(4, hidden)
-        ours = self.run([up, activation, down, *[ops.AllReduce()] * is_partial], x)
+        mlp = ops.Mlp(up, activation, down)
+        ours = self.run(in_sequence(mlp, is_partial), x)
         require(alike(ours, module(x[None])[0]), "an MLP and no more")
-        return ops.Mlp(up, activation, down), is_partial
+        return mlp, is_partial
+
+
+def in_sequence(mlp: ops.Mlp, is_partial: bool) -> list[ops.Op]:
+    return [mlp.up, mlp.activation, mlp.down, *[ops.AllReduce()] * is_partial]
 
 
 def _given(result: Tensor, _: Tensor) -> Tensor:

@@ -45,9 +45,11 @@ class ChunkCache:
         self._lent: dict[tuple[int, str], Tensor] = {}  # copies that the mixer changes in place
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        return self._begin
+        """Layers take it for a position, which in a trial is not the same."""
+        return self._batch.positions[self._chunks[0].at]
 
-    get_query_offset = get_seq_length
+    def get_query_offset(self, layer_idx: int = 0) -> int:
+        return self._begin
 
     def has_previous_state(self, layer_idx: int | None = None, state_idx: int = 0) -> bool:
         return self._begin > 0

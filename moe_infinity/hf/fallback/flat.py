@@ -50,7 +50,7 @@ class FlatModel:
             elif not backend.paged:
                 chunked = ChunkedMixer(module, probe.mixers[path], backend, self._config)
                 self._patch(module, "forward", chunked)
-            elif hasattr(module, "expand_kv"):
+            if (backend.paged or backend.absorbed) and hasattr(module, "expand_kv"):
                 self._patch(module, "expand_kv", Expansion(module))
 
     def _patch(self, module: Any, name: str, replacement: Any) -> None:

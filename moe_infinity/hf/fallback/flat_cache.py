@@ -12,13 +12,14 @@ from typing import Any
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from moe_infinity.hf.fallback.chunk_cache import Chunk
+from moe_infinity.hf.fallback.chunk_cache import Chunk, ChunkCache
 from moe_infinity.kernels.heads import LatentHeads, can_cut
 from moe_infinity.kernels.matrix import WeightBuffer
 from moe_infinity.kernels.paged import attend_latent
 from moe_infinity.runtime.attention import Scoring, attend
 from moe_infinity.runtime.projections import Sharded, resident_weights
-from moe_infinity.state.batch import Batch
+from moe_infinity.state.batch import Batch, Segment
+from moe_infinity.state.paging import Paging
 
 FLAT = "moe_infinity_flat"  # the name of this attention implementation
 _STORED_AS = "stored_as"  # set on keys that are in the pages: their batch and layer
@@ -73,6 +74,21 @@ class FlatCache:
         return chunks
 
 
+class UnreadChunkCache(ChunkCache):
+    """It leaves keys and values in their pages, and gives the mixer only their shapes."""
+
+    def update(
+        self, keys: Tensor, values: Tensor, layer_idx: int, *_: Any, **__: Any
+    ) -> tuple[Tensor, Tensor]:
+        chunk, length = self._chunks[0], self.get_mask_sizes(0, layer_idx)[0]
+        tokens = self._batch.tokens[chunk.at : chunk.at + chunk.end - chunk.begin]
+        batch = Batch([Segment(tokens, chunk.begin, chunk.segment.spans)], self._batch.memory)
+        batch.store(layer_idx, keys, values)
+        keys, values = (x[:, :, :1].expand(-1, -1, length, -1) for x in (keys, values))
+        setattr(keys, _STORED_AS, (batch, layer_idx))
+        return keys, values
+
+
 class Expansion:
     """In place of MLA's `expand_kv`: in a flat batch, it leaves the expanding to attention."""
 
@@ -85,14 +101,18 @@ class Expansion:
     def __call__(self, latent: Tensor, rotary: Tensor) -> Any:
         return (latent, rotary) if hasattr(latent, _STORED_AS) else self.reference(latent, rotary)
 
-    def attend(self, batch: Batch, layer: int, query: Tensor, how: Scoring) -> Tensor:
+    def attend(
+        self, batch: Batch, layer: int, query: Tensor, how: Scoring, chosen: Tensor | None
+    ) -> Tensor:
         latents, rotary = batch.memory.attention[layer]
         heads = batch.native and self._heads(query.shape[1], query.shape[3] - rotary.width)
         if not heads:
-            return attend(batch, layer, query, how, self.reference)
+            return attend(
+                batch, layer, query, how, self.reference, None if chosen is None else [chosen]
+            )
         self.scratch = self.scratch or heads.scratch_bytes(rotary.width)
         scoring = how.scale, how.sinks, how.softcap
-        return attend_latent(query, heads, latents, rotary, batch.metadata(layer), *scoring)
+        return attend_latent(query, heads, latents, rotary, batch.metadata(layer), *scoring, chosen)
 
     def _heads(self, heads: int, key_width: int) -> LatentHeads | None:
         """Weights whose heads cannot be told apart where they lie are copied for each call."""
@@ -112,7 +132,7 @@ def _flat_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: MaskRequest,
+    attention_mask: MaskRequest | Tensor,
     *,
     scaling: float | None = None,
     s_aux: Tensor | None = None,
@@ -120,13 +140,19 @@ def _flat_attention(
     **_: object,
 ) -> tuple[Tensor, None]:
     batch, layer = getattr(key, _STORED_AS)  # fails if the layer changed its keys after caching
-    custom = attention_mask.arguments.get("use_vmap")
-    if custom or attention_mask.window != getattr(batch.paging(layer), "size", 0):
+    chosen = None
+    if isinstance(attention_mask, Tensor):  # an indexer's, with zeros for what a token sees
+        ((chosen,),) = attention_mask == 0
+        is_right = hasattr(module, "expand_kv") and batch.paging(layer) == Paging()
+    else:
+        is_plain = not attention_mask.arguments.get("use_vmap")
+        is_right = is_plain and attention_mask.window == getattr(batch.paging(layer), "size", 0)
+    if not is_right:
         raise NotImplementedError("a layer's mask is not that of its cache")
     how = Scoring(query.shape[-1] ** -0.5 if scaling is None else scaling, s_aux, softcap)
     if (expansion := getattr(module, "expand_kv", None)) is None:
         return attend(batch, layer, query, how), None
-    return expansion.attend(batch, layer, query, how), None
+    return expansion.attend(batch, layer, query, how, chosen), None
 
 
 def _flat_mask(**arguments: Any) -> MaskRequest:

@@ -36,7 +36,8 @@ def float16_where_safe(model: Any, flat: FlatModel, hidden: int) -> StateLayout:
     most = torch.finfo(torch.float16).max / (_MARGIN * math.sqrt(hidden))
 
     def kv_type(state: LayerState) -> torch.dtype:
-        peaks = (batch.memory.tensors[state.layer, name].abs().max() for name in state.fields)
+        tensors = (batch.memory.tensors[state.layer, name] for name in state.fields)
+        peaks = (x.abs().max() for x in tensors if x.numel())
         return torch.float16 if all(0 < float(x) <= most for x in peaks) else torch.bfloat16
 
     return StateLayout([narrowed(state, kv_type(state)) for state in flat.probe.states])

@@ -11,7 +11,13 @@ from torch import Tensor
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
 from moe_infinity.hf.fallback.chunk_cache import Chunk, ChunkCache
-from moe_infinity.hf.fallback.flat_cache import FlatCache, MaskRequest, switch_attention
+from moe_infinity.hf.fallback.flat_cache import (
+    FLAT,
+    FlatCache,
+    MaskRequest,
+    UnreadChunkCache,
+    switch_attention,
+)
 from moe_infinity.hf.fallback.native_scan import has_known_parts
 from moe_infinity.hf.fallback.probe import Mixer, first_output
 from moe_infinity.state.batch import Batch
@@ -26,6 +32,7 @@ class Backend:
     # Otherwise it sees one chunk of one sequence at a time, and all its code is transformers'.
     stacks: bool = False  # but sequences that add one token come together, as rows
     stepped: bool = False  # its scan goes token by token, as its faster one would restart
+    absorbed: bool = False  # but its latent attention is ours, over the tokens that it has chosen
 
     @property
     def chunked(self) -> bool:
@@ -33,14 +40,17 @@ class Backend:
 
     def __str__(self) -> str:
         if self.chunked:
-            return "stock" + ", token by token" * self.stepped
+            return "stock" + ", token by token" * self.stepped + ", absorbed" * self.absorbed
         return "native" if self.native else "paged attention"
 
 
 def backends_for(module: Any, mixer: Mixer, in_c: bool) -> list[Backend]:
     """Those that might be right, the fastest first. The trial decides."""
+    absorbed = [Backend(absorbed=True)] * (in_c and hasattr(module, "expand_kv"))
     if mixer.calls <= {"update"}:
-        return [Backend(paged=True), Backend()]
+        return [Backend(paged=True), *absorbed, Backend()]
+    if absorbed:
+        return [*absorbed, Backend()]
     recurrent = all(isinstance(state, Recurrent) for state in mixer.states)
     stacking = (True, False) if recurrent else (False,)
     reference = [
@@ -69,7 +79,7 @@ class ChunkedMixer:
         if cache is None:
             return self._reference(*args, **kwargs)
         named = dict(zip(self._names, args, strict=False)) | kwargs
-        flat = switch_attention(self._config, self._attention)
+        flat = switch_attention(self._config, FLAT if self._backend.absorbed else self._attention)
         try:
             outputs = {g[0].at: self._run(named, cache, g) for g in self._groups(cache.chunks)}
         finally:
@@ -87,7 +97,9 @@ class ChunkedMixer:
         return groups
 
     def _run(self, named: dict[str, Any], cache: FlatCache, group: list[Chunk]) -> Any:
-        own = ChunkCache(cache.batch, group, self._backend.stepped)
+        own = (UnreadChunkCache if self._backend.absorbed else ChunkCache)(
+            cache.batch, group, self._backend.stepped
+        )
         output = self._reference(
             **{
                 name: own if value is cache else self._argument(name, value, cache, group)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from moe_infinity.hf.fallback.flat_cache import FlatCache
 from moe_infinity.hf.fallback.probe import Mixer
 from moe_infinity.kernels.native import NativeKernels
-from moe_infinity.model.ops import Op, Rule, Scan
+from moe_infinity.model.ops import Function, Op, Rule, Scan
 from moe_infinity.model.spec import ModelSpec
 from moe_infinity.runtime.native import NativeProgram
 from moe_infinity.runtime.program import Inputs, Runtime, Weights
@@ -54,6 +54,7 @@ def _delta_net(module: Any, columns: list[Tensor]) -> dict[str, Any]:
         beta_columns=betas.contiguous(),
         norm_weights=module.norm.weight.repeat(module.num_v_heads),
         norm_width=width,
+        gating=Function[getattr(module.norm, "activation", "silu").upper()],
         **_common(module),
     )
 
@@ -97,6 +98,14 @@ def has_known_parts(module: nn.Module) -> bool:
     return _known_as(module) is not None
 
 
+def scan_op(layer: int, path: str, fields: dict[str, Any], weights: Weights) -> Scan:
+    """The fields that are tensors go into `weights`."""
+    ids = {name: f"{path}.{name}" for name, value in fields.items() if isinstance(value, Tensor)}
+    weights |= {key: fields[name].contiguous() for name, key in ids.items()}
+    named: dict[str, Any] = fields | ids
+    return Scan(layer, **named)
+
+
 class NativeScan:
     """A mixer's `forward`, for a flat batch."""
 
@@ -112,11 +121,7 @@ class NativeScan:
     def _program(self) -> NativeProgram:
         widths = [each.out_features for each in self.projections]
         fields = _KNOWN[self._parts](self._module, list(torch.arange(sum(widths)).split(widths)))
-        for name, value in fields.items():
-            if isinstance(value, Tensor):
-                fields[name] = f"{self._path}.{name}"
-                self.weights[fields[name]] = value.contiguous()
-        spec = ModelSpec(sum(widths), (Scan(self._layer, **fields),))
+        spec = ModelSpec(sum(widths), (scan_op(self._layer, self._path, fields, self.weights),))
         return NativeProgram(spec, Runtime(self._kernels, weights=self.weights))
 
     @property

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache, logging
+from transformers import Cache
 from transformers.cache_utils import get_layer_types_and_kwargs
 
 from moe_infinity.hf.fallback.chunk_cache import CONV, ENTRIES, LINEAR, SCAN, TAIL, state_name
@@ -64,9 +64,6 @@ def probe_model(model: Any, tokens: list[int], device: torch.device) -> Probe:
             mixers[path].output = first_output(output).clone()
 
     with contextlib.ExitStack() as hooks:
-        # Its advice to install faster kernels, which it gives once, is for code that we replace.
-        hooks.callback(logging.set_verbosity, logging.get_verbosity())
-        logging.set_verbosity_error()
         for path, module in _inside_layers(model):
             hook = functools.partial(before, path)
             hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))

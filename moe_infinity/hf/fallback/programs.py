@@ -47,7 +47,9 @@ def run_in_place_of(layers: Sequence[Any], program: Program, flat: FlatModel) ->
                 return reference(hidden_states, *args, **kwargs)
             if layer is not layers[0]:
                 return hidden_states
-            return program.run(Inputs(flat.batch, hidden_states[0]))[None]
+            return program.run(Inputs(flat.batch, hidden_states[0].flatten(1))).view_as(
+                hidden_states
+            )
 
         layer.forward = forward
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 
 from moe_infinity.errors import MoEError
@@ -18,6 +19,7 @@ from moe_infinity.hf.rounding import Jittered, alike
 from moe_infinity.hf.shapes import Shapes
 from moe_infinity.kernels import native
 from moe_infinity.state.batch import Batch, Segment
+from moe_infinity.state.kinds import IndexerKeys
 from moe_infinity.state.layout import StateLayout
 from moe_infinity.state.memory import StateMemory
 from moe_infinity.state.table import PageTable
@@ -55,13 +57,18 @@ def forward_as(module: Any, forward: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def failure_is_an_answer() -> Iterator[None]:
-    """Reference code may raise anything on input that it was not written for."""
+    """Reference code may raise anything on input that it was not written for. Nor is its advice,
+    such as to install a GPU's kernels, of any use to the user."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
     try:
         yield
     except MoEError:
         raise
     except Exception:
         log.debug("A trial failed", exc_info=True)
+    finally:
+        transformers.logging.set_verbosity(verbosity)
 
 
 def lone_batch(flat: FlatModel, tokens: list[int]) -> Batch:
@@ -74,8 +81,10 @@ def lone_batch(flat: FlatModel, tokens: list[int]) -> Batch:
 
 
 def far_batch(flat: FlatModel, shapes: Shapes) -> Batch:
-    """Some families scale their queries, from some thousands of positions on."""
-    batch = lone_batch(flat, PROMPTS[1])
+    """Some families scale their queries, from some thousands of positions on. An indexer needs
+    a few groups of tokens to choose from."""
+    is_sparse = any(isinstance(state, IndexerKeys) for state in flat.probe.states)
+    batch = lone_batch(flat, [*PROMPTS[0], *PROMPTS[1]] if is_sparse else PROMPTS[1])
     offset = max(0, min(shapes.context or 0, shapes.steady_length) - len(batch.tokens))
     batch.positions = [offset + at for at in batch.positions]
     return batch

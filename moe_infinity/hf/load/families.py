@@ -3,7 +3,8 @@
 `OnInterface` serves every family on transformers' experts interface. The rest predate it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, Protocol
 
 import torch
@@ -21,7 +22,7 @@ NOWHERE = -1  # the route of a token that its expert has no room for
 class MatrixFinder(Protocol):
     """Says where in a checkpoint a parameter's matrices are."""
 
-    def matrix(self, parameter: str) -> DiskMatrix: ...
+    def matrices(self, parameter: str) -> tuple[DiskMatrix, ...]: ...
 
     def stacked(self, parameter: str, transposed: bool) -> ExpertMatrices: ...
 
@@ -87,17 +88,16 @@ class Llama4(Family):
         return True
 
     def parts(self, module: Any) -> ExpertParts:
-        return _gated(module.act_fn)
+        return replace(_gated(module.act_fn), weighs_input=True)
 
     def attach(self, module: Any, block: Any, experts: ExpertsFunction) -> None:
         def forward(hidden_states: Tensor) -> tuple[Tensor, Tensor]:
             x = hidden_states.flatten(0, -2)
             scores, logits = block.router(x)
             routes = logits.topk(block.top_k).indices
-            scaled = (x[:, None] * scores.gather(1, routes)[..., None]).flatten(0, 1)  # [T * K, H]
-            routed = experts(scaled, routes.view(-1, 1), x.new_ones(len(scaled), 1))
-            return block.shared_expert(x) + routed.view(len(x), block.top_k, -1).sum(1), logits
+            return block.shared_expert(x) + module(x, routes, scores.gather(1, routes)), logits
 
+        module.forward = experts
         block.forward = forward
 
 
@@ -108,10 +108,13 @@ class Dbrx(Family):
         return ["mlp.w1", "mlp.v1", "mlp.w2"]
 
     def matrices(self, module: Any, path: str, weights: MatrixFinder) -> ExpertMatrices:
-        gate, up, down = (weights.matrix(f"{path}.{name}") for name in self.parameters(module))
-        width = module.ffn_hidden_size
-        spans = [(e * width, (e + 1) * width) for e in range(module.num_experts)]
-        return [(gate.rows(*s), up.rows(*s), down.rows(*s).flipped()) for s in spans]
+        def each_expert(name: str) -> Sequence[DiskMatrix]:
+            first, *rest = pieces = weights.matrices(f"{path}.{name}")
+            starts, width = range(module.num_experts), module.ffn_hidden_size
+            return pieces if rest else [first.rows(e * width, (e + 1) * width) for e in starts]
+
+        experts = zip(*map(each_expert, self.parameters(module)), strict=True)
+        return [(gate, up, down.flipped()) for gate, up, down in experts]
 
     def parts(self, module: Any) -> ExpertParts:
         return _gated(module.mlp.activation_fn)
@@ -133,7 +136,9 @@ class Switch(Family):
 
     def matrices(self, module: Any, path: str, weights: MatrixFinder) -> ExpertMatrices:
         return [
-            tuple(weights.matrix(f"{path}.expert_{e}.{name}.weight") for name in self.projections)
+            tuple(
+                weights.matrices(f"{path}.expert_{e}.{name}.weight")[0] for name in self.projections
+            )
             for e in range(module.num_experts)
         ]
 

@@ -34,7 +34,7 @@ Backing = Projection | DiskTable | OnDisk
 class HollowWeight(Tensor):
     """Takes a parameter's place, with its shape and no storage.
 
-    Modelling code that reaches past a module to its weight stays right: `F.linear` and
+    Modelling code that reaches past a module to its weight stays right: `F.linear`, `@` and
     `F.embedding` go to the kernels and the disk, and anything else gets a decoded copy.
     """
 
@@ -75,6 +75,9 @@ class HollowWeight(Tensor):
                 return weight.backing.embed(weight.device, weight.dtype, args[0])
             if func is F.linear and callable(weight.backing) and not weight.flipped:
                 return weight.backing(args[0], *args[2:], **kwargs or {})
+        first = args[0] if func in (Tensor.matmul, Tensor.__matmul__) else None
+        if isinstance(first, HollowWeight) and callable(first.backing) and not first.flipped:
+            return first.backing(args[1].mT).mT
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs or {})
 
