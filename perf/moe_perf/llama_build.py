@@ -24,21 +24,6 @@ log = logging.getLogger(__name__)
 
 RELEASE = "0.3.38"
 
-# The converter, but for its check of the tokenizer, which a shape has borrowed from another model.
-_CONVERT = """
-import json, os, runpy, sys
-script, commands = sys.argv[1], json.loads(sys.argv[2])
-sys.path[:0] = os.path.dirname(script), os.path.join(os.path.dirname(script), "gguf-py")
-from conversion.base import TextModel
-TextModel.get_vocab_base_pre = lambda *_: "refact"
-TextModel._set_vocab_glm = TextModel._set_vocab_gpt2
-for command in commands:
-    sys.argv = [script, *command]
-    runpy.run_path(script, run_name="__main__")
-"""
-# Families in which the converter would expect layers for speculative decoding.
-_WITH_DRAFTS = "qwen3_next", "qwen3_5_moe_text", "qwen3_5_text", "glm4_moe_lite", "nemotron_h"
-
 
 def run_python(*arguments: object, **environment: str) -> None:
     command = [sys.executable, *map(str, arguments)]
@@ -93,14 +78,8 @@ def build() -> Path:
 
 def convert(*jobs: Sequence[object]) -> None:
     """Run llama.cpp's converter, in one process. A job is a checkpoint's folder, and then flags."""
-    commands = []
-    for folder, *flags in jobs:
-        family = json.loads(Path(str(folder), "config.json").read_bytes())["model_type"]
-        commands.append(
-            [str(x) for x in (folder, *flags, *["--no-mtp"] * (family in _WITH_DRAFTS))]
-        )
-    script = tree() / "convert_hf_to_gguf.py"
-    run_python("-c", _CONVERT, script, json.dumps(commands))
+    commands = [[*map(str, job)] for job in jobs]
+    run_python("-m", "moe_perf.llama_convert", tree(), json.dumps(commands))
 
 
 def gguf(checkpoint: Checkpoint, kind: str) -> Path:

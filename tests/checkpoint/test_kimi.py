@@ -7,8 +7,9 @@ import tiktoken
 from tiktoken._educational import bpe_train
 
 from harness import PROMPTS, Job, engine_for, greedy
+from moe_infinity.checkpoint.gguf.splits import SPLITS
 from moe_infinity.checkpoint.locate import locate
-from moe_infinity.hf.tokenizer import _SPLITS, load_tokenizer
+from moe_infinity.hf.tokenizer import load_tokenizer
 from moe_perf.workloads import prompt_texts
 from tiny import load_reference, save_tiny
 
@@ -17,7 +18,7 @@ TEXTS = [*prompt_texts()[:6], "你好，世界 HelloWorld DON'T 12345\n\n\t Grü
 
 def test_it_is_deepseek_v3_with_tiktoken_s_ids(tmp_path):
     reference = load_reference(save_tiny(tmp_path, "deepseek_v3", vocab_size=400))
-    ranks, (split,) = bpe_train(" ".join(TEXTS), 398, r"\s*\S+", visualise=None), _SPLITS["kimi-k2"]
+    ranks, (split,) = bpe_train(" ".join(TEXTS), 398, r"\s*\S+", visualise=None), SPLITS["kimi-k2"]
     specials = {"[BOS]": 398, "[EOS]": 399}
     lines = (b"%s %d\n" % (base64.b64encode(token), rank) for token, rank in ranks.items())
     (tmp_path / "tokenizer.json").unlink(missing_ok=True)

@@ -10,12 +10,17 @@ from dataclasses import replace
 import pytest
 import torch
 from huggingface_hub.errors import StrictDataclassError
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
+from transformers.initialization import no_init_weights
+from transformers.models.minimax import modeling_minimax
+from transformers.models.minimax_m2 import modeling_minimax_m2
 
 from gguf_files import rewritten
+from gguf_sources import FAMILIES, save_source
 from harness import (
     GRANITE,
     PROMPTS,
+    ROOT,
     Job,
     assert_close,
     engine_for,
@@ -26,60 +31,26 @@ from harness import (
 )
 from moe_client import Client
 from moe_infinity import MoE, MoEError
-from moe_infinity.checkpoint.gguf.adapt import adapt
+from moe_infinity.checkpoint.gguf.architectures import ARCHITECTURES
 from moe_infinity.checkpoint.gguf.file import read_gguf
 from moe_infinity.checkpoint.gguf.keys import HARMLESS
-from moe_infinity.checkpoint.gguf.settings import ARCHITECTURES, config_of
+from moe_infinity.checkpoint.gguf.settings import adapt
 from moe_infinity.checkpoint.gguf.tensor_names import names_of
 from moe_infinity.checkpoint.gguf.translation import Translation
 from moe_infinity.checkpoint.locate import locate
-from moe_infinity.hf.load.skeleton import build_skeleton
+from moe_infinity.hf.load.skeleton import build_skeleton, gguf_model
 from moe_infinity.hf.tokenizer import load_tokenizer
 from moe_perf import llama_build
 from moe_perf.workloads import prompt_texts
 from serving import serve
-from tiny import load_reference, save_byte_tokenizer, save_tiny
+from tiny import load_reference
 
 IDS = torch.tensor(random_prompts(40))
-YARN = {
-    "rope_type": "yarn",
-    "rope_theta": 1e4,
-    "factor": 4.0,
-    "original_max_position_embeddings": 128,
-}
-LLAMA_3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 32.0, "low_freq_factor": 1.0}
-LLAMA_3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
-DELTA = {"linear_num_value_heads": 6, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
-# What GGUF leaves unsaid is as the real models have it.
-FAMILIES = {
-    "llama": {"rope_parameters": LLAMA_3, "max_position_embeddings": 16384, "attention_bias": True},
-    "mixtral": {"sliding_window": None, "num_key_value_heads": 2},
-    "qwen2": {"tie_word_embeddings": True},
-    "qwen3": {"rope_parameters": YARN},
-    "qwen2_moe": {"use_sliding_window": False},
-    "qwen3_moe": {"norm_topk_prob": True},
-    "qwen3_next": DELTA,
-    "qwen3_5_moe_text": DELTA,
-    "gpt_oss": {},
-    "deepseek_v2": {
-        "q_lora_rank": None,
-        "topk_method": "group_limited_greedy",
-        "rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7},
-    },
-    "deepseek_v3": {"qk_nope_head_dim": 32, "v_head_dim": 32},
-    "glm4_moe": {"use_qk_norm": True, "head_dim": 64, "attention_bias": True},
-    "granitemoe": {"attention_multiplier": 0.1, "embedding_multiplier": 3.0},
-    "granite": {"attention_multiplier": 0.1, "residual_multiplier": 0.5},
-    "qwen3_5_text": DELTA,
-    "granitemoeshared": {"attention_multiplier": 0.1},
-    "gemma4_text": {
-        "num_kv_shared_layers": 0,
-        "global_head_dim": 32,
-        "attention_k_eq_v": True,
-        "vocab_size": 262,
-    },
-}
 QUANTISED = ["mixtral", "qwen3_next", "qwen3_5_moe_text", "deepseek_v3", "gpt_oss"]
+QUANTISED += ["qwen4_exp_text", "glm_moe_dsa"]
+WHOLE_PROGRAMS = ["qwen3_5_moe_text", "qwen4_exp_text", "deepseek_v32", "deepseek_v4", "glm5_next"]
+WHOLE_PROGRAMS += ["glm_moe_dsa", "minimax_m2", "nemotron_h", "llama4_text", "kimi_linear"]
+WHOLE_PROGRAMS += ["minimax_m3_vl", "mimo_v2_flash", "mistral4", "qwen3_vl_moe"]
 
 
 @pytest.fixture(scope="module")
@@ -90,14 +61,10 @@ def files(tmp_path_factory):
     def job(family, name, *flags):
         jobs.append([root / family, "--outfile", root / f"{name}.gguf", "--outtype", *flags])
 
-    for family, options in FAMILIES.items():
-        folder = save_tiny(root / family, family, wide=True, **{"vocab_size": 272} | options)
-        save_byte_tokenizer(folder, byte_fallback=family == "gemma4_text")
-        if family == "glm4_moe":
-            tokenizer = AutoTokenizer.from_pretrained(folder)
-            tokenizer.add_tokens(["[gMASK]", "<|endoftext|>", "<|user|>", "<|observation|>"])
-            tokenizer.save_pretrained(folder)
-        job(family, family, "f32")
+    for family in FAMILIES:
+        jobs.append(
+            [save_source(root, family), "--outfile", root / f"{family}.gguf", "--outtype", "f32"]
+        )
     generation = {"temperature": 0.6, "top_k": 20, "do_sample": True, "eos_token_id": 2}
     (root / "mixtral" / "generation_config.json").write_text(json.dumps(generation))
     for family in QUANTISED:
@@ -111,10 +78,11 @@ def files(tmp_path_factory):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_architecture(files, family):
     reference = load_reference(files / family)
-    with shrink_cache(MoE(files / f"{family}.gguf"), 2) as model:
+    with shrink_cache(MoE(files / f"{family}.gguf", {"dtype": "float32"}), 2) as model:
         assert_close(model(IDS).logits, reference(IDS).logits)
         assert greedy(model, PROMPTS[0], 4) == greedy(reference, PROMPTS[0], 4)
-        assert "torch" not in str(model.stats()["blocks"])
+        if family in WHOLE_PROGRAMS:
+            assert model._model.flat.runner.program.executor == "native"
 
 
 def assert_runs_as(path, reference):
@@ -129,6 +97,20 @@ def test_rope_freqs_divide_the_frequencies(files, tmp_path, family):
     reference.model.rotary_emb.inv_freq /= factors
     tensors = {"rope_freqs.weight": factors}
     assert_runs_as(rewritten(files / f"{family}.gguf", tmp_path, tensors=tensors), reference)
+
+
+def test_minimax_m1_rotates_a_part_of_a_head_though_transformers_would_not(
+    files, tmp_path, monkeypatch
+):
+    reference = load_reference(files / "minimax")
+    reference.model.rotary_emb.inv_freq = reference.model.rotary_emb.inv_freq[::2]
+    path = rewritten(files / "minimax.gguf", tmp_path, {"rope.dimension_count": 32})
+    with MoE(path) as model:
+        ours = model(IDS).logits
+    monkeypatch.setattr(
+        modeling_minimax, "apply_rotary_pos_emb", modeling_minimax_m2.apply_rotary_pos_emb
+    )
+    assert_close(ours, reference(IDS).logits)
 
 
 NORMALISED = {"expert_weights_norm": True, "expert_gating_func": 1, "expert_weights_scale": 2.0}
@@ -195,62 +177,86 @@ def test_what_other_converters_write_or_leave_out(files, tmp_path, family, keys,
     assert_runs_as(path, load_reference(files / family, **settings))
 
 
+def normalises(file):
+    """What an architecture does whose file does not say."""
+    never = "qwen2moe deepseek2 glm4moe olmoe llama4 jamba phimoe zaya1 inkling2 inkling2_loop"
+    return bool(file.get("expert_count")) and file.architecture not in never.split()
+
+
 def other_value(file, key):
     value = file.get(key)
     if isinstance(value, list):
-        return [not each if isinstance(each, bool) else 3 * each for each in value]
+        return [
+            not each if set(value) <= {0, 1} and "count" not in key else 3 * each for each in value
+        ]
     if key == "expert_weights_norm":
-        always = file.architecture not in ("qwen2moe", "deepseek2", "glm4moe")
-        return not (value or (always and file.get("expert_count")))
+        return not (value if value is not None else normalises(file))
     if isinstance(value, bool) or key == "attention.causal":
         return value is False
     if isinstance(value, str):
         return "linear"
+    if key == "attention.sliding_window_pattern":
+        return 3
     return 3 * value if value else 5.0 if re.search("scale|capping|factor|base", key) else 4
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_key_is_applied_harmless_or_refused_by_name(files, family):
     """A key that is applied changes the logits, or the tensors that the model asks for."""
-    file, weights = (
-        read_gguf([files / f"{family}.gguf"]),
-        load_reference(files / family).state_dict(),
-    )
+    file = read_gguf([files / f"{family}.gguf"])
     known = re.findall(r'"%s\.([^"]+)"', (llama_build.tree() / "src/llama-arch.cpp").read_text())
     assert len(known) > 150
 
-    def logits(file):
-        config = config_of(file)
-        model = AutoModelForCausalLM.from_config(config, experts_implementation="eager").eval()
-        if {k: x.shape for k, x in model.state_dict().items() if k in weights} != {
-            k: x.shape for k, x in weights.items()
-        }:
-            return None
-        model.load_state_dict(weights, strict=False)
-        adapt(file, model)
-        return model(IDS[:, :12], use_cache=False).logits
+    def read(weights):
+        return torch.cat([x.read().float() for x in weights.values()], dim=min(1, len(weights) - 1))
 
+    def logits(changed):
+        model = gguf_model(family, changed)
+        if {key: x.shape for key, x in model.state_dict().items()} != shapes:
+            return None
+        translation, config = Translation(changed, model), model.config
+        implied = {key: x for key in shapes if (x := translation._implied(key)) is not None}
+        config.dtype, config._experts_implementation = torch.float32, "eager"
+        with no_init_weights():
+            model = type(model)(config).eval()
+        model.load_state_dict(state | implied)
+        adapt(changed, model)
+        return model(IDS, use_cache=False).logits
+
+    skeleton = build_skeleton(locate(files / f"{family}.gguf"), file, False)
+    shapes = {key: x.shape for key, x in skeleton.model.state_dict().items()}
+    state = {
+        key: read(skeleton.origin(key).weights).reshape(shape) for key, shape in shapes.items()
+    }
+    harmless = {*HARMLESS, *ARCHITECTURES[file.architecture].harmless, "context_length"}
+    if file.get("rope.scaling.type") == "none":
+        harmless |= {"rope.scale_linear", "rope.scaling.factor", "rope.scaling.type"}
     usual, ignored, refusals = logits(file), set(), {}
-    for key in {*known, "from_the_future"} - HARMLESS.keys() - {"context_length"}:
+    for key in {*known, "from_the_future"} - harmless:
         name = f"{file.architecture}.{key}"
         changed = replace(file, metadata=file.metadata | {name: other_value(file, key)})
         try:
             found = logits(changed)
         except MoEError as error:
             refusals[key] = str(error)
-        except StrictDataclassError:
+        except (StrictDataclassError, ValueError, RuntimeError, LookupError):
             with pytest.raises(MoEError):
                 build_skeleton(locate(files / f"{family}.gguf"), changed, False)
         else:
             ignored |= {key} if found is not None and torch.equal(found, usual) else set()
     assert not ignored
-    assert all(f" {file.architecture}." in x for x in refusals.values())  # it, or one at odds
+    unnamed = [
+        x for x in refusals.values() if not re.search(f" {file.architecture}\\.|rope_freqs", x)
+    ]
+    assert not unnamed  # it is named, or one at odds with it
     for key in ("from_the_future", "attention.causal", "attn_logit_softcapping"):
         assert f"{file.architecture}.{key} is" in refusals[key]
 
 
 def test_the_tests_have_every_architecture(files):
     assert {read_gguf([files / f"{x}.gguf"]).architecture for x in FAMILIES} == set(ARCHITECTURES)
+    page = (ROOT / "docs" / "models.md").read_text()
+    assert set(re.findall(r"GGUF `(.*?)`", page)) | {"granite", "qwen35"} == set(ARCHITECTURES)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -262,17 +268,19 @@ def test_every_tensor_is_used_or_refused_by_name(files, family):
     assert len(stems) > 200
     names = {f"{stem.replace('%d', '1')}.{leaf}" for stem in stems for leaf in ("weight", "bias")}
     names = names - file.tensors.keys() | {"blk.9.attn_norm.weight"}
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config_of(file))
-    names -= {name for key in model.state_dict() for form in names_of(key) for name in form}
-    if file.architecture in ("llama", "granite", "granitemoe"):
+    model, architecture = gguf_model(family, file), ARCHITECTURES[file.architecture]
+    forms = (form for key in model.state_dict() for form in names_of(key, architecture.names))
+    names -= {name for form in forms for name in form}
+    names -= {x for x in names if architecture.spare and re.search(architecture.spare, x)}
+    if architecture.rope_factors:
         names.discard("rope_freqs.weight")
-    extra = dict.fromkeys(names, file.tensors["output_norm.weight"])
+    names.add("rope_factors_other.weight")
+    extra = dict.fromkeys(names, file.tensors["token_embd.weight"])
     translation = Translation(replace(file, tensors=file.tensors | extra), model)
     for parameter in model.state_dict():
         translation.weights(parameter)
     assert set(translation.unused()) == names
-    for name in ("rope_factors_long.weight", "blk.9.attn_norm.weight"):
+    for name in ("rope_factors_other.weight", "blk.9.attn_norm.weight"):
         tensors = file.tensors | {name: extra[name]}
         with pytest.raises(MoEError, match=f"nothing here uses {name[:3]}"):
             build_skeleton(checkpoint, replace(file, tensors=tensors), False)

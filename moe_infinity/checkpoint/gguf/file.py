@@ -4,14 +4,16 @@ import math
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
+
+import torch
 
 from moe_infinity.checkpoint.matrices import CheckpointWeight, DiskMatrix
 from moe_infinity.checkpoint.tensors import Span, StoredTensor
 from moe_infinity.errors import CheckpointError
-from moe_infinity.kernels.encodings import FLOAT_TYPES, TRAITS, Encoding
+from moe_infinity.kernels.encodings import FLOAT_TYPES, SCALED_WHOLE, TRAITS, Encoding
 from moe_infinity.kernels.matrix import MatrixFormat
 
 _MOST_HEADER_BYTES = 1 << 28
@@ -20,6 +22,9 @@ _MOST_ITEMS = 1 << 21  # of an array, such as the vocabulary
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 _ENCODINGS = {t.ggml_type: encoding for encoding, t in TRAITS.items() if t.ggml_type is not None}
+_NOT_WEIGHTS = ".input_scale", ".k_scale", ".v_scale"
+_INT32 = 26
+_ENCODINGS[_INT32] = Encoding.F32
 
 Opener = Callable[[Path], AbstractContextManager[IO[bytes]]]
 
@@ -29,14 +34,19 @@ class GgufTensor:
     encoding: Encoding
     shape: tuple[int, ...]  # in torch's order
     span: Span
+    is_integer: bool = False  # int32, as long as float32
+    scales: Span | None = None  # a float32 for each of its matrices
 
     def weight(self, shape: tuple[int, ...] | None = None) -> CheckpointWeight:
         """As it is, or in a `shape` that only adds or drops dimensions of one."""
         shape = self.shape if shape is None else shape
         if self.encoding in FLOAT_TYPES:
-            return CheckpointWeight.of(StoredTensor(FLOAT_TYPES[self.encoding], shape, self.span))
+            dtype = torch.int32 if self.is_integer else FLOAT_TYPES[self.encoding]
+            return CheckpointWeight.of(StoredTensor(dtype, shape, self.span))
         rows, cols = (1, *shape)[-2:]
-        stack = DiskMatrix(MatrixFormat(self.encoding, rows, cols), (self.span,))
+        block = (rows, cols) if self.encoding is Encoding.FP8 else (1, 1)
+        matrix = MatrixFormat(self.encoding, rows, cols, False, Encoding.F32, *block)
+        stack = DiskMatrix(matrix, (self.span, self.scales) if self.scales else (self.span,))
         return CheckpointWeight(shape, None, stack)
 
 
@@ -72,7 +82,24 @@ def read_gguf(files: Sequence[Path], opener: Opener = lambda path: path.open("rb
     count = sum(len(part.tensors) for part in parts)
     if not first.get("split.tensors.count", count) == count == len(tensors):
         raise CheckpointError(f"the parts of {files[0]} are not of one download: tensors differ")
-    return Gguf(first, tensors)
+    return Gguf(first, _with_scales(tensors))
+
+
+def _with_scales(tensors: dict[str, GgufTensor]) -> dict[str, GgufTensor]:
+    """Each weight takes its own. Those for activations and KV memory are left out."""
+    found = {name: x for name, x in tensors.items() if not name.endswith(_NOT_WEIGHTS)}
+    for name, tensor in tensors.items():
+        own = name.removesuffix(".weight") + ".scale"
+        if tensor.encoding in SCALED_WHOLE and (scales := found.pop(own, None)):
+            count = math.prod(tensor.shape[:-2])
+            if (scales.encoding, scales.span.size, scales.is_integer) != (
+                Encoding.F32,
+                4 * count,
+                False,
+            ):
+                raise CheckpointError(f"{own} must be one float32 for each of {count} matrices")
+            found[name] = replace(tensor, scales=scales.span)
+    return found
 
 
 def _read_part(path: Path, opener: Opener) -> Gguf:
@@ -139,7 +166,7 @@ class _Header:
             return self._values(self._numbers("I")[0], self._count("Q", _MOST_ITEMS))
         return self._values(kind, 1)[0]
 
-    def _tensor(self, name: str) -> tuple[Encoding, tuple[int, ...], int]:
+    def _tensor(self, name: str) -> tuple[int, tuple[int, ...], int]:
         shape = self._numbers("Q", self._count("I", 4))[::-1]
         (kind,), (offset,) = self._numbers("I"), self._numbers("Q")
         if kind not in _ENCODINGS:
@@ -152,7 +179,7 @@ class _Header:
             or shape[-1] % TRAITS[_ENCODINGS[kind]].cols
         ):
             raise ValueError(f"{name} has the shape {list(shape)}, which its type cannot hold")
-        return _ENCODINGS[kind], shape, offset
+        return kind, shape, offset
 
     def read(self, path: Path) -> Gguf:
         if (magic := self._take(4)) != b"GGUF":
@@ -168,7 +195,10 @@ class _Header:
         if type(alignment) is not int or alignment <= 0:
             raise ValueError(f"its alignment is {alignment!r}")
         start, found = self._file.tell() + -self._file.tell() % alignment, {}
-        for name, (encoding, shape, offset) in entries.items():
+        for name, (kind, shape, offset) in entries.items():
+            encoding = _ENCODINGS[kind]
             size = math.prod(shape) // TRAITS[encoding].cols * TRAITS[encoding].size
-            found[name] = GgufTensor(encoding, shape, Span(path, start + offset, size))
+            found[name] = GgufTensor(
+                encoding, shape, Span(path, start + offset, size), kind == _INT32
+            )
         return Gguf(metadata, found)

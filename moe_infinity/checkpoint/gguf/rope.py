@@ -2,13 +2,26 @@
 
 from typing import Any
 
-from moe_infinity.checkpoint.gguf.keys import Keys
+from torch import Tensor
 
+from moe_infinity.checkpoint.gguf.keys import Keys
+from moe_infinity.errors import CheckpointError
+
+ROPE_FACTORS = "rope_freqs.weight"
+_UNROTATED = 1e20  # a factor past this stands for infinity
 _YARN = {
     "yarn_attn_factor": "attention_factor",
     "yarn_beta_fast": "beta_fast",
     "yarn_beta_slow": "beta_slow",
 }
+
+
+def divide_frequencies(frequencies: Tensor, factors: Tensor) -> None:
+    """Where only a part of a head rotates, ones may follow its factors."""
+    factors, rest = factors.flatten().tensor_split([len(frequencies)])
+    if len(factors) < len(frequencies) or not (factors > 0).all() or (rest != 1).any():
+        raise CheckpointError(f"{ROPE_FACTORS} must be {len(frequencies)} positive numbers")
+    frequencies.div_(factors).masked_fill_(factors > _UNROTATED, 0)
 
 
 def rope_of(keys: Keys, truncate: bool = True) -> dict[str, Any]:

@@ -1,45 +1,41 @@
-"""Find a model's parameters in a GGUF file, and undo what llama.cpp's converter did to them.
-
-No large weight is decoded. Rows are put back in order as they are read, and a layer that was split
-is its pieces side by side.
-"""
+"""Find a model's parameters in a GGUF file. A layer that was split is its pieces side by side."""
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from moe_infinity.checkpoint.gguf.adapt import ROPE_FACTORS, ROPE_FREQUENCIES
 from moe_infinity.checkpoint.gguf.file import Gguf, GgufTensor
+from moe_infinity.checkpoint.gguf.rope import ROPE_FACTORS
+from moe_infinity.checkpoint.gguf.settings import architecture_of
 from moe_infinity.checkpoint.gguf.tensor_names import names_of
 from moe_infinity.checkpoint.matrices import CheckpointWeight, Computed, DiskMatrix, Joined
 from moe_infinity.errors import CheckpointError
 
-_ROTATES_NEIGHBOURS = "llama", "granite", "granitemoe"  # where transformers turns halves
-_QWEN_3_5 = "qwen35", "qwen35moe"  # whose value heads are tiled, where transformers groups them
-_HYBRIDS = "qwen3next", *_QWEN_3_5  # whose norms have had one added
 # Layers whose rows one tensor may hold, in order.
-_MERGED = ("q_proj", "k_proj", "v_proj"), ("in_proj_qkv", "in_proj_z"), ("in_proj_b", "in_proj_a")
-
-
-def _transposition(rows: int, columns: int, width: int = 1) -> Tensor:
-    """For each place in a [rows, columns, width], its place in [columns, rows, width]."""
-    return torch.arange(rows * columns * width).view(columns, rows, width).transpose(0, 1).flatten()
+_MERGED = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+    ("v_proj_current", "v_proj_delayed"),
+    ("input_mix_weight_down", "block_inject_weight"),
+)
 
 
 class Translation:
     def __init__(self, file: Gguf, model: Any) -> None:
-        self._file, self._config, self._kind = file, model.config, file.architecture
+        self._file, self._model, self._config = file, model, model.config.get_text_config()
+        self._architecture = architecture = architecture_of(file)
         self._shapes = {name: tuple(x.shape) for name, x in model.state_dict().items()}
-        self._used = {ROPE_FACTORS} if self._kind in ROPE_FREQUENCIES else set()
+        self._used = {ROPE_FACTORS} if architecture.rope_factors else set()
+        if architecture.spare:
+            self._used |= {x for x in file.tensors if re.search(f"{architecture.spare}$", x)}
         for key in (key for key in file.metadata if "hadamard" in key):
             raise CheckpointError(f"its weights are rotated ({key}), which is not supported")
-        if self._kind == "gemma4" and ROPE_FACTORS not in file.tensors:
-            raise CheckpointError(f"it lacks the tensor {ROPE_FACTORS}")
 
     def unused(self) -> list[str]:
         """Leaving out those of drafting layers, and of layers that reuse another's keys."""
@@ -55,23 +51,25 @@ class Translation:
     def weights(self, parameter: str) -> dict[str, CheckpointWeight]:
         """One; or for experts, those that lie side by side."""
         shape = self._shapes[parameter]
-        if parameter.endswith("correction_bias") and getattr(self._config, "mistral_router", False):
-            return {parameter: Computed(shape, None, None, lambda: torch.zeros(shape))}  # unused
+        if (implied := self._implied(parameter)) is not None:
+            return {parameter: Computed(shape, None, None, implied.clone)}
         tensors = self._find(parameter)
-        if ".experts." in parameter:
-            return self._experts(parameter, tensors)
-        if len(shape) == 2:
+        if ".experts." in parameter and len(tensors[0].shape) == 3:
+            each = enumerate(self._undone(parameter, tensor.weight()) for tensor in tensors)
+            return {f"{parameter}[{at}]": weight for at, weight in each}
+        if len(shape) == 2 and ".experts." not in parameter:
             return {parameter: self._matrix(parameter, tensors)}
-        change = self._undoing(parameter)
-        weight = self._part_of_merged(parameter, tensors[0])
-        if math.prod(weight.shape) != math.prod(shape):
-            raise CheckpointError(
-                f"{parameter} should be {list(shape)}, and is {list(weight.shape)}"
-            )
-        return {parameter: Computed(shape, None, None, lambda: change(weight.read().float()))}
+        return {parameter: self._small(parameter, tensors)}
+
+    def _implied(self, parameter: str) -> Tensor | None:
+        owner, _, name = parameter.rpartition(".")
+        for pattern, value in self._architecture.implied.items():
+            if re.search(f"{pattern}$", parameter):
+                return value(self._model.get_submodule(owner), name, self._config)
+        return None
 
     def _find(self, parameter: str) -> list[GgufTensor]:
-        options = names_of(parameter)
+        options = names_of(parameter, self._architecture.names)
         for names in options:
             if all(name in self._file.tensors for name in names):
                 self._used.update(names)
@@ -80,17 +78,28 @@ class Translation:
             f"it lacks the tensor {options[0][0] if options else f'for {parameter}'}"
         )
 
-    def _experts(self, parameter: str, tensors: list[GgufTensor]) -> dict[str, CheckpointWeight]:
-        weights = [tensor.weight() for tensor in tensors]
-        if parameter.endswith("bias"):
+    def _undone(self, parameter: str, weight: CheckpointWeight) -> CheckpointWeight:
+        for pattern, change in self._architecture.changes.items():
+            if re.search(f"{pattern}$", parameter):
+                weight = change(weight, self._config)
+        return weight
 
-            def joined() -> Tensor:
-                return torch.cat([weight.read() for weight in weights], dim=-1)
+    def _small(self, parameter: str, tensors: list[GgufTensor]) -> CheckpointWeight:
+        """Only its values count, and their order."""
+        shape, weights = (
+            self._shapes[parameter],
+            [self._part_of_merged(parameter, x) for x in tensors],
+        )
+        if sum(math.prod(weight.shape) for weight in weights) != math.prod(shape):
+            raise CheckpointError(
+                f"{parameter} should be {list(shape)}, and is {list(weights[0].shape)}"
+            )
 
-            return {parameter: Computed(self._shapes[parameter], None, None, joined)}
-        if self._kind == "gpt-oss":  # transformers has its experts as [inputs, outputs]
-            weights = [replace(w, plain=None, stack=w.stack and w.stack.flipped()) for w in weights]
-        return {f"{parameter}[{at}]": weight for at, weight in enumerate(weights)}
+        def joined() -> Tensor:
+            rows = shape[0] if ".experts." in parameter else 1
+            return torch.cat([weight.read().float().view(rows, -1) for weight in weights], dim=1)
+
+        return self._undone(parameter, Computed(shape, None, None, joined))
 
     def _part_of_merged(self, parameter: str, tensor: GgufTensor) -> CheckpointWeight:
         *owner, layer, leaf = parameter.split(".")
@@ -104,7 +113,7 @@ class Translation:
         span = replace(
             tensor.span, offset=tensor.span.offset + skipped * each, size=sizes[at] * each
         )
-        return GgufTensor(tensor.encoding, (sizes[at], *tensor.shape[1:]), span).weight()
+        return replace(tensor, shape=(sizes[at], *tensor.shape[1:]), span=span).weight()
 
     def _matrix(self, parameter: str, tensors: list[GgufTensor]) -> CheckpointWeight:
         layer, shape = parameter.split(".")[-2], self._shapes[parameter]
@@ -119,31 +128,7 @@ class Translation:
             )
         if tensors[0].shape == shape[1:]:
             return tensors[0].weight((1, *shape[1:]))
-        weight = self._part_of_merged(parameter, tensors[0])
-        if weight.shape != shape:
-            return weight  # which the skeleton will refuse
-        if self._kind in _ROTATES_NEIGHBOURS and layer in ("q_proj", "k_proj"):
-            return _shuffled(weight.matrix(), self._halves())
-        if self._kind in _QWEN_3_5 and ".linear_attn." in parameter:
-            return self._grouped_by_key_head(layer, weight.matrix())
-        return weight
-
-    def _halves(self) -> Tensor:
-        return _transposition(2, self._config.head_dim // 2)
-
-    def _value_heads(self, width: int = 1) -> Tensor:
-        keys = self._config.linear_num_key_heads
-        return _transposition(keys, self._config.linear_num_value_heads // keys, width)
-
-    def _grouped_by_key_head(self, layer: str, stored: DiskMatrix) -> CheckpointWeight:
-        heads, width = self._value_heads(), self._config.linear_value_head_dim
-        if layer == "out_proj":
-            return Joined.side_by_side([stored], inputs=self._value_heads(width).argsort())
-        if layer in ("in_proj_a", "in_proj_b"):
-            return _shuffled(stored, heads)
-        first = stored.matrix.rows - len(heads) * width  # queries and keys come before
-        values = (stored.rows(at, at + width) for at in (first + heads * width).tolist())
-        return Joined.side_by_side([*[stored.rows(0, first)] * (first > 0), *values])
+        return self._undone(parameter, self._part_of_merged(parameter, tensors[0]))
 
     def _latent_heads(
         self, keys: CheckpointWeight, values: CheckpointWeight, *_: object
@@ -165,24 +150,3 @@ class Translation:
         for head in range(heads):
             for weight, first, width in parts:
                 yield weight.matrix().rows(first + head * width, first + (head + 1) * width)
-
-    def _undoing(self, parameter: str) -> Callable[[Tensor], Tensor]:
-        """For a small parameter."""
-        if self._kind in _ROTATES_NEIGHBOURS and parameter.endswith(("q_proj.bias", "k_proj.bias")):
-            return lambda x: x.view(-1, self._config.head_dim)[:, self._halves()]
-        if self._kind not in _HYBRIDS or parameter.endswith("linear_attn.norm.weight"):
-            return lambda x: x
-        if parameter.endswith("norm.weight"):
-            return lambda x: x - 1
-
-        def undo(x: Tensor) -> Tensor:
-            if self._kind in _QWEN_3_5:
-                order = self._value_heads(self._config.linear_value_head_dim if x.ndim > 1 else 1)
-                x = torch.cat([x[: len(x) - len(order)], x[len(x) - len(order) :][order]])
-            return x.neg().log() if parameter.endswith("A_log") else x
-
-        return undo if ".linear_attn." in parameter else lambda x: x
-
-
-def _shuffled(stored: DiskMatrix, order: Tensor) -> CheckpointWeight:
-    return Joined.side_by_side([replace(stored, shuffle=tuple(order.tolist()))])

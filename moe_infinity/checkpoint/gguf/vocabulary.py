@@ -6,13 +6,12 @@ from typing import Any
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from moe_infinity.checkpoint.gguf.file import Gguf
+from moe_infinity.checkpoint.gguf.splits import ADD_BOS
 from moe_infinity.errors import CheckpointError
 
 _SPACE = "\u2581"  # as SentencePiece writes it
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4  # types of token
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
-_ADD_BOS = {"llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1", "midm-2.0", "jina-v5-nano"}
-_ADD_BOS |= {"lfm2", "tekken", "pixtral"}
 # A file names one or two end tokens. The others are known by their text.
 _END_TOKENS = """
     </s> <eos> [EOS] <|endoftext|> <|end_of_text|> <\uff5cend\u2581of\u2581sentence\uff5c>
@@ -49,7 +48,7 @@ class Vocabulary:
     def adds_bos(self) -> bool:
         if self.model == "gemma4":  # its first files say no, in error
             return True
-        return bool(self.get("add_bos_token", self.model == "llama" or self.get("pre") in _ADD_BOS))
+        return bool(self.get("add_bos_token", self.model == "llama" or self.get("pre") in ADD_BOS))
 
     @property
     def merges(self) -> list[tuple[str, str]]:

@@ -17,25 +17,23 @@ import torch
 import transformers
 from transformers import (
     AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForSeq2SeqLM,
     GenerationConfig,
     PreTrainedModel,
 )
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from moe_infinity.checkpoint.gguf.adapt import adapt
 from moe_infinity.checkpoint.gguf.file import Gguf
 from moe_infinity.checkpoint.gguf.generation import generation_config_of
-from moe_infinity.checkpoint.gguf.settings import config_of
+from moe_infinity.checkpoint.gguf.settings import adapt, architecture_of, config_of
 from moe_infinity.checkpoint.gguf.translation import Translation
 from moe_infinity.checkpoint.headers import Headers
 from moe_infinity.checkpoint.locate import Checkpoint
-from moe_infinity.checkpoint.matrices import CheckpointWeight, DiskMatrix
+from moe_infinity.checkpoint.matrices import CheckpointWeight, DiskMatrix, Joined
 from moe_infinity.checkpoint.quantization import read_scheme
 from moe_infinity.checkpoint.weights import find_weights
 from moe_infinity.errors import CheckpointError
+from moe_infinity.hf.load.wrappers import auto_class, without_towers
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +58,17 @@ class Origin:
         """The one weight, if the parameter is nothing else."""
         return None if self.operations else next(iter(self.weights.values()))
 
+    @property
+    def joined(self) -> Joined | None:
+        """Its matrices, if it is only those, one below another."""
+        steps = [(type(step), getattr(step, "dim", None)) for step in self.operations]
+        weights = self.weights.values()
+        if steps != [(loading.Concatenate, 0)] or not all(
+            len(x.shape) == 2 and x.stack for x in weights
+        ):
+            return None
+        return Joined.side_by_side(weight.matrix() for weight in weights)
+
 
 @dataclass(frozen=True)
 class Skeleton:
@@ -78,16 +87,17 @@ class Skeleton:
 
     def whole(self, parameter: str) -> CheckpointWeight | None:
         """A parameter's weight, if it can be read where it lies, with no conversion."""
-        weight, shape = self.origin(parameter).only, self.model.get_parameter(parameter).shape
+        origin, shape = self.origin(parameter), self.model.get_parameter(parameter).shape
+        weight = origin.only or origin.joined
         if weight is not None and weight.shape != tuple(shape):
             raise self._misshapen(parameter, weight.shape)
         return weight if weight is not None and weight.matrices() else None
 
-    def matrix(self, parameter: str) -> DiskMatrix:
+    def matrices(self, parameter: str) -> tuple[DiskMatrix, ...]:
         weight = self.whole(parameter)
         if weight is None:
             raise self._converted(parameter)
-        return weight.matrix()
+        return weight.matrices()
 
     def stacked(self, parameter: str, transposed: bool) -> list[tuple[DiskMatrix, ...]]:
         """For each expert of an [E, outputs, inputs] parameter (or [E, inputs, outputs]), the
@@ -151,9 +161,19 @@ def build_skeleton(checkpoint: Checkpoint, headers: Headers, trust_remote_code: 
     return Skeleton(name, model, origins, _read_generation_config(folder))
 
 
+def gguf_model(name: str, file: Gguf) -> PreTrainedModel:
+    """On the meta device."""
+    model = _on_meta(name, config_of(file), trust_remote_code=False)
+    if architecture_of(file).wrapper:
+        kind: Any = type(model)
+        with torch.device("meta"):
+            model = without_towers(kind)(model.config)
+    return model
+
+
 def _from_gguf(name: str, file: Gguf) -> Skeleton:
     try:
-        model = _on_meta(name, config_of(file), trust_remote_code=False)
+        model = gguf_model(name, file)
         translation = Translation(file, model)
         origins = {key: Origin([], {None: translation.weights(key)}) for key in model.state_dict()}
         generation = generation_config_of(file)
@@ -174,8 +194,7 @@ def _some_of(names: Sequence[str]) -> str:
 def _on_meta(name: str, config: Any, trust_remote_code: bool) -> PreTrainedModel:
     for each in (config, config.get_text_config()):
         vars(each).pop("quantization_config", None)  # ours to handle, not transformers'
-    auto: Any = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
-    dtype = config.dtype
+    auto, dtype = auto_class(config), config.dtype
     try:
         with torch.device("meta"):
             model: PreTrainedModel = auto.from_config(config, trust_remote_code=trust_remote_code)
@@ -200,6 +219,8 @@ def _read_config(folder: Path, trust_remote_code: bool) -> Any:
         raw = json.loads(path.read_bytes())
         if raw.get("model_type") in _SAME_AS and not trust_remote_code:
             raw["model_type"] = _SAME_AS[raw["model_type"]]
+        if (text := raw.get("text_config") or {}).get("model_type") in _SAME_AS:
+            text["model_type"] = _SAME_AS[text["model_type"]]
         known = raw.get("model_type") in transformers.CONFIG_MAPPING
         if "auto_map" in raw and not (known or trust_remote_code):
             raise ValueError("the model brings its own code; read it, then set trust_remote_code")
@@ -212,13 +233,24 @@ def _read_config(folder: Path, trust_remote_code: bool) -> Any:
         raise CheckpointError(f"cannot use {path}: {error}") from error
 
 
+def _for_experts_apart() -> list[loading.WeightConverter]:
+    """Quantisers save a tensor for each expert, also in families whose own are stacked."""
+    stack, join = loading.MergeModulelist(dim=0), loading.Concatenate(dim=1)
+    gate, up, down = (f"experts.*.{name}_proj.weight" for name in ("gate", "up", "down"))
+    return [
+        loading.WeightConverter([gate, up], "experts.gate_up_proj", [stack, join]),
+        loading.WeightConverter(down, "experts.down_proj", [stack]),
+    ]
+
+
 def _trace_origins(
     model: PreTrainedModel, weights: Mapping[str, CheckpointWeight]
 ) -> dict[str, Origin]:
     transforms = get_model_conversion_mapping(model)
     renamings = [t for t in transforms if isinstance(t, loading.WeightRenaming)]
     converters = [t for t in transforms if isinstance(t, loading.WeightConverter)]
-    by_pattern = {pattern: c for c in converters for pattern in c.source_patterns}
+    converters += _for_experts_apart()
+    by_pattern = {pattern: c for c in reversed(converters) for pattern in c.source_patterns}
     state, prefix = model.state_dict(), model.base_model_prefix
     origins: dict[str, Origin] = {}
     for name in sorted(weights, key=loading.dot_natural_key):
