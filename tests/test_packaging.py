@@ -11,6 +11,7 @@ import pytest
 import yaml
 
 from harness import PROMPTS, ROOT, greedy, run
+from moe_infinity.config import default_stores
 from serving import serve
 
 
@@ -37,7 +38,7 @@ def test_the_wheel_serves_outside_the_checkout(checkpoint, reference, tmp_path):
 
 
 @pytest.mark.parametrize("profile", ["cpu", "gpu"])
-def test_compose_file(profile):
+def test_compose_file(profile, monkeypatch):
     has_plugin = subprocess.run("docker compose version", shell=True).returncode == 0
     compose = ["docker", "compose"] if has_plugin else ["docker-compose"]
     output = subprocess.check_output([*compose, "--profile", profile, "config"], cwd=ROOT)
@@ -50,5 +51,10 @@ def test_compose_file(profile):
     triton = services[f"triton-{profile}"]
     assert str(triton["shm_size"]) in ("1gb", str(1 << 30))
     assert ("reservations" in str(triton)) == (profile == "gpu")
-    assert set(re.findall(r"/data/\w+", str(triton["volumes"]))) == {"/data/hub", "/data/store"}
+    monkeypatch.setenv(
+        "XDG_CACHE_HOME", re.search(r"XDG_CACHE_HOME=(\S+)", (ROOT / "Dockerfile").read_text())[1]
+    )
+    mounted = set(re.findall(r"/data/[\w/-]+", str(triton["volumes"])))
+    assert mounted == {"/data/hub", str(default_stores())}
+    assert "offload" not in str(triton["command"])  # which would copy a GGUF file into a store
     assert all("healthcheck" in service for service in services.values())

@@ -4,15 +4,16 @@ import base64
 import json
 import re
 from collections.abc import Sequence
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
-from transformers.integrations.gguf import gguf_tokenizer_mapping
 
 from moe_infinity.checkpoint.gguf.file import Gguf, read_gguf
+from moe_infinity.checkpoint.gguf.splits import IGNORE_MERGES, NORMALISED, SPLITS
 from moe_infinity.checkpoint.gguf.vocabulary import Vocabulary, possible_merges, sentencepiece
 from moe_infinity.checkpoint.locate import Checkpoint
 from moe_infinity.errors import CheckpointError
@@ -26,58 +27,52 @@ _SPECIAL_TOKENS = {
 }
 _WRITE_BOS = "{{ bos_token }}{# so that the template still begins a line #}\n"
 
-_GPT_2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = (
-    rf"[{x}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for x in (r"\p{Lu}\p{Lt}", r"\p{Ll}")
-)
-_LEAD, _CONTRACTION = r"[^\r\n\p{L}\p{N}]?", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-# Each pre-tokenizer, by GGUF's name for it. Its splits apply in turn.
-_SPLITS: dict[str, Sequence[str]] = {
-    **{name: [split] for name, split in gguf_tokenizer_mapping.GGUF_PRE_TOKENIZER_SPLITS.items()},
-    **dict.fromkeys(("gpt-2", "olmo"), (_GPT_2,)),
-    **dict.fromkeys(("refact", "smollm", "starcoder"), (r"\p{N}", _GPT_2)),
-    **dict.fromkeys(
-        ("glm4", "chatglm-bpe"), (gguf_tokenizer_mapping.GGUF_PRE_TOKENIZER_SPLITS["llama3"],)
-    ),
-    "pixtral": [gguf_tokenizer_mapping.GGUF_PRE_TOKENIZER_SPLITS["tekken"]],
-    "deepseek-v3": [
-        r"\p{N}{1,3}",
-        "[\u4e00-\u9fa5\u3040-\u30ff]+",
-        r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"
-        + _SPACES,
-    ],
-    "kimi-k2": [
-        rf"\p{{Han}}+|{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}"
-        r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
-    ],
+# These families come with a program in place of a chat template. By model type or architecture.
+_OUR_TEMPLATES = {
+    **dict.fromkeys(("deepseek_v32", "deepseek32"), "deepseek_v32.jinja"),
+    **dict.fromkeys(("deepseek_v4", "deepseek4"), "deepseek_v4.jinja"),
 }
-_IGNORE_MERGES = {"llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1", "midm-2.0", "lfm2"}
-_IGNORE_MERGES |= {"jina-v5-nano", "tekken", "pixtral", "gpt-4o", "glm4", "kimi-k2"}
-_NORMALISED = "qwen2", "qwen35"
 
 
-def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool = False) -> Any:
+def has_tokenizer(checkpoint: Checkpoint, file: Gguf | None) -> bool:
+    if file is not None:
+        return Vocabulary(file).model not in ("none", "no_vocab")
+    return any((checkpoint.folder / name).exists() for name in _FILES)
+
+
+def load_tokenizer(
+    checkpoint: Checkpoint, trust_remote_code: bool = False, file: Gguf | None = None
+) -> Any:
+    """`file` is a GGUF's header, if it has been read."""
     folder = checkpoint.folder
     if checkpoint.is_gguf:
-        return _from_gguf(read_gguf(checkpoint.files))
-    if not any((folder / name).exists() for name in _FILES):
+        return _from_gguf(file or read_gguf(checkpoint.files))
+    if not has_tokenizer(checkpoint, None):
         raise CheckpointError("the checkpoint has no tokenizer files")
     is_kimi = (folder / "tiktoken.model").exists() and not (folder / "tokenizer.json").exists()
     if is_kimi and not trust_remote_code:
         return _from_kimi(folder)
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    family = json.loads(checkpoint.config_bytes()).get("model_type")
+    tokenizer.chat_template = tokenizer.chat_template or _our_template(family)
+    return tokenizer
+
+
+def _our_template(family: str | None) -> str | None:
+    if family not in _OUR_TEMPLATES:
+        return None
+    return (resources.files(__package__) / "templates" / _OUR_TEMPLATES[family]).read_text("utf-8")
 
 
 def _byte_level(vocabulary: dict[str, int], merges: Sequence[Any], kind: str) -> Any:
-    if kind not in _SPLITS:
+    if kind not in SPLITS:
         raise CheckpointError(f"its pre-tokenizer, {kind!r}, is not supported")
-    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=kind in _IGNORE_MERGES))
-    splits = [pre_tokenizers.Split(Regex(split), "isolated") for split in _SPLITS[kind]]
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=kind in IGNORE_MERGES))
+    splits = [pre_tokenizers.Split(Regex(split), "isolated") for split in SPLITS[kind]]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
     tokenizer.decoder = decoders.ByteLevel()
-    if kind in _NORMALISED:
+    if kind in NORMALISED:
         tokenizer.normalizer = normalizers.NFC()
     return tokenizer
 
@@ -86,7 +81,7 @@ def _from_gguf(file: Gguf) -> Any:
     vocabulary = Vocabulary(file)
     vocabulary.check()
     if vocabulary.model == "gpt2":
-        kind = vocabulary.get("pre", "gpt-2")
+        kind = vocabulary.get("pre") or "default"
         if kind == "refact" and file.architecture.startswith("granite"):
             kind = "gpt-2"  # Granite has that vocabulary, but does not set digits apart first
         backend = _byte_level(vocabulary.ids, vocabulary.merges, kind)
@@ -102,7 +97,7 @@ def _from_gguf(file: Gguf) -> Any:
     bos = special.get("bos_token") if vocabulary.adds_bos else None
     return PreTrainedTokenizerFast(
         tokenizer_object=backend,
-        chat_template=_chat_template(file, bos),
+        chat_template=_chat_template(file, bos) or _our_template(file.architecture),
         add_bos_token=bos is not None,
         add_eos_token=vocabulary.get("add_eos_token", False),
         chats_begin_with_bos=bos is not None,

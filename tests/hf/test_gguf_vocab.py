@@ -1,15 +1,19 @@
 """A GGUF file's vocabulary gives llama.cpp's ids, BOS and end tokens."""
 
+import ast
+import random
 import re
 import unicodedata
 from dataclasses import replace
 
 import pytest
+from tokenizers import Regex, pre_tokenizers
 
 from gguf_files import rewritten, vocabulary_file
 from moe_infinity import MoEError
 from moe_infinity.checkpoint.gguf.file import Gguf, read_gguf
 from moe_infinity.checkpoint.gguf.generation import generation_config_of
+from moe_infinity.checkpoint.gguf.splits import SPLITS
 from moe_infinity.checkpoint.locate import locate
 from moe_infinity.config import Config
 from moe_infinity.hf.tokenizer import load_tokenizer
@@ -18,6 +22,7 @@ from moe_perf import llama_build
 
 SEPARATOR = "\n__ggml_vocab_test__\n"
 SAMPLED = "llama-spm phi-3 gemma-4 gpt-2 llama-bpe qwen2 qwen35 refact starcoder"
+SAMPLED += " command-r deepseek-coder deepseek-llm falcon mpt"
 
 
 @pytest.mark.parametrize("name", SAMPLED.split())
@@ -39,10 +44,43 @@ def test_llama_cpp_s_samples(name):
             assert tokenizer.decode(expected) == text
 
 
-@pytest.mark.parametrize("name", ["bert-bge", "nomic-bert-moe", "falcon", "mpt"])
+@pytest.mark.parametrize("name", ["bert-bge", "nomic-bert-moe"])
 def test_another_kind_is_refused_by_name(name):
-    with pytest.raises(MoEError, match=r"'(bert|t5|falcon|mpt)', is not supported"):
+    with pytest.raises(MoEError, match=r"'(bert|t5)', is not supported"):
         load_tokenizer(locate(vocabulary_file(name)))
+
+
+def test_the_tests_have_every_sample():
+    found = (llama_build.tree() / "models").glob("ggml-vocab-*.gguf.out")
+    names = {path.name.removeprefix("ggml-vocab-").partition(".gguf")[0] for path in found}
+    assert names - {"bert-bge"} == set(SAMPLED.split())
+
+
+def llama_cpp_s_splits(name):
+    """The expressions in its source."""
+    source = (llama_build.tree() / "src/llama-vocab.cpp").read_text()
+    source = re.sub(r"(?m)^ *//.*", "", source)
+    (kind,) = re.findall(rf'(?s)tokenizer_pre == "{name}".*?pre_type = (\w+);', source)[:1]
+    label = "default:\n" if name == "default" else f"case {kind}:"
+    listed = source.partition("struct llm_tokenizer_bpe :")[2].partition(label)[2]
+    return map(ast.literal_eval, re.findall(r'(?m)^ *(".*"),', listed.partition("break;")[0]))
+
+
+def words(text, splits):
+    steps = [pre_tokenizers.Split(Regex(split), "isolated") for split in splits]
+    return [word for word, _ in pre_tokenizers.Sequence(steps).pre_tokenize_str(text)]
+
+
+@pytest.mark.parametrize("name", sorted(SPLITS.keys() - {"kimi-k2", "afmoe"}))
+def test_text_is_cut_as_in_llama_cpp(name):
+    """Capitals are ASCII's: llama.cpp's expressions know no others, where the publishers' do."""
+    pieces = [*"aZ1 \n\r\t/.'$`\u0301中あก한\u3002", "'s", "'LL", "123", "  ", "word", "Word", "٣"]
+    text = "".join(random.Random(0).choices(pieces, k=3000))
+    assert words(text, SPLITS[name]) == words(text, llama_cpp_s_splits(name))
+
+
+def test_afmoe_counts_digits_from_the_right():
+    assert words("a1234567 b", SPLITS["afmoe"]) == ["a", "1", "234", "567", " b"]
 
 
 def spm(folder, **keys):
