@@ -33,7 +33,7 @@ def main(
     if (model := one_model(checkpoint, model)) is None:
         raise ConfigError("name a model")
     if dry_run:
-        from moe_converter.forecast import describe  # imports torch, which converting does not need
+        from moe_converter.dry_run import describe  # imports torch, which converting does not need
 
         describe(model, config)
         return

@@ -1,81 +1,99 @@
-"""`moe-convert --dry-run`: will it run here, and how fast? From config and headers alone."""
+"""How fast a plan would run on this CPU, from a few seconds of measuring."""
 
 import math
-import os
-import tempfile
-from pathlib import Path
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from moe_infinity.checkpoint.headers import bytes_to_download, headers_of, spans_of
-from moe_infinity.checkpoint.locate import find
-from moe_infinity.config import Config
-from moe_infinity.distributed.ranks import Ranks
-from moe_infinity.hf.load.skeleton import build_skeleton
-from moe_infinity.kernels.native import best_kernels
+import torch
+
+from moe_infinity.kernels import native
+from moe_infinity.kernels.encodings import Encoding
+from moe_infinity.kernels.matrix import BufferMatrix, MatrixFormat, WeightBuffer
 from moe_infinity.loading.inventory import ExpertLayer
 from moe_infinity.loading.plan import Plan
-from moe_infinity.loading.stores import store_paths
-from moe_infinity.memory.budget import enough
-from moe_infinity.memory.units import MIB, mib
-from moe_infinity.storage.bandwidth import disk_bandwidth, memory_bandwidth
+from moe_infinity.memory.footprint import Extent, Footprint
+from moe_infinity.state.kinds import FullAttention, Latent
+from moe_infinity.state.layout import StateLayout
+from moe_infinity.storage.source import LoadUnit
 
-# Fitted to decoding with Granite's and Qwen3-30B's routing.
-_LAYER_SECONDS = 0.5e-3  # of Python
-_STREAMING_COST, _READING_COST = 1.25, 0.85  # times the bytes over the bandwidth
+# Fitted to Granite and to the whole Qwen3-30B, with their routing.
+_LAYER_SECONDS = 0.1e-3  # between products, in a step of decoding
 _REUSE = 0.3  # each token's worth of slots leaves e to the minus this of the misses
-_SPREAD = 1.4  # either way
+_COMPUTING_COST = 1.4  # times the operations over their measured rate
+SPREAD = 1.4  # either way
 
 
-def describe(model: str, config: Config) -> None:
-    """Print the plan that `moe-serve` would follow, or raise if there is none."""
-    checkpoint = find(model, config.revision, with_code=config.trust_remote_code)
-    headers = headers_of(checkpoint)
-    skeleton = build_skeleton(checkpoint, headers, config.trust_remote_code)
-    stores = store_paths(checkpoint, config, Ranks())
-    plan = Plan.of(skeleton, config, Ranks(), None if checkpoint.is_gguf else stores[0])
-    plan.check()
-    disk, memory = _disk_speed(checkpoint.files[0], checkpoint.folder), memory_bandwidth()
-    slowest, fastest = decode_rates(plan, disk, memory)
-    missing = bytes_to_download(headers)
-    unbuilt = sum(not path.exists() for path in stores) * plan.stored
-    store = unbuilt * sum(unit.stored_size for unit in plan.inventory.units)
-    built = ", which is built" * (plan.stored and not unbuilt)
-    experts = sum(unit.size for moe in plan.inventory.expert_layers for unit in moe.units)
-    dense = sum(span.size for span in spans_of(headers)) - experts
-    streaming = plan.streaming().least_limit
-    rows = {
-        "checkpoint": f"{mib(experts)} of experts, {mib(dense)} dense",
-        "least memory": f"{mib(enough(plan.least_limit))} as planned, "
-        f"{mib(enough(min(streaming, plan.least_limit)))} at the very least",
-        "disk needed": f"{mib(missing)} to download, {mib(store)} for the store{built}",
-        "measured here": f"disk {disk / 1e9:.1f} GB/s, memory {memory / 1e9:.1f} GB/s",
-        "one stream": f"{slowest:.3g} to {fastest:.3g} tokens/s, on the {best_kernels().name}",
-    }
-    print(f"{model} would run on this CPU:\n{plan.describe(plan.fixed)}")
-    print("\n".join(f"  {name:16}{value}" for name, value in rows.items()))
+@dataclass(frozen=True)
+class Machine:
+    disk: float  # bytes/s
+    memory: float
+
+    def decode_rate(self, plan: Plan) -> float:
+        """Tokens/s of one stream."""
+        active = sum(
+            plan.shapes.top_k if isinstance(layer, ExpertLayer) else len(layer.units)
+            for layer in plan.paged
+        )
+        slots, size = plan.slots(plan.fixed), plan.mean_slot_size
+        absent = 1 - slots / max(1, plan.unit_count)
+        misses = active * absent * math.exp(-_REUSE * slots / max(1, active))
+        seconds = (plan.dense_bytes + active * size) / self.memory
+        seconds += plan.shapes.layers * _LAYER_SECONDS + misses * size / self.disk
+        return 1 / seconds
+
+    def prefill_seconds(self, plan: Plan, footprint: Footprint, tokens: int) -> float:
+        """Each chunk reads the absent experts once, while it computes."""
+        last = (plan.inventory.expert_layers or plan.inventory.layers)[-1].units[0]
+        matrix = last.shapes[0]
+        if plan.stored and last.stored_as is not Encoding.PACKED:
+            matrix = MatrixFormat(last.stored_as, matrix.rows, matrix.cols)
+        products = tokens * per_token(plan, operations, is_prefill=True) / _product_rate(matrix)
+        floats = _product_rate(MatrixFormat(Encoding.BF16, 1024, 1024))
+        attention = _attention_operations(plan, tokens) / floats
+        room = plan.limit - plan.fixed
+        work = footprint.step_bytes([Extent(tokens, tokens)], 1)
+        left = max(1, room - footprint.state.sequence_bytes(tokens, tokens))
+        absent = (plan.unit_count - plan.slots(plan.fixed)) * plan.mean_slot_size
+        reading = math.ceil(work / left) * absent / self.disk
+        return max(_COMPUTING_COST * (products + attention), reading)
 
 
-def decode_rates(plan: Plan, disk: float, memory: float) -> tuple[float, float]:
-    """The likely range, in tokens/s."""
-    active = sum(
-        plan.shapes.top_k if isinstance(layer, ExpertLayer) else len(layer.units)
-        for layer in plan.paged
+def operations(unit: LoadUnit) -> int:
+    """For one token, with two to a multiply."""
+    return sum(2 * each.matrix.rows * each.matrix.cols for each in unit.matrices)
+
+
+def per_token(plan: Plan, cost: Callable[[LoadUnit], int], is_prefill: bool) -> float:
+    """Of the weights that a token meets. Prefill needs neither the head nor the last experts."""
+    last = plan.inventory.expert_layers[-1:]
+    return sum(
+        sum(map(cost, x.units))
+        * (plan.shapes.top_k / x.experts if isinstance(x, ExpertLayer) else 1)
+        for x in plan.inventory.layers
+        if not (is_prefill and (any(x is each for each in last) or x.path.endswith("lm_head")))
     )
-    slots, size = plan.slots(plan.fixed), plan.mean_slot_size
-    absent = 1 - slots / max(1, plan.unit_count)
-    misses = active * absent * math.exp(-_REUSE * slots / max(1, active))
-    layers = max(len(plan.inventory.expert_layers), len(plan.inventory.dense_layers) // 7)
-    seconds = _STREAMING_COST * (plan.dense_bytes + active * size) / memory
-    seconds += layers * _LAYER_SECONDS + _READING_COST * misses * size / disk
-    return 1 / seconds / _SPREAD, _SPREAD / seconds
 
 
-def _disk_speed(weights: Path, folder: Path) -> float:
-    """On the weights, or on a scratch file where they would be downloaded to."""
-    if weights.exists():
-        return disk_bandwidth(weights)
-    with tempfile.NamedTemporaryFile(dir=folder.parents[2]) as scratch:
-        block = os.urandom(MIB)
-        scratch.writelines(block for _ in range(256))
-        scratch.flush()
-        os.fsync(scratch.fileno())
-        return disk_bandwidth(Path(scratch.name))
+def _attention_operations(plan: Plan, tokens: int) -> int:
+    layout, total = plan.footprints.flat.state, 0
+    for state in layout.states if isinstance(layout, StateLayout) else ():
+        if isinstance(state, FullAttention):
+            width = state.keys[1] * (1 + isinstance(state, Latent)) + state.values[1]
+            seen = (at - state.paging.first_seen(at) for at in range(tokens))
+            total += 2 * plan.shapes.heads * width * sum(min(x, plan.shapes.chosen) for x in seen)
+    return total
+
+
+def _product_rate(matrix: MatrixFormat, tokens: int = 128, seconds: float = 0.7) -> float:
+    """Operations a second of our kernels, on a matrix of zeros."""
+    sizes = matrix.part_sizes()
+    placed = BufferMatrix(matrix, (0,) * len(sizes), sizes)
+    weights = WeightBuffer(torch.zeros(max(sizes), dtype=torch.uint8), (placed,))
+    kernels, x, times = native.best_kernels(), torch.randn(tokens, matrix.inputs), list[float]()
+    with native.own_threads(True):
+        while sum(times) < seconds:
+            start = time.perf_counter()
+            kernels.linear(x, weights)
+            times.append(time.perf_counter() - start)
+    return 2 * tokens * matrix.rows * matrix.cols / min(times)

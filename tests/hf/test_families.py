@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.auto.configuration_auto import model_type_to_module_name
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.models.nllb_moe.modeling_nllb_moe import NllbMoeExperts
@@ -23,19 +24,45 @@ from harness import (
     random_prompts,
     shrink_cache,
 )
+from moe_converter.dry_run import Candidate
 from moe_infinity import MoE, MoEError
+from moe_infinity.config import Config
 from moe_infinity.engine.engine import Engine
 from moe_infinity.hf.fallback.padding import pad
 from moe_infinity.hf.generate.paged_cache import PagedCache, unpaged
+from moe_infinity.hf.load.hollow import HollowWeight
+from moe_infinity.kernels.native import NativeKernels
 from moe_infinity.loading import plan
+from moe_infinity.loading.rehearsal import rehearse
 from moe_infinity.memory.footprint import Footprint
-from tiny import load_reference, save_tiny
+from tiny import VARIANTS, WRAPPERS, load_reference, save_tiny
 
 
 def documented():
-    """docs/models.md's table: family -> how it is served."""
-    rows = re.findall(r"^\| (continuous|padded|refused)\b.*?\|(.*)\|$", MODELS_PAGE, re.MULTILINE)
-    return {family: how for how, cell in rows for family in re.findall(r"`([\w-]+)`", cell)}
+    """docs/models.md's table: family -> its formats, and what runs natively."""
+    rows = re.findall(
+        r"^\| (`[^|]*`) \| ([^|]*) \| ([^|]*) \| [^|]* \|$", MODELS_PAGE, re.MULTILINE
+    )[1:]
+    return {family: rest for cell, *rest in rows for family in re.findall(r"`([\w-]+)`", cell)}
+
+
+def how_served(family):
+    formats, native = documented().get(family, ("safetensors", ""))
+    return (
+        "refused"
+        if "safetensors" not in formats
+        else "padded"
+        if "padded" in native
+        else "continuous"
+    )
+
+
+def assert_native_as_documented(family, folder, blocks):
+    others, said = not_native(blocks), documented().get(family, ("", "everything"))[1]
+    assert not_native(rehearsed(folder)).keys() - {"the whole model"} == others.keys()
+    if "padded" not in said:
+        named = ", ".join(name for name in others if "Norm" not in name) or "norms"
+        assert said.rpartition("layer, ")[2] == (f"all but {named}" if others else "everything")
 
 
 def on_experts_interface():
@@ -47,9 +74,10 @@ def on_experts_interface():
 
 
 MODELS_PAGE = (ROOT / "docs" / "models.md").read_text()
-OUTSIDE = ["switch_transformers", "nllb-moe", "dbrx", "llama4_text"]
+OUTSIDE = ["switch_transformers", "nllb-moe", "dbrx", "llama4_text", "mistral4", *WRAPPERS]
 DENSE = ["llama", "qwen2", "qwen3", "bloom", "gpt2", "gptj", "opt", "t5"]
 FAMILIES = [*on_experts_interface(), *OUTSIDE, *DENSE]
+NORM_IN_EXPERTS = "ergo", "muse_spark"
 (LONG,) = random_prompts(90, seed=1)
 
 
@@ -65,8 +93,25 @@ def logits_of(model, prompt, encoder_decoder):
     return model(torch.tensor([prompt]), **answer).logits
 
 
+def not_native(blocks):
+    return {name: backends for name, backends in blocks.items() if set(backends) != {"native"}}
+
+
+def rehearsed(folder):
+    """What the dry run expects, without reading a weight."""
+    found = Candidate.of(str(folder), Config())
+    return rehearse(found.skeleton, found.plan)[0]
+
+
 def test_the_docs_list_exactly_these_families():
     assert sorted(documented()) == sorted(FAMILIES)
+
+
+def test_an_encoder_s_norms_are_counted(tmp_path):
+    folder = save_tiny(tmp_path, "t5")
+    kinds = [type(module).__name__ for module in load_reference(folder).modules()]
+    with MoE(folder) as model:
+        assert model.stats()["blocks"]["T5LayerNorm"] == {"stock": kinds.count("T5LayerNorm")}
 
 
 def last_logits(engine, *prompts):
@@ -91,11 +136,11 @@ def assert_transformers_can_go_on(model, reference):
     assert ours == greedy(reference, PROMPTS[0], 3)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, *VARIANTS])
 def test_family_matches_transformers(family, tmp_path, monkeypatch):
     monkeypatch.setattr(NllbMoeExperts, "forward", plain_nllb_experts)
     monkeypatch.setattr(Footprint, "chunks", lambda *_: [23])
-    folder, how = save_tiny(tmp_path, family), documented().get(family)
+    folder, how = save_tiny(tmp_path, family), how_served(family)
     if how == "refused":
         with pytest.raises(MoEError, match=r"not supported: .* cannot be read in place"):
             MoE(folder)
@@ -117,12 +162,12 @@ def test_family_matches_transformers(family, tmp_path, monkeypatch):
         if how == "continuous":
             assert together == [each[:4] for each in tokens]
             assert_transformers_can_go_on(model, reference)
+            assert_decoding_does_no_needless_work(model)
         else:
             assert together == reference.generate(**batch, eos_token_id=None)[:, -4:].tolist()
         assert (model.stats()["misses"] > 0) == (family not in DENSE)
-        assert ("torch" in str(model.stats()["blocks"])) == (
-            family == "ergo"
-        )  # a norm in each expert
+        assert ("torch" in str(model.stats()["blocks"])) == (family in NORM_IN_EXPERTS)
+        assert_native_as_documented(family, folder, model.stats()["blocks"])
         assert_idle(model)
 
         with contextlib.closing(Engine(shrink_cache(model)._model)) as engine:
@@ -132,7 +177,7 @@ def test_family_matches_transformers(family, tmp_path, monkeypatch):
                 assert_chunks_and_prefixes_change_nothing(engine, reference)
 
 
-@pytest.mark.parametrize("family", [f for f in FAMILIES if documented().get(f) != "refused"])
+@pytest.mark.parametrize("family", [f for f in FAMILIES if how_served(f) != "refused"])
 def test_family_in_bfloat16_from_a_packed_store(family, tmp_path, monkeypatch):
     """No position is much further from float32 than transformers' own bfloat16 gets."""
     monkeypatch.setattr(NllbMoeExperts, "forward", plain_nllb_experts)
@@ -159,7 +204,38 @@ def test_family_in_bfloat16_from_a_packed_store(family, tmp_path, monkeypatch):
         assert errors(logits).max() < 1.5 * errors(narrow).max() < 0.3
 
 
-@pytest.mark.parametrize("family", [*DENSE, "qwen2_moe", "deepseek_v3"])
+class Watch(TorchDispatchMode):
+    """Notes the most rows that a matrix product has, and each weight that is decoded whole."""
+
+    def __init__(self, monkeypatch):
+        super().__init__()
+        self.rows, self.decoded = 0, []
+        linear, copy = NativeKernels.linear, HollowWeight._copy
+
+        def counted(kernels, x, *rest):
+            self.rows = max(self.rows, x[..., 0].numel())
+            return linear(kernels, x, *rest)
+
+        monkeypatch.setattr(NativeKernels, "linear", counted)
+        monkeypatch.setattr(HollowWeight, "_copy", lambda x: self.decoded.append(x) or copy(x))
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func in (torch.ops.aten.mm.default, torch.ops.aten.linear.default):
+            self.rows = max(self.rows, args[0][..., 0].numel())
+        return func(*args, **kwargs or {})
+
+
+def assert_decoding_does_no_needless_work(model):
+    cache = model(torch.tensor([LONG[:-1]]), use_cache=True).cache
+    with pytest.MonkeyPatch.context() as patches, Watch(patches) as watch:
+        model(torch.tensor([LONG[-1:]]), cache=cache)
+    assert not watch.decoded
+    assert watch.rows <= 8  # one token's heads, streams or experts; an indexer's choice is more
+
+
+@pytest.mark.parametrize(
+    "family", [*DENSE, "qwen2_moe", "deepseek_v3", "deepseek_v4", "qwen4_exp_text"]
+)
 def test_dense_weights_that_do_not_fit_are_streamed(family, tmp_path, monkeypatch):
     reference = load_reference(save_tiny(tmp_path, family))
     two_stacks = reference.config.is_encoder_decoder
