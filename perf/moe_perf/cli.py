@@ -34,7 +34,7 @@ from moe_perf.offload import PARTS, OffloadBench, measure, ratios
 from moe_perf.replay import Recording, sweep
 from moe_perf.report import chart, heat_map, print_table
 from moe_perf.results import Results
-from moe_perf.shapes import SHAPES, shape_folder, shape_gguf
+from moe_perf.shapes import SHAPES, USUAL_GGUF, shape_folder, shape_gguf
 from moe_perf.whole_model import WHOLE, model_file, read_routes
 from moe_perf.workloads import DEFAULT_MODEL, WORKLOADS, short_prompts
 
@@ -120,6 +120,7 @@ def compare(
     output: Output = Path("results"),
 ) -> None:
     """Tokens/s beside other systems, on the same weights and under the same memory limits."""
+    gguf = gguf or USUAL_GGUF.get(shape or "")
     usual = _FOR_GGUF if gguf or routes else _FOR_SHAPES if shape else _FOR_MODELS
     peers = bench_contenders(llama_bench or []) | ik_contenders(ik)
     names = _split(systems) if systems else [*_split(usual["systems"]), *list(peers)[::3]]

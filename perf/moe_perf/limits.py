@@ -1,18 +1,16 @@
 """How near a figure is to what the machine could do."""
 
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
 import torch
 
+from moe_converter.forecast import operations, per_token
 from moe_infinity.kernels import native
 from moe_infinity.kernels.encodings import INTEGER_ENCODINGS
-from moe_infinity.loading.inventory import ExpertLayer
 from moe_infinity.loading.plan import Plan
 from moe_infinity.storage.bandwidth import memory_bandwidth
-from moe_infinity.storage.source import LoadUnit
 from moe_perf.workloads import Workload
 
 
@@ -54,23 +52,12 @@ class Demand:
 
     @classmethod
     def of(cls, plan: Plan) -> Self:
-        layers, last = plan.inventory.layers, plan.inventory.expert_layers[-1]
-
-        def active(size: Callable[[LoadUnit], int], is_prefill: bool) -> float:
-            return sum(
-                sum(map(size, x.units))
-                * (plan.shapes.top_k / x.experts if isinstance(x, ExpertLayer) else 1)
-                for x in layers
-                if not (is_prefill and (x is last or x.path.endswith("lm_head")))
-            )
-
-        def flops(unit: LoadUnit) -> int:
-            return sum(2 * each.matrix.rows * each.matrix.cols for each in unit.matrices)
-
-        expert = last.units[0]
+        expert = plan.inventory.expert_layers[-1].units[0]
         encodings = {expert.stored_as, expert.matrices[0].matrix.encoding}
         is_integer = not encodings.isdisjoint(INTEGER_ENCODINGS)
-        return cls(active(plan.size_of, False), active(flops, True), is_integer)
+        return cls(
+            per_token(plan, plan.size_of, False), per_token(plan, operations, True), is_integer
+        )
 
     def share(self, workload: Workload, rate: float, peaks: Peaks) -> str:
         if not workload.is_prefill:

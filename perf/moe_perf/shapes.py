@@ -5,6 +5,7 @@ They have Granite's tokenizer. A real vocabulary's output head would outweigh so
 
 import json
 import logging
+import math
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -90,7 +91,56 @@ SHAPES: dict[str, dict[str, Any]] = {
         "moe_intermediate_size": 1856,
         "moe_shared_expert_intermediate_size": 3712,
     },
+    # The defaults are DeepSeek-V4-Flash's, whose experts come in MXFP4.
+    "deepseek-v4": {
+        "model_type": "deepseek_v4",
+        "n_routed_experts": 192,
+        "compress_ratios": [4, 128, 4, 128],
+        "num_hash_layers": 1,
+    },
+    # The defaults are the real model's. It has twice as many experts, and 3 dense layers in 78.
+    "glm-5": {"model_type": "glm_moe_dsa", "n_routed_experts": 128, "first_k_dense_replace": 0},
+    "qwen3.8-flash-next": {
+        "model_type": "qwen4_exp_text",
+        "hidden_size": 2560,
+        "num_attention_heads": 24,
+        "linear_num_value_heads": 48,
+        "num_experts": 512,
+        "moe_intermediate_size": 640,
+        "shared_expert_intermediate_size": 640,
+        "output_gate_type": "sigmoid",
+        "rope_parameters": {"rope_theta": 1e7, "partial_rotary_factor": 0.25},
+        "indexer_n_heads": 4,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 128,
+        "indexer_budget": 2048,
+        "indexer_compress_ratio": 4,
+        "ple_layer_ids": [2],
+        "ple_embed_dim": 2560,
+        "ngram_vocab_size_base": 20_000,  # a thousandth
+    },
+    "gemma-4-26b-a4b": {
+        "model_type": "gemma4_text",
+        "num_hidden_layers": 12,
+        "vocab_size": 49174,  # what the converter would cut the embedding to
+        "hidden_size": 2816,
+        "intermediate_size": 2112,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "num_global_key_value_heads": 2,
+        "attention_k_eq_v": True,
+        "sliding_window": 1024,
+        "hidden_size_per_layer_input": 0,
+        "final_logit_softcapping": 30.0,
+        "enable_moe_block": True,
+        "num_experts": 128,
+        "top_k_experts": 8,
+        "moe_intermediate_size": 704,
+    },
 }
+# In floats these would not fit in memory, so they always come as GGUF.
+USUAL_GGUF = {"deepseek-v4": "MXFP4_MOE"}
+USUAL_GGUF |= dict.fromkeys(("glm-5", "qwen3.8-flash-next", "gemma-4-26b-a4b"), "Q4_K_M")
 _SPREAD = 0.01  # of weights. The embedding's is 1, so that routing follows the token.
 _POOL = 1 << 24  # drawing billions of numbers takes far longer than writing them
 _QUANTISED_EXPERTS = 4  # which are then repeated, as the I-quants take a minute for 100M weights
@@ -115,8 +165,9 @@ def shape_gguf(name: str, kind: str) -> Path:
     path, sizes = cache_folder() / "shapes" / f"{name}-{kind}.gguf", COMMON | SHAPES[name]
     if not path.exists():
         count = next(key for key in _EXPERT_COUNTS if key in sizes)
-        top_k = AutoConfig.for_model(**sizes).num_experts_per_tok
-        few: dict[str, Any] = sizes | {count: _QUANTISED_EXPERTS, "num_experts_per_tok": 1}
+        used = "top_k_experts" if "top_k_experts" in sizes else "num_experts_per_tok"
+        top_k = getattr(AutoConfig.for_model(**sizes), used)
+        few: dict[str, Any] = sizes | {count: _QUANTISED_EXPERTS, used: 1}
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
             folder, floats, quantised, whole = (Path(scratch, x) for x in "abcd")
@@ -138,16 +189,28 @@ def repeat_experts(source: Path, target: Path, experts: int, top_k: int) -> None
     for key, field in reader.fields.items():
         if not key.startswith(("GGUF.", "general.architecture")):
             writer.add_key_value(key, counts.get(key, field.contents()), *field.types)
-    for tensor in reader.tensors:
+
+    def widened(tensor: Any) -> tuple[Any, tuple[int, ...], Any]:
+        """Values, the shape that they fill by repeating, and their type."""
         data, part = tensor.data, tensor.name.split(".")[-2]
-        if part == "ffn_gate_inp":
-            data = _SPREAD * draw.standard_normal((experts, *data.shape[1:]), np.float32)
-        elif part.endswith("_exps") or part == "exp_probs_b":
-            data = np.resize(data, (experts, *data.shape[1:]))
-        writer.add_tensor(tensor.name, data, raw_dtype=tensor.tensor_type)
+        shape = experts, *data.shape[1:]
+        if tensor.name.endswith("ffn_gate_inp.weight"):
+            shape = experts, int(tensor.shape[0])
+            return _SPREAD * draw.standard_normal(shape, np.float32), shape, None
+        if part == "ffn_gate_tid2eid":  # each token's experts
+            data = draw.random((len(data), experts)).argsort()[:, :top_k].astype(np.int32)
+        is_by_expert = part.endswith("_exps") or part == "exp_probs_b"
+        return data, shape if is_by_expert else data.shape, tensor.tensor_type
+
+    tensors = [widened(tensor) for tensor in reader.tensors]
+    for tensor, (data, shape, kind) in zip(reader.tensors, tensors, strict=True):
+        size = math.prod(shape) * data.itemsize
+        writer.add_tensor_info(tensor.name, shape, data.dtype, size, kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
+    writer.write_ti_data_to_file()
+    for data, shape, _ in tensors:
+        writer.write_tensor_data(np.resize(data, shape))
     writer.close()
 
 
@@ -166,7 +229,11 @@ def random_model(model_type: str, **sizes: Any) -> tuple[Any, dict[str, torch.Si
         if in_mxfp4 and x.ndim == 3:
             stacked[name] = x.shape
             model.get_parameter(name).data = x.new_zeros(1)
-        elif "norm" in name:
+        elif "tid2eid" in name:
+            x.copy_(torch.rand(len(x), config.n_routed_experts).argsort()[:, : x.shape[1]])
+        elif not x.is_floating_point():  # the constants that hash n-grams
+            model._init_weights(model.get_submodule(name.rpartition(".")[0]))
+        elif "norm" in name or name.endswith(("scale", "scalar")):
             x.fill_(1)
         else:
             for part in x.view(-1).split(_POOL):
@@ -180,18 +247,37 @@ def write_shape(folder: Path, model_type: str, **sizes: Any) -> None:
     model.save_pretrained(folder)
     if stacked:
         _put_mxfp4(folder, stacked)
+    if model_type == "deepseek_v4":
+        _put_deepseek_s_mxfp4(folder)
+
+
+def _mxfp4(*shape: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Blocks and their scales."""
+    groups = *shape[:-1], shape[-1] // 32
+    words = torch.randint(-(1 << 63), (1 << 63) - 1, (*groups, 2))
+    return words.view(torch.uint8), torch.randint(118, 121, groups, dtype=torch.uint8)
 
 
 def _put_mxfp4(folder: Path, stacked: dict[str, torch.Size]) -> None:
     tensors = load_file(folder / "model.safetensors")
     for name, (experts, inputs, outputs) in stacked.items():
-        groups = experts, outputs, inputs // 32
         del tensors[name]
-        words = torch.randint(-(1 << 63), (1 << 63) - 1, (*groups, 2))
-        tensors[f"{name}_blocks"] = words.view(torch.uint8)
-        tensors[f"{name}_scales"] = torch.randint(118, 121, groups, dtype=torch.uint8)
+        tensors[f"{name}_blocks"], tensors[f"{name}_scales"] = _mxfp4(experts, outputs, inputs)
+    _replace(folder, tensors, {"quant_method": "mxfp4"})
+
+
+def _put_deepseek_s_mxfp4(folder: Path) -> None:
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if ".experts." in name]:
+        blocks, scales = _mxfp4(*tensors[name].shape)
+        tensors[name] = blocks.flatten(1).view(torch.int8)
+        tensors[name.replace(".weight", ".scale")] = scales.view(torch.float8_e8m0fnu)
+    _replace(folder, tensors, {"quant_method": "fp8", "weight_block_size": [128, 128]})
+
+
+def _replace(folder: Path, tensors: dict[str, torch.Tensor], quantisation: dict[str, Any]) -> None:
     save_file(tensors, folder / "quantised", {"format": "pt"})
     (folder / "quantised").replace(folder / "model.safetensors")
     config = json.loads((folder / "config.json").read_bytes())
-    config["quantization_config"] = {"quant_method": "mxfp4"}
+    config["quantization_config"] = quantisation
     (folder / "config.json").write_text(json.dumps(config, indent=2))
