@@ -25,9 +25,7 @@ class Architecture:
     # the parameter's name in that, and the config.
     implied: Mapping[str, Callable[[Any, str, Any], Tensor | None]] = field(default_factory=dict)
     adapt: Callable[[Gguf, Any], None] = lambda *_: None  # a model, where its config has no setting
-    rope_factors: str | None = (
-        None  # the buffer that `rope_freqs.weight` divides, if it may be there
-    )
+    rope_factors: str | None = None  # the buffer that an optional `rope_freqs.weight` divides
     wrapper: str | None = None  # the family, if transformers has only a multimodal model of it
     harmless: Mapping[str, str] = field(default_factory=dict)  # keys, with the reason
     spare: str | None = None  # a pattern of tensors that `adapt` reads, or that say nothing new

@@ -12,9 +12,7 @@ from torch import Tensor
 
 from moe_infinity.checkpoint.matrices import CheckpointWeight, Computed, DiskMatrix, Joined
 
-Change = Callable[
-    [CheckpointWeight, Any], CheckpointWeight
-]  # the second is the text model's config
+Change = Callable[[CheckpointWeight, Any], CheckpointWeight]  # given the text model's config
 
 
 def of_values(undo: Callable[[Tensor, Any], Tensor], transposes: bool = False) -> Change:

@@ -32,10 +32,8 @@ def config_of(file: Gguf) -> Any:
     if architecture.wrapper is None:
         return config
     shared = {name: settings[name] for name in ("dtype", "tie_word_embeddings")}
-    if (
-        "audio_config" in CONFIG_MAPPING[architecture.wrapper].sub_configs
-    ):  # it must fit, though unused
-        shared["audio_config"] = {"out_hidden_size": config.hidden_size}
+    if "audio_config" in CONFIG_MAPPING[architecture.wrapper].sub_configs:
+        shared["audio_config"] = {"out_hidden_size": config.hidden_size}  # unused, but it must fit
     return AutoConfig.for_model(architecture.wrapper, text_config=config, **shared)
 
 
