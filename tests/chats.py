@@ -5,7 +5,7 @@ import functools
 import regex
 from tokenizers import AddedToken
 
-from moe_infinity.text.formats import Format
+from moe_infinity.text.syntax.formats import Format
 from moe_infinity.text.tokenizer import Tokenizer
 from moe_perf import llama_build
 from tiny import byte_tokenizer

@@ -6,10 +6,10 @@ from typing import Any
 import regex
 
 from moe_infinity.errors import RequestError
-from moe_infinity.text.calls import BARE_KEY, BRACKETS, FIELD, KEY, SCALARS
-from moe_infinity.text.formats import CallSyntax
 from moe_infinity.text.lark import ANY, Rules, one_of, pattern, text
+from moe_infinity.text.parsing.calls import BARE_KEY, BRACKETS, FIELD, KEY, SCALARS
 from moe_infinity.text.schemas import Case, Parameters
+from moe_infinity.text.syntax.formats import CallSyntax
 
 _UNENFORCED = {"not", "if", "$dynamicRef"}
 _UNENFORCED_OF_OBJECTS = _UNENFORCED | {

@@ -10,11 +10,11 @@ from moe_infinity.engine.request import Prompt
 from moe_infinity.engine.text import Decode
 from moe_infinity.errors import RequestError
 from moe_infinity.text.conversation import Conversation
-from moe_infinity.text.formats import Format
 from moe_infinity.text.grammar import Calls, Reasoning, write_grammar
 from moe_infinity.text.masks import Mask, Masks
-from moe_infinity.text.reply import ContentFinder, ReplyParser
+from moe_infinity.text.parsing.reply import ContentFinder, ReplyParser
 from moe_infinity.text.sandbox import Growing
+from moe_infinity.text.syntax.formats import Format
 from moe_infinity.text.template import ChatTemplate
 from moe_infinity.text.tokenizer import Tokenizer
 

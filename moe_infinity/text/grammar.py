@@ -9,9 +9,9 @@ from moe_infinity.engine.params import StructuredOutputsParams
 from moe_infinity.errors import RequestError
 from moe_infinity.text.arguments import Arguments
 from moe_infinity.text.conversation import Definition
-from moe_infinity.text.formats import CallSyntax, ReasoningSyntax
 from moe_infinity.text.lark import ANY, Rules, one_of, pattern
 from moe_infinity.text.schemas import Budget, Parameters, check_depth
+from moe_infinity.text.syntax.formats import CallSyntax, ReasoningSyntax
 
 _GAP = r"/\n{0,2}/"
 _STEPS = 300_000  # of reading all the tools' schemas

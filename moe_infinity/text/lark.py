@@ -8,7 +8,7 @@ import llguidance
 import regex
 
 from moe_infinity.errors import RequestError
-from moe_infinity.text.calls import FIELD
+from moe_infinity.text.parsing.calls import FIELD
 
 MOST_GRAMMAR_BYTES = 1 << 20
 ANY = "/(?s:.*)/"

@@ -15,11 +15,11 @@ from typing import Any
 from moe_infinity.errors import RequestError
 from moe_infinity.memory.units import MIB
 from moe_infinity.text import turns as rearrange
-from moe_infinity.text.calls import ToolCall, write_calls
 from moe_infinity.text.conversation import Conversation, Message
-from moe_infinity.text.formats import Format
 from moe_infinity.text.marks import MARK, MARKS, Chat, Lost, marked, with_arguments
+from moe_infinity.text.parsing.calls import ToolCall, write_calls
 from moe_infinity.text.sandbox import Growing, JobError, Sandbox, unbudgeted
+from moe_infinity.text.syntax.formats import Format
 from moe_infinity.text.tokenizer import MOST_CHARACTERS_PER_TOKEN, Tokenizer, check_length
 from moe_infinity.text.turns import Turn
 

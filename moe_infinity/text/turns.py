@@ -7,8 +7,8 @@ import itertools
 from collections.abc import Container
 from typing import Any
 
-from moe_infinity.text.calls import ToolCall, write_calls
-from moe_infinity.text.formats import CallSyntax
+from moe_infinity.text.parsing.calls import ToolCall, write_calls
+from moe_infinity.text.syntax.formats import CallSyntax
 
 Turn = dict[str, Any]  # a message, whose content is a string
 

@@ -13,7 +13,7 @@ from moe_infinity.engine.request import Completion, Request
 from moe_infinity.engine.sampling import Logprob
 from moe_infinity.errors import RequestError
 from moe_infinity.text.frontend import Frontend, Prepared
-from moe_infinity.text.reply import Reply
+from moe_infinity.text.parsing.reply import Reply
 from moe_server.call import Call
 
 PADDING = -1  # fills output_ids where one choice has fewer tokens than another

@@ -7,10 +7,10 @@ from moe_infinity.engine.limits import Limits
 from moe_infinity.engine.params import SamplingParams
 from moe_infinity.engine.sampling import Sampler
 from moe_infinity.text.conversation import Conversation
-from moe_infinity.text.formats import Format
 from moe_infinity.text.frontend import Frontend
-from moe_infinity.text.reply import Reply, ReplyParser
+from moe_infinity.text.parsing.reply import Reply, ReplyParser
 from moe_infinity.text.sandbox import unbudgeted
+from moe_infinity.text.syntax.formats import Format
 
 END = 2
 

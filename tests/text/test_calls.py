@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from chats import TEMPLATES
 from moe_infinity.errors import RequestError
-from moe_infinity.text.calls import ToolCall, write_calls
-from moe_infinity.text.formats import CALLS, Format
-from moe_infinity.text.reply import ReplyParser
+from moe_infinity.text.parsing.calls import ToolCall, write_calls
+from moe_infinity.text.parsing.reply import ReplyParser
+from moe_infinity.text.syntax.formats import CALLS, Format
 
 ONE_OF_EACH = {syntax: name for name, syntax in TEMPLATES.items()}
 UNQUOTED = [syntax for syntax in CALLS if CALLS[syntax].text_argument]

@@ -7,10 +7,10 @@ from answering import format_of, parse
 
 from chats import TEMPLATES, TOOLS, tokenizer_for
 from moe_infinity.errors import RequestError
-from moe_infinity.text.calls import ToolCall, write_calls
 from moe_infinity.text.conversation import Conversation
-from moe_infinity.text.formats import CALLS
-from moe_infinity.text.reply import Reply
+from moe_infinity.text.parsing.calls import ToolCall, write_calls
+from moe_infinity.text.parsing.reply import Reply
+from moe_infinity.text.syntax.formats import CALLS
 from moe_infinity.text.template import ChatTemplate
 from moe_infinity.text.tokenizer import Tokenizer
 from tiny import byte_tokenizer

@@ -9,7 +9,7 @@ from answering import accepts, after_reasoning, babble, format_of, prepare
 
 from chats import TEMPLATES, TOOLS
 from moe_infinity.errors import RequestError
-from moe_infinity.text.calls import ToolCall, write_calls
+from moe_infinity.text.parsing.calls import ToolCall, write_calls
 
 HARD = {
     "type": "object",

@@ -8,7 +8,7 @@ import pytest
 from chats import TOOLS
 from moe_infinity.checkpoint.locate import locate
 from moe_infinity.hf.tokenizer import load_tokenizer
-from moe_infinity.text.formats import Format
+from moe_infinity.text.syntax.formats import Format
 from moe_perf import llama_build
 from tiny import byte_tokenizer
 

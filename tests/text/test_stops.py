@@ -5,8 +5,8 @@ from answering import format_of, prepare
 
 from chats import TEMPLATES, TOOLS
 from moe_infinity.engine.request import Completion, Token
-from moe_infinity.text.calls import ToolCall, write_calls
-from moe_infinity.text.reply import Reply
+from moe_infinity.text.parsing.calls import ToolCall, write_calls
+from moe_infinity.text.parsing.reply import Reply
 
 
 def answer(name, thought, text, **chat):

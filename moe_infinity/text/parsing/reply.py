@@ -8,8 +8,8 @@ from typing import Any, Literal, NamedTuple
 
 import regex
 
-from moe_infinity.text.calls import Schemas, ToolCall, UnfinishedError, read_calls
-from moe_infinity.text.formats import Format
+from moe_infinity.text.parsing.calls import Schemas, ToolCall, UnfinishedError, read_calls
+from moe_infinity.text.syntax.formats import Format
 
 Kind = Literal["content", "reasoning", "markup", "noise"]
 

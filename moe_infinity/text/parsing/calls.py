@@ -12,8 +12,8 @@ from typing import Any
 import regex
 
 from moe_infinity.errors import RequestError
-from moe_infinity.text.formats import CallSyntax
 from moe_infinity.text.schemas import TYPES, Budget, Parameters, type_of
+from moe_infinity.text.syntax.formats import CallSyntax
 
 FIELD = regex.compile(r"\$(name|arguments|id|index|key|value)")
 KEY = r"[^\s<>](?:[^<>\n]*?[^\s<>])??"
