@@ -5,6 +5,8 @@ from collections.abc import Iterable
 
 from pydantic import ValidationError
 
+_NEAR = 0.75  # as difflib measures it: a slip of the hand, and not another word
+
 
 class MoEError(Exception):
     """The base of every error that this project raises on purpose."""
@@ -51,15 +53,16 @@ class StoppedError(MoEError, RuntimeError):
 
 
 def explain(error: ValidationError, noun: str, known: Iterable[str]) -> str:
-    """One line for pydantic's report, in which an unknown name comes with the nearest known one."""
+    """One line for pydantic's report. An unknown name comes with a known one, if one is near."""
     names = list(known)
     problems = []
     for problem in error.errors(include_url=False):
         name = str(problem["loc"][0]) if problem["loc"] else ""
         reason = problem["msg"].removeprefix("Value error, ")
         if problem["type"] == "extra_forbidden":
-            nearest = difflib.get_close_matches(name[:80], names, n=1, cutoff=0)[0]
-            problems.append(f"unknown {noun} {name!r:.80}; the nearest known one is {nearest!r}")
+            near = difflib.get_close_matches(name[:80], names, n=1, cutoff=_NEAR)
+            hint = f"; the nearest known one is {near[0]!r}" if near else ""
+            problems.append(f"unknown {noun} {name!r:.80}{hint}")
         elif name:
             problems.append(f"{noun} {name!r}: {reason} (got {problem['input']!r:.80})")
         else:
