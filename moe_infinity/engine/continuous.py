@@ -86,7 +86,8 @@ class ContinuousBatching:
         """Bring what the disk has of a prompt into the prefix cache, and say what to add to it."""
         tokens, salt, scheduler = sequence.tokens, sequence.cache_salt, self._scheduler
         found = files.find(tokens, salt, sequence.logits_from)
-        sequence.snapshots = found.common, (sequence.prompt_length - PAGE_SIZE) // BLOCK * BLOCK
+        ends = *sequence.branch_points, sequence.prompt_length - PAGE_SIZE
+        sequence.snapshots = found.common, *(end // BLOCK * BLOCK for end in ends)
         if found.usable and (state := scheduler.blank(sequence, found.usable)):
             self._prepare(0, None)
             if files.read(tokens, salt, state, self._memory):
@@ -97,11 +98,17 @@ class ContinuousBatching:
     def _run(self, work: list[Work[Sequence]]) -> tuple[Tensor, Routes]:
         step, start = self._step_for(work), time.perf_counter()
         self._prepare(activations := self._scheduler.activations(work), step)
+        stalled = self._prefix_cost.stall_seconds
         logits, routes = self._runner.run(step, self._memory)
         self._budget.notice_growth(in_use=self._budget.reserved - activations + logits.nbytes)
         if (tokens := sum(item.end - item.begin for item in work)) > len(work):
             self._prefill_tokens += tokens - sum(item.end == item.begin + 1 for item in work)
-            self._prefix_cost.note_prefill(tokens, time.perf_counter() - start)
+            seconds, stalled = (
+                time.perf_counter() - start,
+                self._prefix_cost.stall_seconds - stalled,
+            )
+            self._prefix_cost.note_prefill(tokens, seconds)
+            self._scheduler.pacing.note_stalls(tokens, stalled / seconds)
         return logits.cpu(), routes
 
     def _step_for(self, work: list[Work[Sequence]]) -> Step:

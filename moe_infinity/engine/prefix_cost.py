@@ -15,6 +15,10 @@ class PrefixCost:
         self._lost = self._lost_seconds()
         self._seconds_per_token: float | None = None
 
+    @property
+    def stall_seconds(self) -> float:
+        return self._cache.stats.stall_seconds
+
     def _lost_seconds(self) -> float:
         stats = self._cache.stats
         return (

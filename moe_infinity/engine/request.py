@@ -2,7 +2,7 @@
 
 import time
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -19,6 +19,8 @@ class Prompt:
     constraint: Constraint | None = None
     decode: Decode | None = None  # without it, completions have no text
     new_split: Callable[[], Split] | None = None  # without it, stop strings apply to all of it
+    branch_points: Sequence[int] = ()  # lengths after which a later prompt is likely to differ
+    is_agents: bool = False  # side requests are likely to come while it is computed
 
 
 @dataclass(eq=False)

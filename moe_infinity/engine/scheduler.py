@@ -1,6 +1,7 @@
 """Decide which tokens of which sequences the next step computes. Integers only."""
 
 import itertools
+import math
 from array import array
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -9,6 +10,7 @@ from typing import Generic, Protocol, TypeVar
 
 from moe_infinity.engine import fairness
 from moe_infinity.engine.kv_capacity import KVCapacity
+from moe_infinity.engine.pacing import Pacing
 from moe_infinity.memory.footprint import LEAST_STEP_TOKENS, Extent
 from moe_infinity.state.prefixes import Match, PrefixCache
 from moe_infinity.state.table import PageTable, SequenceState
@@ -23,6 +25,8 @@ class Schedulable(fairness.Contender, Protocol):
     cache_salt: str | None  # it shares state only with sequences that have the same
     cached_tokens: int  # of its prompt; the scheduler sets it
     snapshots: Sequence[int] | None  # more lengths at which it wants one
+    branch_points: Sequence[int]  # as a `Prompt` has these
+    is_agents: bool
 
     @property
     def logits_from(self) -> int:
@@ -77,6 +81,7 @@ class Scheduler(Generic[S]):
         self._capacity, self._max_batch_size = capacity, max_batch_size
         self.table = PageTable(capacity.layout.pools)
         self.prefixes = PrefixCache(self.table, enabled=prefix_caching)
+        self.pacing = Pacing(capacity.footprint.prefill_tokens)
         self.waiting: deque[S] = deque()
         self.running: list[S] = []  # oldest first
         self.reused_tokens = 0
@@ -97,7 +102,7 @@ class Scheduler(Generic[S]):
     def schedule(self) -> list[Work[S]]:
         """The step's work, with its pages: first the sequences that add one token."""
         self._admit()
-        while (work := self._largest_step()) is None and len(self.running) > 1:
+        while (work := self._side_step() or self._largest_step()) is None and len(self.running) > 1:
             self._preempt(fairness.first_to_go(self.running))
         work = work or self._share(LEAST_STEP_TOKENS)  # its reservation will say what it lacks
         pages, activations = self._lacking(work), self.activations(work)
@@ -106,12 +111,14 @@ class Scheduler(Generic[S]):
         for item in work:
             for at in self._progress[item.sequence].wanted if item.end > item.begin + 1 else ():
                 more = _total([pages, slot])
-                if item.begin < at <= item.end and self._fits(more, activations):
+                if item.begin < at <= item.end and self._fits_with_ease(more, activations):
                     due.append((item, at))
                     pages = more
         self.make_room(pages, activations)
         for item in work:
             self.table.extend(item.state, item.end)
+            if item.sequence.is_agents and item.end > item.begin + 1:
+                self.pacing.note_chunk(item.end - item.begin)
         for item, at in due:
             item.snapshots.append(self.table.fork(item.state, at, cached=True))
         return work
@@ -154,7 +161,8 @@ class Scheduler(Generic[S]):
         if progress := self._progress.pop(sequence, None):
             state = progress.state
             kept = self.table.fork(state, state.length, cached=True)
-            self.prefixes.add(sequence.tokens, sequence.cache_salt, kept)
+            is_cut = state.length < sequence.prompt_length  # its client is likely to try again
+            self.prefixes.add(sequence.tokens, sequence.cache_salt, kept, 1 if is_cut else None)
             self.table.release(state)
 
     def make_room(self, pages: Sequence[int], activations: int) -> None:
@@ -162,7 +170,7 @@ class Scheduler(Generic[S]):
         capacity = self._capacity
         most = capacity.available() * (1 if capacity.preallocated else _MOST_CACHED_SHARE)
         while self.prefixes and (
-            self.cached_bytes > most
+            (self.cached_bytes > most and self.prefixes.has_others)
             or not capacity.fits(_total([self.table.in_memory, pages]), activations)
         ):
             self.prefixes.shrink()
@@ -183,6 +191,14 @@ class Scheduler(Generic[S]):
     def _fits(self, pages: Sequence[int], activations: int) -> bool:
         """Beside what running sequences hold."""
         return self._capacity.fits(_total([self.table.held, pages]), activations)
+
+    def _fits_with_ease(self, pages: Sequence[int], activations: int) -> bool:
+        """Beside the main conversation too, while that waits for its next turn."""
+        if self._capacity.fits(_total([self.table.in_memory, pages]), activations):
+            return True
+        if not any(self.prefixes.is_main(sequence.tokens) for sequence in self.running):
+            pages = _total([pages, self.table.only_cached(self.prefixes.main_states)])
+        return self._fits(pages, activations)
 
     def _lacking(self, work: Sequence[Work[S]]) -> list[int]:
         return _total(self.table.lacking(item.state, item.end) for item in work)
@@ -232,7 +248,7 @@ class Scheduler(Generic[S]):
                 self._leaders[sequence] = leader
             return has_room
         match = self._find(sequence)
-        wanted = self.prefixes.wanted(sequence.prompt_length, match)
+        wanted = self.prefixes.wanted(sequence.prompt_length, match, sequence.branch_points)
         wanted = dict.fromkeys(sequence.snapshots or (), 0.0) | wanted
         self._progress[sequence] = _Progress(match.state, wanted)
         if self.running and not self._has_room_for(sequence):
@@ -240,7 +256,7 @@ class Scheduler(Generic[S]):
             return False
         self._note_reuse(sequence, match.state.length)
         if len(tokens) == sequence.prompt_length:
-            self.prefixes.note_start(tokens, salt, match.state)
+            self.prefixes.note_start(tokens, salt, match.state, sequence.branch_points)
         return True
 
     def _find(self, sequence: S) -> Match:
@@ -268,18 +284,30 @@ class Scheduler(Generic[S]):
             _total(pages), self._capacity.footprint.step_bytes(extents, len(sequences))
         )
 
+    def _side_step(self) -> list[Work[S]] | None:
+        """For the streams alone, between the chunks of agents' far longer prompts."""
+        left = {s: len(s.tokens) - p.state.length for s, p in self._progress.items()}
+        streams, prompts = ([s for s in left if (left[s] == 1) is x] for x in (True, False))
+        shortest = min((len(s.tokens) for s in streams), default=math.inf)
+        is_side = prompts and all(s.is_agents and len(s.tokens) > 2 * shortest for s in prompts)
+        if is_side and self.pacing.takes_side_step() and (work := self._share(0)):
+            return work if self._fits(self._lacking(work), self.activations(work)) else None
+        return None
+
     def _largest_step(self) -> list[Work[S]] | None:
         """None if not even the smallest fits. A usual one leaves a quarter of its room unused."""
         left = [len(s.tokens) - p.state.length for s, p in self._progress.items()]
         chunks = [LEAST_STEP_TOKENS]
         if max(left, default=1) > 1:
             chunks = self._capacity.footprint.chunks(sum(left) if min(left) > 1 else 0)
-        for chunk in chunks:
+        if any(s.is_agents for s in self._progress):
+            chunks = [chunk for chunk in chunks if chunk <= max(self.pacing.chunk, chunks[-1])]
+        for fits, chunk in itertools.product((self._fits_with_ease, self._fits), chunks):
             work = self._share(chunk)
             thirds = (
                 4 if LEAST_STEP_TOKENS < chunk <= self._capacity.footprint.prefill_tokens else 3
             )
-            if self._fits(self._lacking(work), self.activations(work) * thirds // 3):
+            if fits(self._lacking(work), self.activations(work) * thirds // 3):
                 return work
         return None
 
@@ -289,9 +317,9 @@ class Scheduler(Generic[S]):
         suspects = [s for s, p in progress.items() if p.state.length < p.alone_until]
         left = {s: len(s.tokens) - progress[s].state.length for s in suspects[:1] or progress}
         counts = {s: 1 for s in left if left[s] == 1}
-        if any(s.logits_from < len(s.tokens) - 1 for s in left):
-            chunk //= _SCORED_SHARE
-        if prompts := [s for s in left if left[s] > 1]:
+        if prompts := [s for s in left if left[s] > 1 and chunk]:
+            if any(s.logits_from < len(s.tokens) - 1 for s in left):
+                chunk //= _SCORED_SHARE
             room = max(1, chunk // (2 if counts else 1))  # streams should not stutter for long
             # The oldest prompt is sure of half the chunk; after that the shortest go first.
             counts[prompts[0]] = min(left[prompts[0]], -(-room // 2))

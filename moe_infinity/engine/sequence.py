@@ -31,6 +31,7 @@ class Sequence:
         self.trace: Trace | None = None
         self.cached_tokens, self.cache_salt = 0, prompt.params.cache_salt
         self.snapshots: abc.Sequence[int] | None = None  # None until the disk has been looked at
+        self.branch_points, self.is_agents = prompt.branch_points, prompt.is_agents
         self._scores: list[list[Logprob]] = []
         self._completion, self._params = completion, prompt.params
         self._end_tokens = self._params.stop_token_ids.union(

@@ -95,6 +95,13 @@ class PageTable:
         """The same, with those that are only cached."""
         return [len(allocator.users) for allocator in self._allocators]
 
+    def only_cached(self, states: Sequence[SequenceState]) -> list[int]:
+        """Each pool's pages that these have, and no running sequence."""
+        return [
+            len({page for state in states for page in state.spans[pool].pages} - set(each.holders))
+            for pool, each in enumerate(self._allocators)
+        ]
+
     @property
     def tops(self) -> list[int]:
         """One past the highest page that each pool has given out."""

@@ -35,6 +35,8 @@ class Counting:
     cache_salt: str | None
     cached_tokens: int = 0
     snapshots: tuple = ()
+    branch_points: tuple = ()
+    is_agents: bool = False
 
     @property
     def max_tokens(self):
@@ -72,12 +74,14 @@ class Scheduling(RuleBasedStateMachine):
         new=st.integers(1, 60),
         copies=st.integers(1, 3),
         salt=st.sampled_from([None, None, "a", "b"]),
+        is_agents=st.booleans(),
     )
-    def arrive(self, length, fork, new, copies, salt):
+    def arrive(self, length, fork, new, copies, salt, is_agents):
         tokens = [int(at == fork) for at in range(length)]
         request = object()
         for _ in range(copies):
             sequence = Counting(array("i", tokens), length, length + new, request, salt)
+            sequence.branch_points, sequence.is_agents = (fork,) * is_agents, is_agents
             self.scheduler.waiting.append(sequence)
 
     @precondition(lambda self: self.sequences)
