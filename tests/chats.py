@@ -5,32 +5,50 @@ import functools
 import regex
 from tokenizers import AddedToken
 
-from moe_infinity.text.syntax.formats import Format
+from moe_infinity.text.conversation import Conversation
+from moe_infinity.text.template import ChatTemplate
 from moe_infinity.text.tokenizer import Tokenizer
 from moe_perf import llama_build
 from tiny import byte_tokenizer
 
-TEMPLATES = {
-    "Qwen-Qwen3-0.6B": "Qwen JSON",
-    "ibm-granite-granite-4.0": "Qwen JSON",
-    "Qwen3-Coder": "Qwen XML",
-    "Qwen3.5-4B": "Qwen XML",
-    "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": "Qwen XML",
-    "openai-gpt-oss-120b": "gpt-oss",
-    "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B": "DeepSeek-V3 and R1",
-    "deepseek-ai-DeepSeek-V3.1": "DeepSeek-V3.1",
-    "deepseek-ai-DeepSeek-V3.2": "DeepSeek-V3.2",
-    "deepseek-ai-DeepSeek-V4": "DeepSeek-V4",
-    "GLM-4.6": "GLM-4.5",
-    "GLM-4.7-Flash": "GLM-4.7",
-    "moonshotai-Kimi-K2": "Kimi-K2",
-    "MiniMax-M2": "MiniMax-M2",
-    "Mistral-Small-3.2-24B-Instruct-2506": "Mistral Small 3.2",
-    "mistralai-Ministral-3-14B-Reasoning-2512": "Mistral 3",
-    "mistralai-Mistral-Nemo-Instruct-2407": "Mistral Nemo",
-    "google-gemma-4-31B-it": "Gemma 4",
-    "ibm-granite-granite-3.3-2B-Instruct": "Granite 3",
-}
+SHIPPED = sorted(path.stem for path in llama_build.chat_templates().glob("*.jinja"))
+NOT_FOR_CHATS = [x for x in SHIPPED if x.endswith("-tts")] + ["google-translategemma-4b-it"]
+NAMES = [name for name in SHIPPED if name not in NOT_FOR_CHATS]
+assert len(NAMES) >= 60, "an empty list would skip tests"
+# One of each syntax.
+TEMPLATES = [
+    "Apertus-8B-Instruct",
+    "ByteDance-Seed-OSS",
+    "Cohere2MoE",
+    "GLM-4.6",
+    "GLM-4.7-Flash",
+    "Kimi-K3",
+    "LFM2.5-8B-A1B",
+    "MiniMax-M1",
+    "MiniMax-M2",
+    "MiniMax-M3",
+    "Mistral-Small-3.2-24B-Instruct-2506",
+    "Qwen-Qwen3-0.6B",
+    "Qwen3-Coder",
+    "Qwen3.5-4B",
+    "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B",
+    "deepseek-ai-DeepSeek-V3.1",
+    "deepseek-ai-DeepSeek-V4",
+    "google-gemma-4-31B-it",
+    "ibm-granite-granite-3.3-2B-Instruct",
+    "meetkai-functionary-medium-v3.1",
+    "meetkai-functionary-medium-v3.2",
+    "meta-llama-Llama-3.1-8B-Instruct",
+    "mistralai-Ministral-3-14B-Reasoning-2512",
+    "mistralai-Mistral-Nemo-Instruct-2407",
+    "moonshotai-Kimi-K2",
+    "muse-spark",
+    "openai-gpt-oss-120b",
+    "openbmb-MiniCPM5-1B",
+    "tencent-Hy3",
+    "thinkingmachines-Inkling",
+    "upstage-Solar-Open-100B",
+]
 PARAMETERS = {
     "type": "object",
     "properties": {
@@ -47,16 +65,47 @@ TOOLS = [
         "function": {"name": "get_weather", "description": "A forecast", "parameters": PARAMETERS},
     }
 ]
+# What some templates raise an error without, in transformers too.
+NEEDS = {name: {"tools": TOOLS} for name in NAMES if name.endswith("-tool_use")} | {
+    "fireworks-ai-llama-3-firefunction-v2": {
+        "chat_template_kwargs": {"functions": "[]", "datetime": "noon"}
+    }
+}
 _MARKUP = (
     r"<\|[^<>]*>|<[^<>|]*\|>|<\uff5c[^<>D]*\uff5c>|\uff5cDSML\uff5c"
     r"|\[/?[A-Z_]+\]|</?think>|</?tool_call>"
 )
 
 
+def source_of(name):
+    return (llama_build.chat_templates() / f"{name}.jinja").read_text()
+
+
+def with_template(source, **attributes):
+    reference = byte_tokenizer()
+    vars(reference).update(chat_template=source, **attributes)
+    return Tokenizer(reference)
+
+
+def conversation_for(name, messages, **options):
+    return Conversation.parse({"messages": messages} | NEEDS.get(name, {}) | options)
+
+
+@functools.cache
+def format_of(name):
+    conversation = conversation_for(name, [{"role": "user"}])
+    return ChatTemplate(with_template(source_of(name))).format(conversation)
+
+
 @functools.cache
 def tokenizer_for(name):
-    reference = byte_tokenizer()
-    reference.chat_template = (llama_build.chat_templates() / f"{name}.jinja").read_text()
-    markup = sorted(set(regex.findall(_MARKUP, Format.of(reference.chat_template).markup())))
-    reference.add_tokens([AddedToken(x, special="|" in x) for x in markup if "\\" not in x])
+    reference, format = byte_tokenizer(), format_of(name)
+    reference.chat_template = source_of(name)
+    markup = set(regex.findall(_MARKUP, f"{format.markup()}\0{format.calls.ends_turn}"))
+    reference.add_tokens([AddedToken(x, special="|" in x) for x in sorted(markup) if "\\" not in x])
     return Tokenizer(reference)
+
+
+@functools.cache
+def template_for(name):
+    return ChatTemplate(tokenizer_for(name))

@@ -83,6 +83,7 @@ class SamplingParams(BaseModel):
     stop_token_ids: frozenset[int] = Field(frozenset(), max_length=MOST_STOPS)
     ignore_eos: bool = False
     repetition_penalty: float = Field(1.0, ge=0.01, le=100)
+    repeat_last_n: Count = None  # tokens that `repetition_penalty` looks back on. None: all
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     logit_bias: dict[int, Bias] = Field({}, max_length=MOST_BIASES)
@@ -91,6 +92,8 @@ class SamplingParams(BaseModel):
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
     structured_outputs: StructuredOutputsParams | None = None
+    thinking_token_budget: Count = None
+    reasoning_budget_message: str = Field("", max_length=MOST_STOP_LENGTH)  # ends a cut thought
     cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
 
     def __init__(self, /, **values: Any) -> None:

@@ -32,10 +32,14 @@ class Constraint(Protocol):
     def size(self) -> int:
         """About the bytes that it takes."""
 
+    @property
+    def ends(self) -> bool:
+        """It comes to a point where only an end token is allowed."""
+
     def fork(self) -> Self: ...
 
-    def forbidden(self) -> Tensor:
-        """[V] booleans."""
+    def forbidden(self) -> Tensor | None:
+        """[V] booleans, if any token is."""
 
     def accept(self, token: int) -> None: ...
 
@@ -68,8 +72,8 @@ class Sampler:
         best = _likeliest(logits)
         require_finite_best(logits.numpy()[best])
         scores = self._adjusted(logits, tokens, prompt_length)
-        if self._constraint:
-            scores = scores.masked_fill(self._constraint.forbidden(), -torch.inf)
+        if self._constraint and (forbidden := self._constraint.forbidden()) is not None:
+            scores = scores.masked_fill(forbidden, -torch.inf)
         if len(tokens) - prompt_length < self._params.min_tokens and self._end_tokens:
             going_on = scores.index_fill(0, torch.tensor(self._end_tokens), -torch.inf)
             scores = scores if going_on.max() == -torch.inf else going_on
@@ -91,9 +95,10 @@ class Sampler:
         if params.logit_bias:
             ids, biases = map(torch.tensor, zip(*params.logit_bias.items(), strict=True))
             scores = scores.index_add(0, ids, biases)
-        if params.repetition_penalty != 1:
+        if params.repetition_penalty != 1 and params.repeat_last_n != 0:
             penalise: Any = transformers.RepetitionPenaltyLogitsProcessor(params.repetition_penalty)
-            scores = penalise(torch.tensor([tokens]), scores[None])[0]
+            recent = tokens[-(params.repeat_last_n or len(tokens)) :]
+            scores = penalise(torch.tensor([recent]), scores[None])[0]
         if answered and (params.presence_penalty or params.frequency_penalty):
             counts = torch.tensor(tokens[prompt_length:]).bincount(minlength=len(scores))
             scores = (

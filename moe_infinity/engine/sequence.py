@@ -34,9 +34,8 @@ class Sequence:
         self.branch_points, self.is_agents = prompt.branch_points, prompt.is_agents
         self._scores: list[list[Logprob]] = []
         self._completion, self._params = completion, prompt.params
-        self._end_tokens = self._params.stop_token_ids.union(
-            () if self._params.ignore_eos and not prompt.constraint else eos_tokens
-        )
+        goes_on = self._params.ignore_eos and not (prompt.constraint and prompt.constraint.ends)
+        self._end_tokens = self._params.stop_token_ids.union(() if goes_on else eos_tokens)
         self._sampler = Sampler(self._params, choice, self._end_tokens, prompt.constraint)
         self._finished = False
 

@@ -7,9 +7,11 @@ import regex
 
 from moe_infinity.errors import RequestError
 from moe_infinity.text.lark import ANY, Rules, one_of, pattern, text
-from moe_infinity.text.parsing.calls import BARE_KEY, BRACKETS, FIELD, KEY, SCALARS
+from moe_infinity.text.parsing.patterns import KEY
+from moe_infinity.text.parsing.values import BARE_KEY, BRACKETS, SCALARS
 from moe_infinity.text.schemas import Case, Parameters
 from moe_infinity.text.syntax.formats import CallSyntax
+from moe_infinity.text.syntax.markup import before_fields, fill
 
 _UNENFORCED = {"not", "if", "$dynamicRef"}
 _UNENFORCED_OF_OBJECTS = _UNENFORCED | {
@@ -49,8 +51,12 @@ class Arguments:
         self._as_text = syntax.text_argument
         self._closer = syntax.closes_text
         # The parser ends a value at these, or at the tags that begin with them.
-        ends = self._closer, syntax.closes, self._as_text, "" if syntax.one_per_run else syntax.call
-        self._ends = [word for each in ends for word in FIELD.split(each)[0].split()[:1]]
+        ends = self._closer, syntax.tail, self._as_text, syntax.lead
+        self._ends = [word for each in ends for word in before_fields(each).split()[:1]]
+        if guarded := syntax.guarded_argument:
+            head, tail = guarded.split("$value")
+            own = self._as_text.partition("$value")[0]
+            self._ends += head.removeprefix(own), tail.removesuffix(self._closer)
 
     def rule(self) -> str:
         choices = [rule for case in self._parameters.objects if (rule := self._object(case))]
@@ -65,7 +71,8 @@ class Arguments:
         comma = rules.literal(self._syntax.between_arguments)
         # Built from the end: the rest as it is at the start, and as it is after some argument.
         first = later = '""'
-        if case.invites_other_keys and (other := self._argument(case, None)):
+        invites = case.invites_other_keys and "$key" not in self._closer
+        if invites and (other := self._argument(case, None)):
             later = rules.named(f"({comma} {other})*")
             first = rules.named(f"({other} {later})?")
         for key in reversed(keys):
@@ -79,19 +86,22 @@ class Arguments:
 
     def _argument(self, of: Case, key: str | None) -> str | None:
         rules, parameters, schema = self._rules, self._parameters, of.schema_of(key)
-        cases, choices = parameters.cases(schema), []
-        if strings := [x for case in cases if "string" in case.types and (x := self._string(case))]:
+        cases, choices, syntax = parameters.cases(schema), [], self._syntax
+        bare = [case for case in cases if "string" in case.types and not syntax.is_python]
+        if strings := list(filter(None, map(self._string, bare))):
             value = f"({' | '.join(strings)}) & {rules.without(self._ends)}"
-            if not self._syntax.json_argument:
+            if not syntax.json_argument:
                 value += "".join(f" & ~({x})" for x in self._read_as_json(parameters.types(key)))
-            choices.append(f"{self._head(self._as_text, key)} {rules.ended(value, self._closer)}")
+            for form in filter(None, (self._as_text, syntax.guarded_argument)):
+                closer = fill(form.partition("$value")[2], key=key)
+                choices.append(f"{self._head(form, key)} {rules.ended(value, closer)}")
         types = frozenset[str]().union(*(case.types for case in cases))
-        if others := sorted(types - {"string"}):
-            if "string" in types:
+        if others := sorted(types - {"string"} if bare else types):
+            if bare:
                 schema = {"allOf": [schema, {"type": others}]}
-            form = self._syntax.json_argument or self._as_text
+            form = syntax.json_argument or self._as_text
             value = rules.json(parameters.standalone(schema), parameters.strict)
-            closer = rules.literal(form.partition("$value")[2])
+            closer = rules.literal(fill(form.partition("$value")[2], key=key))
             choices.append(f"{self._head(form, key)} {value} {closer}")
         return rules.named(" | ".join(choices)) if choices else None
 
@@ -103,7 +113,8 @@ class Arguments:
             name = text(key)
         else:
             raise RequestError(f"the parameter {key!r:.80} cannot be written in this model's calls")
-        return self._rules.filled(form.partition("$value")[0], {"key": lambda: name})
+        fields = {"key": name, "type": "/number|boolean|null|array|object/"}
+        return self._rules.filled(form.partition("$value")[0], fields)
 
     def _read_as_json(self, types: frozenset[str]) -> Iterator[str]:
         """Text that the parser would not take for a string, or the lexer for the other type."""

@@ -1,5 +1,6 @@
 """A conversation, as every API of ours hands it over. The names are OpenAI's and vLLM's."""
 
+import contextlib
 import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
@@ -18,27 +19,35 @@ from moe_infinity.text.schemas import check_depth
 
 MOST_MESSAGES = 10_000
 MOST_TOOLS = 1024
+INVALID_JSON = "INVALID_JSON"  # the key under which arguments are kept that are no JSON object
+_TEXTS = "text", "refusal"
 
 
 def _text(content: Any) -> Any:
     if not isinstance(content, list):
         return "" if content is None else content
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-        if kind not in ("text", "refusal") or not isinstance(part.get(kind), str):
-            raise ValueError(f"content of type {kind!r:.40} is not supported, only text")
-    return "\n".join(part[part["type"]] for part in content)
+    return "\n".join(map(_text_of_part, content))
 
 
-def _object(arguments: Any) -> Any:
-    if not isinstance(arguments, str):
-        return arguments
-    try:
-        value = json.loads(arguments or "{}")
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
-    check_depth(value, "it")
-    return value
+def _text_of_part(part: Any) -> str:
+    match part:
+        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+            return text
+        case {"type": str(kind)} if kind not in _TEXTS:
+            return f"[Content of type {kind:.40} was left out: this model reads only text.]"
+    raise ValueError(f"a part of the content must have a type, and text its text: {part!r:.80}")
+
+
+def arguments_of(given: Any) -> dict[str, Any]:
+    """A call's, as an object, however it was written. An agent sends a model's mistakes back."""
+    if isinstance(given, dict):
+        return given
+    text = given if isinstance(given, str) else json.dumps(given)
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(text or "{}"), dict):
+            check_depth(value, "it")
+            return value
+    return {INVALID_JSON: text}
 
 
 class _Part(BaseModel):
@@ -53,7 +62,7 @@ class _Part(BaseModel):
 
 class Function(_Part):
     name: str
-    arguments: Annotated[dict[str, Any], BeforeValidator(_object)] = {}
+    arguments: Annotated[dict[str, Any], BeforeValidator(arguments_of)] = {}
 
 
 class Call(_Part):
@@ -73,6 +82,15 @@ class Message(_Part):
     refusal: str = ""  # what OpenAI's models say in the place of content
     tool_calls: list[Call] = Field([], fail_fast=True)
     tool_call_id: str | None = None
+    last_part: str = Field("", exclude=True)  # of its content
+
+    @model_validator(mode="before")
+    @classmethod
+    def _noting_the_last_part(cls, values: Any) -> Any:
+        match values:
+            case {"content": [*_, {"text": str(text)}] | str(text)}:
+                return {**values, "last_part": text}
+        return values
 
     @model_validator(mode="after")
     def _has_only_text(self) -> Self:
@@ -87,6 +105,7 @@ class Definition(_Part):
     description: str = ""
     parameters: dict[str, Any] = {"type": "object", "properties": {}}
     strict: bool = Field(False, exclude=True)
+    defer_loading: bool = Field(False, exclude=True)  # a message describes it, once it is needed
 
 
 class Tool(_Part):
@@ -107,6 +126,21 @@ class Conversation(_Part):
     continue_final_message: bool = False
     add_generation_prompt: bool = True  # not if the final message is continued
 
+    @model_validator(mode="before")
+    @classmethod
+    def _asks_about_text(cls, values: Any) -> Any:
+        """Elsewhere other content is left out, or an agent could never get past it."""
+        match values:
+            case {"messages": [*_, {"role": "user", "content": [*parts]}]} if not values.get(
+                "tools"
+            ):
+                kinds = (part.get("type") for part in parts if isinstance(part, dict))
+                if other := [kind for kind in kinds if kind not in _TEXTS]:
+                    raise ValueError(
+                        f"content of type {other[0]!r:.40} is not supported, only text"
+                    )
+        return values
+
     @classmethod
     def parse(cls, value: Any) -> Self:
         """From a list of messages, or from an object that has them."""
@@ -115,7 +149,7 @@ class Conversation(_Part):
             return cls.model_validate(value if isinstance(value, Mapping) else {"messages": value})
         except ValidationError as error:
             problem = error.errors(include_url=False)[0]
-            where, reason = ".".join(map(str, problem["loc"])), problem["msg"]
+            where, reason = ".".join(map(str, problem["loc"])) or "messages", problem["msg"]
             raise RequestError(f"{where:.200}: {reason.removeprefix('Value error, ')}") from None
 
     def choice(self) -> tuple[list[Definition], bool]:

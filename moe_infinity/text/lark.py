@@ -1,14 +1,14 @@
 """Expressions and rules in llguidance's Lark."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import llguidance
 import regex
 
 from moe_infinity.errors import RequestError
-from moe_infinity.text.parsing.calls import FIELD
+from moe_infinity.text.syntax.markup import FIELD
 
 MOST_GRAMMAR_BYTES = 1 << 20
 ANY = "/(?s:.*)/"
@@ -69,9 +69,9 @@ class Rules:
         whole = self.named(f"({terminal}) {text(first)}" if first else terminal, "TEXT")
         return f"{whole} {self.literal(''.join(rest))}"
 
-    def filled(self, template: str, fields: Mapping[str, Callable[[], str]]) -> str:
+    def filled(self, template: str, fields: Mapping[str, str]) -> str:
         parts = enumerate(FIELD.split(template))
-        return " ".join(fields[part]() if at % 2 else self.literal(part) for at, part in parts)
+        return " ".join(fields[part] if at % 2 else self.literal(part) for at, part in parts)
 
     def json(self, schema: dict[str, Any], strict: bool = True) -> str:
         """Unless `strict`, keywords that cannot be enforced are passed over."""

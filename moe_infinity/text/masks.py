@@ -30,6 +30,7 @@ class Mask:
 
     matcher: llguidance.LLMatcher
     size: int
+    ends = True
 
     def fork(self) -> Self:
         return type(self)(self.matcher.deep_copy(), self.size)

@@ -121,10 +121,18 @@ class Tokenizer:
             tokens += self._inside(piece, most_tokens)
         return tokens
 
+    def count(self, text: str) -> int:
+        """The tokens of a part of what `encode_chat` has taken."""
+        return sum(len(self.encode_markup(x)) for x in _between_seams(text))
+
+    def encode_markup(self, text: str) -> list[int]:
+        """From the middle of an answer."""
+        return self._inside(text, len(text) * 4 + 9)
+
     def encode_plain(self, text: str) -> list[int]:
         """From the middle of an answer, with no control token."""
         pieces = _between_seams(self.guard(text))
-        return [token for piece in pieces for token in self._inside(piece, len(piece) * 4 + 9)]
+        return [token for piece in pieces for token in self.encode_markup(piece)]
 
     def _inside(self, text: str, most_tokens: int) -> list[int]:
         """Without the space that SentencePiece puts before a text."""

@@ -7,10 +7,11 @@ import itertools
 from collections.abc import Container
 from typing import Any
 
-from moe_infinity.text.parsing.calls import ToolCall, write_calls
 from moe_infinity.text.syntax.formats import CallSyntax
+from moe_infinity.text.syntax.writing import ToolCall, write_calls
 
 Turn = dict[str, Any]  # a message, whose content is a string
+REASONING_KEYS = "reasoning", "reasoning_content", "thinking"  # templates differ
 
 
 def joined(*texts: str) -> str:
@@ -65,6 +66,49 @@ def add_to_system(turns: list[Turn], text: str) -> list[Turn]:
     if turns[0]["role"] == "system":
         return [turns[0] | {"content": joined(turns[0]["content"], text)}, *turns[1:]]
     return [{"role": "system", "content": text}, *turns]
+
+
+def give_empty_reasoning(turns: list[Turn]) -> list[Turn]:
+    return [dict.fromkeys(REASONING_KEYS, "") | x if x["role"] == "assistant" else x for x in turns]
+
+
+def drop_empty_answers(turns: list[Turn]) -> list[Turn]:
+    """Such as one that was cut off while it reasoned."""
+    kept = (x for x in turns if x["role"] != "assistant" or x["content"] or "tool_calls" in x)
+    return list(kept) or turns
+
+
+def orphans_as_text(turns: list[Turn]) -> list[Turn]:
+    """Results whose calls are gone, as after a client has shortened its history."""
+    orphans, may_answer = set(), False
+    for at, turn in enumerate(turns):
+        if turn["role"] != "tool":
+            may_answer = "tool_calls" in turn
+        elif not may_answer:
+            orphans.add(at)
+    return results_as_text(turns, orphans)
+
+
+def alternate(turns: list[Turn]) -> list[Turn]:
+    """The user speaks first, and then never twice without an answer between."""
+    start = count_leading_systems(turns)
+    kept = turns[:start]
+    for turn in turns[start:]:
+        role, last = turn["role"], kept[-1] if len(kept) > start else None
+        if last is None:
+            kept += [{"role": "user", "content": ""}] * (role == "assistant") + [turn]
+        elif role == last["role"] != "tool" and "tool_calls" not in last:
+            kept[-1] = last | turn | {"content": joined(last["content"], turn["content"])}
+        elif role == "user" and last["role"] == "tool":
+            kept[-1] = last | {"content": joined(last["content"], _quoted(turn))}
+        elif role != "tool" and "tool_calls" in last:  # its calls were never answered
+            call = last["tool_calls"][-1]
+            result = {"role": "tool", "tool_call_id": call["id"], "name": call["function"]["name"]}
+            kept += [result | {"content": _quoted(turn) * (role == "user")}]
+            kept += [turn] * (role != "user")
+        else:
+            kept.append(turn)
+    return kept
 
 
 def move_text_after_calls(turns: list[Turn], which: Container[int]) -> list[Turn]:

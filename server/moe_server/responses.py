@@ -14,11 +14,13 @@ from moe_infinity.engine.sampling import Logprob
 from moe_infinity.errors import RequestError
 from moe_infinity.text.frontend import Frontend, Prepared
 from moe_infinity.text.parsing.reply import Reply
+from moe_infinity.text.parsing.splitter import Ending
 from moe_server.call import Call
 
 PADDING = -1  # fills output_ids where one choice has fewer tokens than another
 _TYPES: dict[str, Any] = {"STRING": np.object_, "FP32": np.float32, "UINT32": np.uint32}
 _COUNTED_PAST_THE_LIMIT = 2  # times max_input_len, so that a client can learn by how much it is
+_ENDINGS: dict[str | None, Ending] = {None: None, "stop": "stop", "length": "length"}
 
 Outputs = dict[str, NDArray[Any]]
 
@@ -82,6 +84,7 @@ class _Choice:
         self._parser = prepared.new_parser() if prepared.new_parser else None
         self._tokens = self._characters = 0  # sent
         self._begun = self._ended = False
+        self._streams = call.streams
 
     def has_news(self, completion: Completion) -> bool:
         return completion.answered > self._tokens
@@ -108,10 +111,11 @@ class _Choice:
     def _as_json(self, completion: Completion, text: str) -> str:
         reply, is_over = Reply(text), completion.finish_reason is not None
         if self._parser and not self._ended:
-            reply = self._parser.feed(text, last=is_over)
+            reply = self._parser.feed(text, _ENDINGS[completion.finish_reason])
         fields: dict[str, Any] = {
             "reasoning": reply.reasoning,
             "tool_calls": [dataclasses.asdict(call) for call in reply.tool_calls],
+            "tool_call_deltas": list(map(dataclasses.asdict, reply.deltas * self._streams)),
             "cached_tokens": completion.prompt.cached_tokens,
             "stop_string": completion.stop_string,
         }

@@ -1,19 +1,15 @@
-"""In every syntax, a strict tool's call is valid, and a parsed call is what the model wrote."""
+"""In every syntax, a strict tool's call is valid, and a valid call gets through its grammar."""
 
 import jsonschema
 import pytest
 from answering import accepts, after_reasoning, babble, parse, prepare
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from chats import TEMPLATES
+from chats import TEMPLATES, format_of
 from moe_infinity.errors import RequestError
-from moe_infinity.text.parsing.calls import ToolCall, write_calls
-from moe_infinity.text.parsing.reply import ReplyParser
-from moe_infinity.text.syntax.formats import CALLS, Format
+from moe_infinity.text.syntax.writing import ToolCall, write_calls
 
-ONE_OF_EACH = {syntax: name for name, syntax in TEMPLATES.items()}
-UNQUOTED = [syntax for syntax in CALLS if CALLS[syntax].text_argument]
+SYNTAXES = {name: format_of(name).calls for name in TEMPLATES}
+UNQUOTED = [name for name, x in SYNTAXES.items() if x.text_argument and not x.is_python]
 
 
 def closed(**properties):
@@ -54,84 +50,24 @@ def strict(schema):
     return {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
 
 
-def read(syntax, text, schema):
-    parser = ReplyParser(Format(None, CALLS[syntax], True), {"find": schema}, 9, False)
-    return parser.feed(text, last=True).tool_calls
-
-
-@pytest.mark.parametrize("syntax", CALLS)
+@pytest.mark.parametrize("name", TEMPLATES)
 @pytest.mark.parametrize("kind", SCHEMAS)
-def test_a_strict_call_is_valid_and_a_valid_one_gets_through(syntax, kind):
-    name, (schema, arguments) = ONE_OF_EACH[syntax], SCHEMAS[kind]
+def test_a_strict_call_is_valid_and_a_valid_one_gets_through(name, kind):
+    schema, arguments = SCHEMAS[kind]
     for seed in range(2):
         (call,) = babble(name, seed, strict(schema)).tool_calls
         jsonschema.validate(call.arguments, schema, format_checker=jsonschema.FormatChecker())
-    text = write_calls(CALLS[syntax], [ToolCall("find", arguments)])
+    text = write_calls(SYNTAXES[name], calls := [ToolCall("find", arguments)])
     assert accepts(name, after_reasoning(name, text), strict(schema))
-    assert read(syntax, text, schema) == [ToolCall("find", arguments)]
+    assert parse(format_of(name), text, schemas={"find": schema}, cuts=()).tool_calls == calls
 
 
-@pytest.mark.parametrize("syntax", UNQUOTED)
+@pytest.mark.parametrize("name", UNQUOTED)
 @pytest.mark.parametrize(
     "schema",
     [closed(a=SHORT) | {"not": {"required": ["a"]}}, closed(a={"type": "string", "format": "own"})],
     ids=["not", "format"],
 )
-def test_what_cannot_be_enforced_is_refused(syntax, schema):
+def test_what_cannot_be_enforced_is_refused(name, schema):
     with pytest.raises(RequestError, match="cannot be enforced"):
-        prepare(ONE_OF_EACH[syntax], strict(schema))
-
-
-BITS = [
-    '"',
-    "'",
-    "\\",
-    "\n",
-    " ",
-    "a",
-    "1",
-    "true",
-    "null",
-    "{",
-    "}",
-    "[",
-    "]",
-    ":",
-    ",",
-    "<b>",
-    "é",
-]
-TEXTS = st.lists(st.sampled_from(BITS), max_size=5).map("".join)
-VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers(-9, 9) | TEXTS,
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(TEXTS, inner, max_size=2),
-    max_leaves=4,
-)
-
-
-@pytest.mark.parametrize("syntax", CALLS)
-@settings(max_examples=60)
-@given(
-    calls=st.lists(st.tuples(TEXTS, TEXTS, st.lists(VALUES, max_size=2)), min_size=1, max_size=2)
-)
-def test_what_is_written_is_read_back(syntax, calls):
-    schema = closed(
-        a={"type": "string"}, b={"type": "string", "maxLength": 99}, c={"type": "array"}
-    )
-    calls = calls if CALLS[syntax].parallel else calls[:1]
-    calls = [ToolCall("find", dict(zip("abc", each, strict=True))) for each in calls]
-    assert read(syntax, write_calls(CALLS[syntax], calls), schema) == calls
-
-
-@pytest.mark.parametrize("syntax", [x for x in UNQUOTED if not CALLS[x].quote])
-@pytest.mark.parametrize("unclosed", ["one", "two"])
-def test_a_value_that_is_not_closed_ends_where_the_next_begins(syntax, unclosed):
-    call, schema = ToolCall("find", {"a": "one", "b": "two"}), closed(a=SHORT, b=SHORT)
-    closer = CALLS[syntax].closes_text.rstrip()
-    whole = write_calls(CALLS[syntax], [call])
-    text = whole.replace(unclosed + closer, unclosed)
-    assert text != whole
-    reply = parse(Format(None, CALLS[syntax], True), text, schemas={"find": schema})
-    # GLM's last value has no tag after it but the one that ends the run.
-    is_ambiguous = syntax.startswith("GLM") and unclosed == "two"
-    assert (reply.tool_calls, reply.content) == (([], text) if is_ambiguous else ([call], ""))
+        prepare(name, strict(schema))

@@ -1,16 +1,15 @@
-"""What a family's own template writes, the parser reads back, wherever the text is split."""
+"""What a conversation's parts and options become in a prompt."""
 
 import json
 
 import pytest
-from answering import format_of, parse
+from answering import parse, prepare
 
-from chats import TEMPLATES, TOOLS, tokenizer_for
+from chats import TOOLS, format_of, template_for, tokenizer_for
 from moe_infinity.errors import RequestError
 from moe_infinity.text.conversation import Conversation
-from moe_infinity.text.parsing.calls import ToolCall, write_calls
 from moe_infinity.text.parsing.reply import Reply
-from moe_infinity.text.syntax.formats import CALLS
+from moe_infinity.text.syntax.writing import ToolCall
 from moe_infinity.text.template import ChatTemplate
 from moe_infinity.text.tokenizer import Tokenizer
 from tiny import byte_tokenizer
@@ -31,42 +30,7 @@ def history(*calls, **fields):
 
 def render(name, messages, **options):
     conversation = Conversation.parse({"messages": messages, "tools": TOOLS} | options)
-    return ChatTemplate(tokenizer_for(name)).render(conversation)
-
-
-def test_every_syntax_has_a_real_template():
-    assert {name: CALLS[family] for name, family in TEMPLATES.items()} == {
-        name: format_of(name).calls for name in TEMPLATES
-    }
-    assert set(TEMPLATES.values()) == set(CALLS)
-
-
-@pytest.mark.parametrize("name", [name for name in TEMPLATES if "gpt-oss" not in name])
-def test_the_calls_that_a_template_writes_are_read_back(name):
-    format, prompt = format_of(name), render(name, history(FIRST, SECOND))
-    syntax, said = format.calls, prompt[prompt.rindex("Rain?") :]
-    end = said.rindex(syntax.closes) + len(syntax.closes) if syntax.closes else None
-    run = said[said.index(syntax.opens) : end].split("</s>")[0].split("<|end_of_text|>")[0]
-    assert parse(format, f"Let me see.\n{run}") == Reply("Let me see.", "", [FIRST, SECOND])
-    assert parse(format, write_calls(syntax, [FIRST, SECOND])).tool_calls == [FIRST, SECOND]
-    assert "A forecast" in prompt
-    assert said.count("Dry") == 2
-
-
-@pytest.mark.parametrize(
-    "header",
-    [
-        "<|channel|>commentary to=functions.get_weather <|constrain|>json",
-        "<|channel|>analysis to=functions.get_weather code",
-        " to=functions.get_weather<|channel|>commentary json",
-    ],
-)
-def test_gpt_oss_s_channels(header):
-    format, thought = format_of("openai-gpt-oss-120b"), "<|channel|>analysis<|message|>Hm.<|end|>"
-    call = f'{thought}<|start|>assistant{header}<|message|>{{"city": "12"}}'
-    assert parse(format, call) == Reply("", "Hm.", [SECOND])
-    answer = f"{thought}<|start|>assistant<|channel|>final<|message|>Go to=functions.x"
-    assert parse(format, answer) == Reply("Go to=functions.x", "Hm.")
+    return template_for(name).render(conversation)
 
 
 def test_gpt_oss_is_shown_every_call_and_its_reasoning():
@@ -99,34 +63,6 @@ def test_reasoning_goes_back_in_and_comes_out_apart(name):
     assert render(name, kept_in_content, reasoning_effort="high") == prompt
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        ' A <tool_call>\n{"name": "get_weather", "arguments": {</tool_call> b ',
-        '<tool_call>{"name": "other", "arguments": {}}</tool_call>',
-        '<tool_call>{"name": "get_weather", "arguments": [NaN]}</tool_call>',
-        '<tool_call>{"name": "get_wea',
-        "  No call <tool\n",
-    ],
-)
-def test_what_does_not_parse_is_content(text):
-    assert parse(format_of("Qwen-Qwen3-0.6B"), text) == Reply(text)
-
-
-def test_small_granites_spell_their_token_as_text():
-    format = format_of("ibm-granite-granite-3.3-2B-Instruct")
-    call = '<tool_call>[{"arguments": {"city": "12"}, "name": "get_weather"}]'
-    assert parse(format, call) == Reply(tool_calls=[SECOND])
-    assert parse(format, call[:-1]) == Reply(call[:-1])
-
-
-def test_calls_are_content_without_tools_and_stop_at_the_limit():
-    format = format_of("Qwen3-Coder")
-    text = write_calls(format.calls, [FIRST, SECOND])
-    assert parse(format, text, schemas={}) == Reply(text)
-    assert parse(format, text, most_calls=1) == Reply(tool_calls=[FIRST])
-
-
 def test_options_reach_the_template():
     name, off = "Qwen-Qwen3-0.6B", "<think>\n\n</think>\n\n"
     assert render(name, [USER], chat_template_kwargs={"enable_thinking": False}).endswith(off)
@@ -134,6 +70,56 @@ def test_options_reach_the_template():
     assert not render(name, [USER]).endswith(off)
     begun = [USER, {"role": "assistant", "content": "Roses are"}]
     assert render(name, begun, continue_final_message=True).endswith("Roses are")
+
+
+@pytest.mark.parametrize(
+    ("name", "effort", "expected"),
+    [
+        ("tencent-Hy3", "medium", "reasoning_effort:high"),
+        ("tencent-Hy3", "minimal", "reasoning_effort:low"),
+        ("tencent-Hy3", "none", "reasoning_effort:no_think"),
+        ("tencent-Hy3", "no_think", "reasoning_effort:no_think"),
+        ("openai-gpt-oss-120b", "xhigh", "Reasoning: high"),
+        ("openai-gpt-oss-120b", "none", "Reasoning: low"),
+        ("deepseek-ai-DeepSeek-V4", "xhigh", "Absolute maximum"),
+        ("Kimi-K3", "minimal", "thinking_effort=low"),
+        ("thinkingmachines-Inkling", "xhigh", "level: 0.99"),
+    ],
+)
+def test_an_effort_becomes_the_nearest_that_the_template_has(name, effort, expected):
+    assert expected in render(name, [USER], reasoning_effort=effort)
+
+
+def test_an_effort_s_own_tags_are_read():
+    _, prepared = prepare("IFM-K2-Horizon", {"reasoning_effort": "medium"})
+    assert prepared.new_parser().feed("Hm</ifm|think_fast>Dry", "stop") == Reply("Dry", "Hm")
+
+
+def test_channel_tags_in_a_past_answer_are_read_as_its_parts():
+    def prompt(**answer):
+        return render("openai-gpt-oss-120b", [USER, {"role": "assistant", **answer}, USER])
+
+    final = "<|channel|>final<|message|>Dry"
+    raw = f"<|channel|>analysis<|message|>Hm<|end|><|start|>assistant{final}<|end|>"
+    assert prompt(content=raw) == prompt(content=final) == prompt(content="Dry", reasoning="Hm")
+    assert "as in" in prompt(content=f"It is as in {final}")
+
+
+@pytest.mark.parametrize("arguments", ['{"city": "Os', "[1]", "null", "[" * 5000])
+def test_broken_past_arguments_are_shown_as_they_were(arguments):
+    messages = history(SECOND)
+    messages[1]["tool_calls"][0]["function"]["arguments"] = arguments
+    assert f"<parameter=INVALID_JSON>\n{arguments}\n" in render("Qwen3-Coder", messages)
+
+
+def test_the_model_is_told_of_an_image_that_is_left_out():
+    parts = [{"type": "text", "text": "A map"}, {"type": "image_url", "image_url": {"url": "x"}}]
+    told = "A map\n[Content of type image_url was left out: this model reads only text.]"
+    messages = history(SECOND)
+    messages[2]["content"] = parts
+    assert told in render("Qwen3-Coder", messages)
+    assert told in render("Qwen3-Coder", [USER | {"content": parts}])
+    assert told in render("Qwen3-Coder", [USER | {"content": parts}, USER], tools=None)
 
 
 def test_a_template_with_no_place_for_tools_is_taught_them():
@@ -160,7 +146,7 @@ def test_only_the_template_s_markup_gives_control_tokens():
     ("options", "cause"),
     [
         (
-            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}], "tools": None},
             "'image_url' is not",
         ),
         ({"messages": [{"content": "a"}]}, "messages.0.role"),

@@ -2,14 +2,15 @@
 
 import json
 import re
+from dataclasses import replace
 
 import jsonschema
 import pytest
-from answering import accepts, after_reasoning, babble, format_of, prepare
+from answering import accepts, after_reasoning, babble, prepare
 
-from chats import TEMPLATES, TOOLS
+from chats import TEMPLATES, TOOLS, format_of
 from moe_infinity.errors import RequestError
-from moe_infinity.text.parsing.calls import ToolCall, write_calls
+from moe_infinity.text.syntax.writing import ToolCall, write_calls
 
 HARD = {
     "type": "object",
@@ -38,7 +39,7 @@ def test_required_calls_fit_their_schema(name):
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_strict_tools_let_text_and_good_calls_through(name):
-    syntax = format_of(name).calls
+    syntax = replace(format_of(name).calls, item=None)  # a grammar has lists as JSON
     chat = {"tools": [{"function": TOOLS[0]["function"] | {"strict": True}}]}
 
     def passes(*arguments, **options):
@@ -51,8 +52,13 @@ def test_strict_tools_let_text_and_good_calls_through(name):
     assert not passes(good, good, parallel_tool_calls=False)
     assert not passes({"days": 1})
     assert not passes({"city": "a", "days": 1.5}) or syntax.text_argument
-    lead = "<|channel|>final<|message|>" * ("gpt-oss" in name)
+    lead = format_of(name).content.opens
     assert accepts(name, after_reasoning(name, f"{lead}It is dry."), chat)
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_structured_output_is_all_of_the_content(name):
+    assert babble(name, 0, {}, guided_choice=["yes"]).content == "yes"
 
 
 @pytest.mark.parametrize("name", ["Qwen3.5-4B", "Qwen-Qwen3-0.6B", "openai-gpt-oss-120b"])

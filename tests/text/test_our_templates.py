@@ -5,11 +5,10 @@ import json
 
 import pytest
 
-from chats import TOOLS
+from chats import TOOLS, format_of, source_of, with_template
 from moe_infinity.checkpoint.locate import locate
 from moe_infinity.hf.tokenizer import load_tokenizer
-from moe_infinity.text.syntax.formats import Format
-from moe_perf import llama_build
+from moe_infinity.text.template import ChatTemplate
 from tiny import byte_tokenizer
 
 ARGUMENTS = [{"city": 'Os"lo\n', "days": 2}, {"hours": [True]}]
@@ -36,12 +35,12 @@ def test_a_family_without_a_template_gets_ours(tmp_path, family, name):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
     (tmp_path / "model.safetensors").touch()
     ours = load_tokenizer(locate(tmp_path))
-    template = (llama_build.chat_templates() / f"deepseek-ai-DeepSeek-{name}.jinja").read_text()
+    template = source_of(theirs_name := f"deepseek-ai-DeepSeek-{name}")
     # To answer without thinking, DeepSeek's own program writes only the closing tag.
     theirs.chat_template = template.replace(
         "thinking_start_token + thinking_end_token", "thinking_end_token"
     )
-    assert Format.of(ours.chat_template) == Format.of(template)
+    assert ChatTemplate(with_template(ours.chat_template)).format() == format_of(theirs_name)
     cases = itertools.product((0, 1), (2, 3, 4, 5, 7, 8, 9), (None, TOOLS), OPTIONS)
     for begin, end, tools, options in cases:
         chat = CHAT[begin:end]

@@ -1,30 +1,17 @@
 """No message is lost, in any of the chat templates that llama.cpp ships."""
 
-import functools
-
 import pytest
 from tokenizers.processors import TemplateProcessing
 
-from chats import TOOLS, tokenizer_for
+from chats import NAMES, NEEDS, NOT_FOR_CHATS, TOOLS, conversation_for, template_for, tokenizer_for
 from moe_infinity.errors import RequestError
 from moe_infinity.text.conversation import Conversation
 from moe_infinity.text.frontend import Frontend
 from moe_infinity.text.sandbox import unbudgeted
 from moe_infinity.text.template import ChatTemplate
 from moe_infinity.text.tokenizer import Tokenizer
-from moe_perf import llama_build
 from tiny import byte_tokenizer
 
-SHIPPED = sorted(path.stem for path in llama_build.chat_templates().glob("*.jinja"))
-NOT_FOR_CHATS = [x for x in SHIPPED if x.endswith("-tts")] + ["google-translategemma-4b-it"]
-NAMES = [name for name in SHIPPED if name not in NOT_FOR_CHATS]
-assert len(NAMES) >= 60, "an empty list would skip these tests"
-# What some templates raise an error without, in transformers too.
-NEEDS = {name: {"tools": TOOLS} for name in NAMES if name.endswith("-tool_use")} | {
-    "fireworks-ai-llama-3-firefunction-v2": {
-        "chat_template_kwargs": {"functions": "[]", "datetime": "noon"}
-    }
-}
 NEEDS_REASONING = "IFM-K2-Horizon"
 # These show a late system message in place, and then leave out their own default one.
 DROP_THEIR_DEFAULT = "muse-glimmer", "unsloth-Apriel-1.5"
@@ -50,19 +37,13 @@ WORK = [
 ]
 
 
-@functools.cache
-def template_for(name):
-    return ChatTemplate(tokenizer_for(name))
-
-
 def fit_for(name, messages):
-    thought = {"reasoning": "Hm"} if name == NEEDS_REASONING else {}
+    thought = {"reasoning": ""} if name == NEEDS_REASONING else {}
     return [x | thought if x["role"] == "assistant" else x for x in messages]
 
 
 def render(name, messages, **options):
-    chat = {"messages": fit_for(name, messages)} | NEEDS.get(name, {}) | options
-    return template_for(name).render(Conversation.parse(chat))
+    return template_for(name).render(conversation_for(name, messages, **options))
 
 
 def written(source):
@@ -106,6 +87,52 @@ def test_a_late_message_is_shown_and_changes_nothing_before_it(name, role):
                     usual[: usual.index(before["content"])] + before["content"]
                 )
                 assert [x for x in messages if x["content"] not in prompt] == []
+
+
+CALLING = said("assistant", "", tool_calls=[CALL])
+RESULT = said("tool", "Two metres", tool_call_id="call_0")
+HISTORIES = {
+    "two user turns in a row": [*TALK, said("user", "Or hail")],
+    "a user's turn after a tool's": [*TALK, CALLING, RESULT, said("user", "Or hail")],
+    "two answers in a row": [*TALK[:3], said("assistant", "Nor later"), TALK[3]],
+    "an answer that was cut off while it reasoned": [*TALK, said("assistant", ""), TALK[1]],
+    "a call that was interrupted": [*TALK, CALLING, said("user", "Never mind")],
+    "a result whose call is gone": [*TALK, RESULT],
+    "a greeting first": [TALK[0], said("assistant", "Welcome"), TALK[1]],
+    "a second round of calls": [*TALK, CALLING, RESULT, CALLING, RESULT],
+    "no user's turn": [TALK[0], CALLING, RESULT],
+}
+AWKWARD = {
+    "a": {"type": ["string", "null"], "default": 1},
+    "b": {"anyOf": [{"$ref": "#/$defs/B"}, {"enum": [1, None]}]},
+    "c": {"type": "array"},
+    "d": True,
+}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_no_history_of_an_agent_s_is_refused(name):
+    for kind, messages in HISTORIES.items():
+        prompt = render(name, messages, tools=TOOLS)
+        assert [x for x in messages if x["content"] not in prompt] == [], kind
+    tools = [{"function": {"name": "odd_one", "parameters": {"properties": AWKWARD}}}]
+    assert "odd_one" in render(name, TALK, tools=tools)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_effort_is_taken(name):
+    for effort in ("none", "medium", "max"):
+        assert "And snow" in render(name, TALK, reasoning_effort=effort)
+
+
+def test_only_the_remedy_that_is_needed_is_used():
+    name = "mistralai-Ministral-3-14B-Reasoning-2512"
+    before = render(name, [*TALK, CALLING, RESULT], tools=TOOLS).partition("Two metres")[0]
+    prompt = render(name, HISTORIES["a user's turn after a tool's"], tools=TOOLS)
+    assert (
+        prompt == f"{before}Two metres\n\n<user-message>\nOr hail\n</user-message>[/TOOL_RESULTS]"
+    )
+    assert render(name, HISTORIES["two user turns in a row"]).endswith("snow\n\nOr hail[/INST]")
 
 
 def test_a_template_that_has_a_place_for_it_is_left_alone():

@@ -13,7 +13,8 @@ from moe_client.wire import CHAT_OPTIONS
 SAMPLING = (
     *("max_tokens", "fit_max_tokens", "min_tokens", "ignore_eos", "stop", "stop_token_ids"),
     *("temperature", "top_p", "top_k", "min_p", "seed", "n", "logit_bias", "cache_salt"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty", "repeat_last_n"),
+    *("thinking_token_budget", "reasoning_budget_message"),
     *("logprobs", "prompt_logprobs", "skip_special_tokens", "include_stop_str_in_output"),
     *("structured_outputs", "response_format", "guided_json", "guided_regex", "guided_choice"),
 )

@@ -23,6 +23,7 @@ RESULTS = {"id", "row", "error", "text", "finish_reason", "prompt_tokens", "comp
 RESULTS |= {"reasoning", "tool_calls", "choices", "logprobs", "prompt_logprobs"}
 RESULTS |= {"token_logprobs", "prompt_token_logprobs"}
 _FRACTIONS = {"temperature", "top_p", "min_p", *(x for x in SAMPLING if x.endswith("_penalty"))}
+_TEXTS = "system", "guided_regex", "cache_salt", "reasoning_budget_message"
 _ROUTES: dict[str, type[Body]] = {
     "/v1/chat/completions": ChatBody,
     "/v1/completions": CompletionBody,
@@ -103,7 +104,7 @@ class PlainTask:
 
     def _value(self, name: str, value: Any) -> Any:
         """A table's cells are all text, which the server reads as numbers too."""
-        if not self._row.is_cells or name in ("system", "guided_regex", "cache_salt"):
+        if not self._row.is_cells or name in _TEXTS:
             return value
         if value.startswith(("[", "{")):
             try:

@@ -1,267 +1,134 @@
-"""Read and write a run of tool calls in a family's syntax."""
+"""Read a run of tool calls, and give each one's name and arguments as they come."""
 
 import contextlib
-import functools
 import json
-import math
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from string import Template
 from typing import Any
 
 import regex
 
-from moe_infinity.errors import RequestError
-from moe_infinity.text.schemas import TYPES, Budget, Parameters, type_of
+from moe_infinity.text.parsing.patterns import GAP, CallPatterns
+from moe_infinity.text.parsing.scanner import MalformedError, Reading, Scanner
+from moe_infinity.text.parsing.tagged import TaggedArguments
+from moe_infinity.text.parsing.tools import Tools
+from moe_infinity.text.parsing.values import Values, parse_value
 from moe_infinity.text.syntax.formats import CallSyntax
+from moe_infinity.text.syntax.writing import dumps
 
-FIELD = regex.compile(r"\$(name|arguments|id|index|key|value)")
-KEY = r"[^\s<>](?:[^<>\n]*?[^\s<>])??"
-BARE_KEY = r'[^\s"{}\[\],:<](?:[^"{}\[\],:<\n]*[^\s"{}\[\],:<])?'
-# Where a value may be a string and has no quotes, it is one unless it is spelt so, or is JSON that
-# starts with a bracket. Templates write Python's constants too.
-SCALARS = {
-    "integer": r"-?(0|[1-9][0-9]*)",
-    "number": r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?",
-    "boolean": "true|false|True|False",
-    "null": "null|None",
-}
-BRACKETS = {"array": "[", "object": "{"}
-_PYTHON = {"True": "true", "False": "false", "None": "null"}
-_FIELDS = {"name": r"(?P<name>[\w.-]++)", "id": r"\w+", "index": r"\d+", "key": f"(?P<key>{KEY})"}
-_STEPS = 50_000  # of reading one call's schema
-
-Schemas = Mapping[str, Mapping[str, Any]]  # each tool's parameters, by its name
+_ARGUMENTS_KEYS = "arguments", "parameters", "args"
 
 
 @dataclass(frozen=True)
-class ToolCall:
-    name: str
-    arguments: dict[str, Any]
+class Piece:
+    """A call begins with its name. Its arguments add up to JSON, unless it is malformed."""
+
+    name: str | None = None
+    arguments: str = ""
+    is_last: bool = False
 
 
-class UnfinishedError(ValueError):
-    """The run ends inside a value, so what seemed to close it may be part of that value."""
+class CallReader:
+    """A call is never completed by guessing: it could be run with half of a value."""
 
+    def __init__(
+        self,
+        scanner: Scanner,
+        syntax: CallSyntax,
+        patterns: CallPatterns,
+        tools: Tools,
+        give: Callable[[Piece], None],
+    ) -> None:
+        self._scanner, self._syntax, self._patterns = scanner, syntax, patterns
+        self._tools, self._give = tools, give
+        self._values = Values(scanner, self._write, syntax.quote)
+        self.is_in_call = False
 
-def write_calls(syntax: CallSyntax, calls: Sequence[ToolCall]) -> str:
-    def written(index: int, call: ToolCall) -> str:
-        arguments = _write_arguments(syntax, call.arguments)
-        fields = {"name": call.name, "arguments": arguments, "index": index, "id": f"{index:09}"}
-        return Template(syntax.call).substitute(fields)
-
-    body = syntax.separator.join(written(*each) for each in enumerate(calls))
-    return syntax.opens + syntax.around[0] + body + syntax.around[1] + syntax.closes
-
-
-def _write_arguments(syntax: CallSyntax, arguments: Mapping[str, Any]) -> str:
-    dumps = functools.partial(json.dumps, ensure_ascii=False)
-    if (as_text := syntax.text_argument) is None:
-        return dumps(arguments)
-    return syntax.between_arguments.join(
-        Template(as_text).substitute(key=key, value=value)
-        if isinstance(value, str)
-        else Template(syntax.json_argument or as_text).substitute(key=key, value=dumps(value))
-        for key, value in arguments.items()
-    )
-
-
-def read_calls(syntax: CallSyntax, run: str, schemas: Schemas) -> list[ToolCall]:
-    """`run` is what lies between `opens` and `closes`. Raises ValueError unless all of it is calls
-    of the tools."""
-    try:
-        calls = _from_json(run) if syntax.is_json else _Reader(syntax, run, schemas).calls()
-    except RecursionError:
-        raise ValueError("nested too deeply") from None
-    except json.JSONDecodeError as error:
-        raise UnfinishedError() if _is_in_a_string(error) else error from None
-    if not calls or not all(x.name in schemas and isinstance(x.arguments, dict) for x in calls):
-        raise ValueError("not calls of these tools")
-    return calls
-
-
-def _is_in_a_string(error: ValueError) -> bool:
-    return str(error).startswith("Unterminated string")
-
-
-def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
-        raise ValueError(f"{text} cannot be passed on as JSON")
-    return number
-
-
-_JSON = json.JSONDecoder(strict=False, parse_constant=_finite, parse_float=_finite)
-
-
-def _from_json(run: str) -> list[ToolCall]:
-    value, calls = _JSON.decode(run), []
-    for each in value if isinstance(value, list) else [value]:
-        if not isinstance(each, dict) or not isinstance(each.get("name"), str):
-            raise ValueError("not a call")
-        given: Any = each.get("arguments", each.get("parameters", {}))
-        if each.keys() - {"name", "id", "type"} and not each.keys() & {"arguments", "parameters"}:
-            raise ValueError("its arguments would be lost")
-        calls.append(
-            ToolCall(each["name"], _JSON.decode(given) if isinstance(given, str) else given)
-        )
-    return calls
-
-
-class _Tool:
-    """What a schema says of the arguments. One that cannot be read says nothing."""
-
-    def __init__(self, schema: Mapping[str, Any]) -> None:
-        try:
-            self._parameters = Parameters(schema, Budget(_STEPS))
-        except RequestError:
-            self._parameters = Parameters({}, Budget(_STEPS))
-        objects = self._parameters.objects
-        self._keys = {key for each in objects for key in each.keys}
-        self._is_open = not self._keys or any(each.invites_other_keys for each in objects)
-
-    def takes(self, key: str) -> bool:
-        return self._is_open or key in self._keys
-
-    def types(self, key: str) -> frozenset[str]:
-        with contextlib.suppress(RequestError):
-            return self._parameters.types(key) or TYPES
-        return TYPES
-
-
-class _Reader:
-    """Goes through a run from left to right, so that markup inside a value stays in the value."""
-
-    def __init__(self, syntax: CallSyntax, run: str, schemas: Schemas) -> None:
-        self._syntax, self._schemas, self._text, self._at = syntax, schemas, run, 0
-        head, _, tail = syntax.call.partition("$arguments")
-        self._head, self._tail = syntax.head_pattern or _pattern(head), _pattern(tail)
-        self._between = _pattern(syntax.between)
-
-    def calls(self) -> list[ToolCall]:
-        calls = []
-        while not self._take(r"\Z"):
-            self._take(self._between)
-            name = self._expect(self._head)["name"]
-            calls.append(ToolCall(name, self._arguments(self._schemas.get(name, {}))))
-            self._expect(self._tail)
-        return calls
-
-    def _take(self, pattern: str) -> Any:
-        """And any white space before it."""
-        if match := regex.match(rf"\s*+(?:{pattern})", self._text, pos=self._at):
-            self._at = match.end()
-        return match
-
-    def _expect(self, pattern: str) -> Any:
-        if not (match := self._take(pattern)):
-            raise ValueError("not a call")
-        return match
-
-    def _json(self) -> Any:
-        self._take("")
-        value, self._at = _JSON.raw_decode(self._text, self._at)
-        return value
-
-    def _arguments(self, schema: Mapping[str, Any]) -> Any:
-        syntax = self._syntax
-        if syntax.quote:
-            body, brace, rest = self._text[self._at :].rpartition("}")
-            as_json = _with_json_quotes(f"{{{body}{brace}{rest}", syntax.quote)
-            self._at += len(body)
-            return _JSON.decode(as_json)
-        if syntax.text_argument is None:
-            return self._json()
-        tool, arguments = _Tool(schema), dict[str, Any]()
-        while True:
-            if match := self._take(_opener(syntax.text_argument)):
-                types = frozenset({"string"}) if syntax.json_argument else tool.types(match["key"])
-            elif syntax.json_argument and (match := self._take(_opener(syntax.json_argument))):
-                types = TYPES - {"string"}
-            else:
-                return arguments
-            arguments[match["key"]] = self._value(types, tool, {*arguments, match["key"]})
-
-    def _value(self, types: frozenset[str], tool: _Tool, given: Container[str]) -> Any:
-        after, start = self._syntax.closes_text, self._at
-        brackets = tuple(BRACKETS[each] for each in types & BRACKETS.keys())
-        is_cut = False
-        if "string" not in types or self._text.startswith(brackets, start):
+    def run(self, found: Any) -> Reading[bool]:
+        """From a match of the first call's start. Returns whether all of it was calls. What is
+        not has been passed, but not given."""
+        while found:
             try:
-                value = self._json()
-                if self._take(_pattern(after)):
-                    return value
-            except ValueError as error:
-                is_cut = _is_in_a_string(error)
-            self._at = start
-        if is_cut and "string" not in types:
-            raise UnfinishedError()
-        return _typed(self._up_to_its_end(after, tool, given), types)
+                yield from self._call(found.groupdict())
+            except ValueError:
+                self._end()
+                return False
+            yield from self._scanner.match(self._patterns.after_call)
+            self._give(Piece())
+            found = yield from self._scanner.match(self._patterns.next)
+        yield from self._scanner.match(self._patterns.after_run)
+        return True
 
-    def _up_to_its_end(self, after: str, tool: _Tool, given: Container[str]) -> str:
-        """A model may forget to close a value. Then it ends where the next argument begins, or
-        with its call."""
-        syntax, start = self._syntax, self._at
-        forms = filter(None, (syntax.text_argument, syntax.json_argument))
-        ends = [f"(?P<closer>{regex.escape(after.strip())})", *(_opener(x) for x in forms)]
-        if self._tail:
-            ends.append(rf"(?P<last>{self._tail}\s*+(?:\Z|{self._head}))")
-        if syntax.one_per_run:
-            ends.append(f"(?P<other>{_pattern(syntax.closes + syntax.opens)})")
-        for match in regex.finditer("|".join(ends), self._text, pos=start, concurrent=True):
-            found, text = match.groupdict(), self._text[start : match.start()]
-            if found.get("other"):
-                raise ValueError("the next call begins inside this one")
-            if found["closer"]:
-                self._at = match.end()
-                return text.removesuffix("\n" * after.startswith("\n"))
-            if found.get("last") or (tool.takes(found["key"]) and found["key"] not in given):
-                self._at = match.start()
-                return text.removesuffix("\n" * after.endswith("\n"))
-        raise UnfinishedError()
+    def _begin(self, name: Any, is_doubtful: bool) -> None:
+        if not (isinstance(name, str) and name and self._tools.allow(name, is_doubtful)):
+            raise MalformedError()
+        self.is_in_call = True
+        self._give(Piece(name))
 
+    def _write(self, text: str) -> None:
+        self._give(Piece(arguments=text))
 
-def _typed(text: str, types: frozenset[str]) -> Any:
-    """Where the markup does not say whether a value is JSON, its schema decides."""
-    bare = text if "string" in types else text.strip()
-    try:
-        value = _JSON.decode(_PYTHON.get(bare, bare))
-    except ValueError:
-        return text
-    if "string" not in types:
-        return value
-    is_scalar = any(regex.fullmatch(SCALARS[each], text) for each in types & SCALARS.keys())
-    is_nested = type_of(value) in types and text.startswith(tuple(BRACKETS.values()))
-    return value if is_scalar or is_nested else text
+    def _end(self) -> None:
+        if self.is_in_call:
+            self.is_in_call = False
+            self._give(Piece(is_last=True))
 
+    def _call(self, groups: dict[str, Any]) -> Reading[None]:
+        is_doubtful, syntax = groups.get("doubtful") is not None, self._syntax
+        if groups.get("object") is not None:
+            yield from self._object(is_doubtful)
+            return
+        self._begin(name := groups["name"], is_doubtful)
+        if syntax.quote:
+            yield from self._values.members(syntax.tail[0])
+        elif (yield from self._scanner.match(rf"{GAP}\{{")):
+            yield from self._values.members("}")
+        else:
+            tagged = TaggedArguments(self._scanner, self._write, syntax, self._patterns)
+            yield from tagged.read(self._tools.shape(name))
+        self._end()
 
-def _with_json_quotes(text: str, quote: str) -> str:
-    """JSON, from its dialect with bare keys and `quote` around strings."""
+    def _object(self, is_doubtful: bool) -> Reading[None]:
+        """A call that is a JSON object, with its keys in any order."""
+        own = {
+            field: key for key, field in regex.findall(r'"(\w+)":\s*"?\$(\w+)', self._syntax.call)
+        }
+        name_key, keys = own.get("name", "name"), {own.get("arguments"), *_ARGUMENTS_KEYS}
+        scanner, members, is_read = self._scanner, dict[str, Any](), False
+        with contextlib.suppress(MalformedError):  # after the arguments, nothing more is needed
+            while (yield from scanner.match(rf"{GAP}[{{,]")):
+                key = yield from self._values.key()
+                is_due = key in keys and name_key in members and not is_read
+                if is_due and (yield from scanner.match(rf"{GAP}\{{")):
+                    self._begin(members[name_key], is_doubtful)
+                    yield from self._values.members("}")
+                    self._end()
+                    is_read = True
+                else:
+                    pieces = list[str]()
+                    yield from Values(scanner, pieces.append).value()
+                    members[key] = json.loads("".join(pieces))
+            yield from scanner.expect(rf"{GAP}\}}")
+            if not is_read:
+                name = members.pop(name_key, None)
+                arguments = self._arguments_among(members, name, keys, set(own.values()))
+                self._begin(name, is_doubtful)
+                self._write(dumps(arguments))
+                self._end()
+                is_read = True
+        if not is_read:
+            raise MalformedError()
 
-    def replaced(match: Any) -> str:
-        if match["open"]:
-            raise UnfinishedError()
-        string = match["key"] or match["string"]
-        return str(match[0]) if string is None else json.dumps(string)
-
-    quote = regex.escape(quote)
-    pattern = (
-        rf'{quote}(?P<string>.*?){quote}|(?P<open>{quote})|"(?:\\.|[^"\\])*+"?'
-        rf"|(?<=[{{,])\s*+(?P<key>{BARE_KEY})\s*(?=:)"
-    )
-    return str(regex.sub(pattern, replaced, text, flags=regex.S))
-
-
-def _opener(argument: str) -> str:
-    """For all that comes before the value, which loses only the template's own white space."""
-    before = argument.partition("$value")[0]
-    return _pattern(before) + r"\n?" * before.endswith("\n")
-
-
-@functools.cache
-def _pattern(template: str) -> str:
-    """White space is free between tags and fields."""
-    pieces: list[str] = []
-    for at, part in enumerate(FIELD.split(template)):
-        words = filter(None, regex.split(r"\s+|(?<=>)(?=<)", part))
-        pieces += [_FIELDS[part]] if at % 2 else map(regex.escape, words)
-    return r"\s*+".join(pieces)
+    def _arguments_among(
+        self, members: dict[str, Any], name: Any, keys: set[str | None], own: set[str]
+    ) -> dict[str, Any]:
+        """They may come before the name, as a string of JSON, or beside the name."""
+        if given := [value for key, value in members.items() if key in keys]:
+            value = parse_value(given[0] or "{}") if isinstance(given[0], str | None) else given[0]
+            if not isinstance(value, dict):
+                raise MalformedError()
+            return value
+        known = self._tools.shape(str(name)).keys
+        if members.keys() - known - own - {"id", "type"}:
+            raise MalformedError()
+        return {key: value for key, value in members.items() if key in known}
