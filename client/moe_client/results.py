@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+INVALID_JSON = "INVALID_JSON"
+
 
 @dataclass(frozen=True)
 class TokenLogprob:
@@ -17,8 +19,18 @@ class TokenLogprob:
 @dataclass(frozen=True)
 class ToolCall:
     name: str
-    arguments: dict[str, Any]
+    arguments: dict[str, Any]  # if they are malformed, their text under the key INVALID_JSON
     id: str  # to send its result back with
+
+
+@dataclass(frozen=True)
+class ToolCallDelta:
+    """What is new of a call that is being written."""
+
+    index: int  # among its answer's calls
+    id: str
+    name: str | None  # with the first
+    arguments: str  # these add up to JSON, unless the call is malformed or cut off
 
 
 @dataclass(frozen=True)
@@ -38,6 +50,8 @@ class Completion:
     # These come with the first piece, if they were asked for. The first token's logprob is NaN.
     prompt_text: str = ""
     prompt_logprobs: list[list[TokenLogprob]] | None = None
+    # Only when streaming. A call is also among `tool_calls`, in the piece in which it ends.
+    tool_call_deltas: list[ToolCallDelta] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -64,6 +78,7 @@ def join(chunks: Iterable[Completion]) -> list[Completion]:
             else [step for part in parts for step in part.logprobs or ()],
             reasoning="".join(part.reasoning for part in parts),
             tool_calls=[call for part in parts for call in part.tool_calls],
+            tool_call_deltas=[],
         )
         for _, parts in sorted(pieces.items())
     ]

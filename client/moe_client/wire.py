@@ -1,9 +1,11 @@
 """The streaming model's gRPC messages, for both clients."""
 
+import itertools
 import json
 import math
 import os
 import uuid
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +16,7 @@ from tritonclient.utils import np_to_triton_dtype, serialize_byte_tensor
 
 from moe_client.errors import INVALID, NO_MODEL, UNAVAILABLE, UNKNOWN_MODEL, ClientError
 from moe_client.names import STREAM_SUFFIX
-from moe_client.results import Completion, Tokenized, TokenLogprob, ToolCall
+from moe_client.results import Completion, Tokenized, TokenLogprob, ToolCall, ToolCallDelta
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]  # text, token ids, or chat messages
 _ENDED_EARLY = f"{UNAVAILABLE}the server ended the stream before the answer"
@@ -148,6 +150,7 @@ class Reader:
         self._unfinished: set[int] | None = None
         self._last: list[Completion] | None = None
         self._error = _ENDED_EARLY
+        self._calls: defaultdict[int, _Calls] = defaultdict(_Calls)  # by choice
 
     def read(self, response: Any) -> list[Completion]:
         """The choices that have something new."""
@@ -171,7 +174,7 @@ class Reader:
                 logprobs=None
                 if logprobs is None
                 else _logprobs(json.loads(logprobs.ravel()[index])),
-                **_reply(json.loads(texts[index])),
+                **_reply(json.loads(texts[index]), self._calls[index]),
             )
             for index in sorted(self._unfinished)
         ]
@@ -199,12 +202,27 @@ def read_tokenized(responses: Sequence[Any]) -> Tokenized:
     raise ClientError(_ENDED_EARLY)
 
 
-def _reply(reply: dict[str, Any]) -> dict[str, Any]:
-    calls, scores = reply.get("tool_calls", ()), reply.get("prompt_logprobs")
+class _Calls:
+    """One answer's. Each gets an id, which its deltas have too."""
+
+    def __init__(self) -> None:
+        self._ids: defaultdict[int, str] = defaultdict(lambda: f"call_{uuid.uuid4().hex[:24]}")
+        self._ended = itertools.count()
+
+    def ended(self, call: dict[str, Any]) -> ToolCall:
+        return ToolCall(**call, id=self._ids[next(self._ended)])
+
+    def delta(self, delta: dict[str, Any]) -> ToolCallDelta:
+        return ToolCallDelta(**delta, id=self._ids[delta["index"]])
+
+
+def _reply(reply: dict[str, Any], calls: _Calls) -> dict[str, Any]:
+    scores = reply.get("prompt_logprobs")
     return {
         "text": reply["text"],
         "reasoning": reply.get("reasoning", ""),
-        "tool_calls": [ToolCall(**call, id=f"call_{uuid.uuid4().hex[:24]}") for call in calls],
+        "tool_calls": list(map(calls.ended, reply.get("tool_calls", ()))),
+        "tool_call_deltas": list(map(calls.delta, reply.get("tool_call_deltas", ()))),
         "stop_string": reply.get("stop_string"),
         "cached_tokens": reply.get("cached_tokens", 0),
         "prompt_text": reply.get("prompt", ""),

@@ -125,6 +125,39 @@ def test_reasoning_has_a_field_of_its_own_in_every_api(gpt, claude, served):
     assert (own.text, own.reasoning) == ("", thought)
 
 
+@pytest.mark.parametrize(
+    "budget",
+    [
+        {"thinking_token_budget": 0},
+        {"reasoning_budget_tokens": 0},
+        {"thinking_budget_tokens": 0},
+        {"reasoning": {"max_tokens": 0}},
+        {"thinking": {"type": "enabled", "budget_tokens": 0}},
+    ],
+    ids=lambda fields: next(iter(fields)),
+)
+def test_a_thinking_budget_in_every_spelling(served, budget):
+    ask = {"model": "my model", "messages": HI, "max_tokens": 20, "think": True}
+    message = served.post("/v1/chat/completions", ask | budget)[1]["choices"][0]["message"]
+    assert (bool(message["content"]), message.get("reasoning")) == (True, None)
+
+
+def test_anthropic_s_thinking_budget(claude):
+    thinking = {"type": "enabled", "budget_tokens": 6}
+    answer = claude.messages.create(model="my model", messages=HI, max_tokens=40, thinking=thinking)
+    assert [block.type for block in answer.content] == ["thinking", "text"]
+    assert 0 < len(answer.content[0].thinking) <= 9  # a character is finished first
+
+
+def test_thinking_is_switched_in_every_spelling(served):
+    def thinks(**fields):
+        ask = {"model": "my model", "messages": HI, "max_tokens": 9} | fields
+        return "reasoning" in served.post("/v1/chat/completions", ask)[1]["choices"][0]["message"]
+
+    assert [thinks(enable_thinking=True), thinks(think="high"), thinks(think=True)] == [True] * 3
+    assert [thinks(enable_thinking=False), thinks(thinking={"type": "disabled"})] == [False] * 2
+
+
 def test_a_stop_string_does_not_end_the_reasoning(gpt):
     ask = {"model": "my model", "messages": HI, "max_tokens": 30, "reasoning_effort": "high"}
     thought = gpt.chat.completions.create(**ask).choices[0].message.reasoning

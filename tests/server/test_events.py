@@ -1,15 +1,18 @@
 """A stream is never silent for long, and never holds much for a client that does not read."""
 
 import asyncio
+import json
 
 import pytest
 
 from moe_client import ClientError, Completion
 from moe_client.apis.anthropic import MessagesBody
 from moe_client.apis.openai import ChatBody
+from moe_client.apis.responses import ResponsesBody
 from moe_server.gateway import events
 
 BODY = {"model": "a", "messages": [{"role": "user", "content": "a"}], "stream": True}
+BODY["input"] = "a"
 
 
 def sent(kind, chunks, send_seconds=0):
@@ -30,7 +33,12 @@ def sent(kind, chunks, send_seconds=0):
 
 
 @pytest.mark.parametrize(
-    ("kind", "filler"), [(ChatBody, ": keep-alive"), (MessagesBody, "event: ping")]
+    ("kind", "filler"),
+    [
+        (ChatBody, ": keep-alive"),
+        (MessagesBody, "event: ping"),
+        (ResponsesBody, "event: response."),
+    ],
 )
 def test_a_long_prefill_is_not_silent_and_its_failure_is_an_event(kind, filler, monkeypatch):
     async def chunks():
@@ -42,6 +50,14 @@ def test_a_long_prefill_is_not_silent_and_its_failure_is_an_event(kind, filler, 
     parts = sent(kind, chunks)
     assert all(part.startswith(filler) for part in parts[:2])
     assert '"message": "unavailable: gone"' in "".join(parts)
+    once = ("".join(parts).count(f"event: response.{each}") for each in ("created", "failed"))
+    assert set(once) == {kind is ResponsesBody}
+
+
+def test_an_agent_gets_empty_chunks_where_others_get_comments():
+    tools = [{"type": "function", "function": {"name": "a"}}]
+    filler = ChatBody.read(BODY | {"tools": tools}).writer().keep_alive()
+    assert json.loads(filler.removeprefix("data: "))["choices"][0]["delta"] == {}
 
 
 @pytest.mark.parametrize(

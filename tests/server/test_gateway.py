@@ -120,6 +120,31 @@ def test_what_clients_send_beside_their_question(server):
     )
 
 
+def test_llama_cpp_s_and_ollama_s_spellings(server):
+    def answer(**fields):
+        question = {"model": "tiny", "messages": [{"role": "user", "content": "ab" * 60}]}
+        status, body = server.post("/v1/chat/completions", question | {"temperature": 0} | fields)
+        return (body["choices"], body["usage"]) if status == 200 else body["error"]
+
+    plain, penalised = (answer(max_tokens=99, repetition_penalty=x)[0] for x in (1, 5))
+    idle = {"typical_p": 1, "mirostat": 0, "mirostat_tau": 5, "keep_alive": "5m", "think": False}
+    assert answer(n_predict=99, cache_prompt=True, **idle)[0] == plain != penalised
+    assert answer(n_predict=99, repeat_penalty=5, repeat_last_n=-1)[0] == penalised
+    assert answer(n_predict=99, repeat_penalty=5, repeat_last_n=0)[0] == plain
+    windowed = answer(max_tokens=99, repetition_penalty=5, repeat_last_n=64)[0]
+    options = {"num_predict": 99, "repeat_penalty": 5, "num_ctx": 4096}
+    assert answer(options=options)[0] == windowed != penalised
+    usages = (answer(max_tokens=1, cache_prompt=x)[1] for x in (True, False))
+    assert [usage["prompt_tokens_details"]["cached_tokens"] > 0 for usage in usages] == [
+        True,
+        False,
+    ]
+    assert answer(typical_p=0.5)["code"] == "unsupported_parameter"
+    assert "nearest known one is 'temperature'" in answer(temprature=1)["message"]
+    assert "nearest" not in (error := answer(flavour=1))["message"]
+    assert error["code"] == "unknown_parameter"
+
+
 def test_tokenize_and_detokenize(server):
     begun = [{"role": "assistant", "content": "Roses are"}]
     _, found = server.post("/tokenize", {"messages": begun, "continue_final_message": True})

@@ -1,12 +1,15 @@
 """Anthropic's Messages."""
 
+import json
+import re
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from pydantic import Field
 
-from moe_client.apis.base import ApiError, Body, Json, new_id, unsupported
-from moe_client.apis.blocks import Block, BlockBody, BlockWriter, assistant_turn, reading, text_of
+from moe_client.apis.base import ApiError, Body, Json, new_id, parts_of, reading
+from moe_client.apis.blocks import Block, BlockBody, BlockWriter, assistant_turn
+from moe_client.apis.tools import kind_of, leave_out
 from moe_client.wire import Prompt
 
 _ERRORS = {
@@ -19,6 +22,8 @@ _ERRORS = {
     503: "overloaded_error",
 }
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+# Claude Code begins its system prompt with this. It differs each time, and is not for the model.
+_BILLING = re.compile(r"\Ax-anthropic-billing-header:(?: *\w+=[^;\n]*;?)*\s*")
 
 
 class MessagesBody(BlockBody):
@@ -40,7 +45,8 @@ class MessagesBody(BlockBody):
 
     def prompts(self) -> list[Prompt]:
         with reading("system"):
-            turns = [{"role": "system", "content": text_of(self.system)}] if self.system else []
+            system = _BILLING.sub("", "\n".join(x["text"] for x in parts_of(self.system)))
+        turns: list[Json] = [{"role": "system", "content": system}] if system else []
         with reading("messages"):
             for message in self.messages:
                 content = message["content"]
@@ -48,8 +54,53 @@ class MessagesBody(BlockBody):
                     [{"type": "text", "text": content}] if isinstance(content, str) else content
                 )
                 for block in blocks:
-                    _add_block(turns, message["role"], block)
+                    self._add_block(turns, message["role"], block)
         return [turns]
+
+    def _add_block(self, turns: list[Json], role: str, block: Json) -> None:
+        kind = block["type"]
+        if kind == "tool_result":
+            parts = self._parts(block.get("content"))
+            if block.get("is_error"):
+                first = parts.pop(0)["text"] if parts and "text" in parts[0] else ""
+                parts = parts_of(f"Error: {first}") + parts
+            turns.append({"role": "tool", "tool_call_id": block["tool_use_id"], "content": parts})
+        elif kind == "tool_use":
+            function = {"name": block["name"], "arguments": block["input"]}
+            assistant_turn(turns)["tool_calls"].append({"id": block["id"], "function": function})
+        elif kind in ("thinking", "redacted_thinking"):
+            assistant_turn(turns)["reasoning"] += block.get("thinking", "")
+        elif role == "assistant":
+            assistant_turn(turns)["content"] += self._parts([block])
+        elif turns and turns[-1]["role"] == role and isinstance(turns[-1]["content"], list):
+            turns[-1]["content"] += self._parts([block])
+        else:
+            turns.append({"role": role, "content": self._parts([block])})
+
+    def _parts(self, content: Any) -> list[Json]:
+        """A reference brings its tool's definition, so that the prompt's start need not change."""
+
+        def expanded(block: Json) -> Json:
+            if block["type"] != "tool_reference":
+                return block
+            tools = (tool for tool in self.tools or () if tool.get("name") == block["tool_name"])
+            function = next(map(_function, tools), {"name": block["tool_name"]})
+            shown = json.dumps({k: v for k, v in function.items() if v}, ensure_ascii=False)
+            return {"type": "text", "text": f"You can now call this tool: {shown}"}
+
+        return parts_of(list(map(expanded, content)) if isinstance(content, list) else content)
+
+    def _functions(self) -> list[Json]:
+        """A tool can be deferred only if the client itself searches for it."""
+        own = [tool for tool in self.tools or () if tool.get("type") in (None, "custom")]
+        hosted = [tool for tool in self.tools or () if tool.get("type") not in (None, "custom")]
+        for tool in hosted:
+            leave_out(kind_of(tool))
+        may_defer = not any(tool["type"].startswith("tool_search") for tool in hosted)
+        return [
+            {"function": _function(x) | {"defer_loading": may_defer and x.get("defer_loading")}}
+            for x in own
+        ]
 
     def parameters(self) -> Json:
         choice, output = self.tool_choice or {"type": "auto"}, self.output_config or {}
@@ -58,7 +109,7 @@ class MessagesBody(BlockBody):
             own = {
                 "max_tokens": self.max_tokens,
                 "stop": self.stop_sequences,
-                "tools": list(map(_tool, self.tools or ())),
+                "tools": self._functions(),
                 "tool_choice": {"any": "required", "tool": named}.get(
                     choice["type"], choice["type"]
                 ),
@@ -70,6 +121,7 @@ class MessagesBody(BlockBody):
             if self.thinking:
                 thinks = self.thinking["type"] != "disabled"
                 own["reasoning_effort"] = own["reasoning_effort"] or "medium" if thinks else "none"
+                own["thinking_token_budget"] = self.thinking.get("budget_tokens")
         return own | super().parameters()
 
     def writer(self) -> BlockWriter:
@@ -83,29 +135,9 @@ class MessagesBody(BlockBody):
         return {"type": "error", "error": {"type": kind, "message": lead + error.message}}
 
 
-def _tool(tool: Json) -> Json:
-    if tool.get("type") not in (None, "custom"):
-        raise unsupported(f"a tool of type {tool['type']!r}", "tools")
+def _function(tool: Json) -> Json:
     function = {key: tool.get(key) for key in ("name", "description", "strict")}
-    return {"type": "function", "function": function | {"parameters": tool["input_schema"]}}
-
-
-def _add_block(turns: list[Json], role: str, block: Json) -> None:
-    kind = block["type"]
-    if kind == "tool_result":
-        text = "Error: " * bool(block.get("is_error")) + text_of(block.get("content"))
-        turns.append({"role": "tool", "tool_call_id": block["tool_use_id"], "content": text})
-    elif kind == "tool_use":
-        function = {"name": block["name"], "arguments": block["input"]}
-        assistant_turn(turns)["tool_calls"].append({"id": block["id"], "function": function})
-    elif kind in ("thinking", "redacted_thinking"):
-        assistant_turn(turns)["reasoning"] += block.get("thinking", "")
-    elif role == "assistant":
-        assistant_turn(turns)["content"] += text_of([block])
-    elif turns and turns[-1]["role"] == role:
-        turns[-1]["content"] += "\n" + text_of([block])
-    else:
-        turns.append({"role": role, "content": text_of([block])})
+    return function | {"parameters": tool["input_schema"]}
 
 
 _DELTAS = {
@@ -116,24 +148,28 @@ _DELTAS = {
 
 
 class _Writer(BlockWriter):
-    keep_alive = 'event: ping\ndata: {"type": "ping"}\n\n'
-
     def __init__(self, model: str) -> None:
         super().__init__()
         self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
+
+    def keep_alive(self) -> str:
+        return self.frame({"type": "ping"})
 
     def begun(self) -> Iterator[Json]:
         open_ended = dict.fromkeys(("stop_reason", "stop_sequence"))
         yield {"type": "message_start", "message": self.answer() | open_ended}
 
     def opened(self, block: Block) -> Iterator[Json]:
-        empty: Json = _content(block) | ({"input": {}} if block.call else {})
-        yield {"type": "content_block_start", "index": block.index, "content_block": empty}
+        yield {
+            "type": "content_block_start",
+            "index": block.index,
+            "content_block": _content(block),
+        }
 
-    def grew(self, block: Block, text: str) -> Json:
+    def grew(self, block: Block, text: str) -> Iterator[Json]:
         kind, field = _DELTAS[block.kind]
         delta = {"type": kind, field: text}
-        return {"type": "content_block_delta", "index": block.index, "delta": delta}
+        yield {"type": "content_block_delta", "index": block.index, "delta": delta}
 
     def closed(self, block: Block) -> Iterator[Json]:
         yield {"type": "content_block_stop", "index": block.index}
@@ -149,7 +185,7 @@ class _Writer(BlockWriter):
         assert last is not None
         reason = _STOP_REASONS.get(last.finish_reason or "")
         return self._head | {
-            "content": list(map(_content, self.blocks)),
+            "content": [_content(block) for block in self.blocks if not block.is_cut],
             "stop_reason": "stop_sequence" if last.stop_string else reason,
             "stop_sequence": last.stop_string,
             "usage": {
@@ -160,13 +196,14 @@ class _Writer(BlockWriter):
             },
         }
 
-    def failure(self, error: ApiError) -> Json:
-        return MessagesBody.error_body(error)
+    def failure(self, error: ApiError) -> Iterator[Json]:
+        yield MessagesBody.error_body(error)
 
 
 def _content(block: Block) -> Json:
-    if call := block.call:
-        return {"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments}
+    if block.kind == "call":
+        arguments = block.call.arguments if block.call else {}
+        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
     if block.kind == "text":
         return {"type": "text", "text": block.text}
     return {"type": "thinking", "thinking": block.text, "signature": ""}

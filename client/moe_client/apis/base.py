@@ -1,6 +1,8 @@
 """What the APIs share: a body that becomes a request, and a writer of its events."""
 
+import contextlib
 import json
+import re
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,6 +11,7 @@ from typing import Any, ClassVar, Self
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from moe_client import errors
+from moe_client.apis.spellings import NO_EFFECT, OFF, in_our_words
 from moe_client.results import Completion
 from moe_client.wire import Prompt
 
@@ -16,6 +19,7 @@ Json = dict[str, Any]
 
 _KINDS = {
     errors.TOO_LONG: (400, "context_length_exceeded"),
+    f"{errors.INVALID}unknown sampling parameter": (400, "unknown_parameter"),
     errors.INVALID: (400, None),
     errors.UNAUTHORIZED: (502, None),  # the gateway lacks Triton's key
     errors.UNKNOWN_MODEL: (404, "model_not_found"),
@@ -23,6 +27,8 @@ _KINDS = {
     errors.UNAVAILABLE: (503, None),
     errors.CANCELLED: (503, None),
 }
+# Half of an escaped pair, as JavaScript leaves where it cuts a text short.
+_LONE_SURROGATE = re.compile(rb"(?i)\\ud(?:[89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab]..\\ud)[c-f]..)")
 
 
 @dataclass
@@ -54,10 +60,35 @@ def new_id(prefix: str) -> str:
     return prefix + uuid.uuid4().hex
 
 
+@contextlib.contextmanager
+def reading(field: str) -> Iterator[None]:
+    """A part of the wrong shape is the client's error."""
+    try:
+        yield
+    except KeyError as key:
+        raise ApiError(400, f"{field}: a part lacks {key}", param=field) from None
+    except (TypeError, AttributeError) as error:
+        raise ApiError(400, f"{field}: a part has the wrong type ({error})", param=field) from None
+
+
+def parts_of(content: Any) -> list[Json]:
+    """Of what is not text, only the type goes on."""
+
+    def part(given: Json) -> Json:
+        if (kind := given["type"]) == "refusal" or kind.endswith("text"):
+            return {"type": "text", "text": given["refusal" if kind == "refusal" else "text"]}
+        return {"type": kind}
+
+    if isinstance(content, list):
+        return list(map(part, content))
+    return [{"type": "text", "text": content}] if content else []
+
+
 class Writer:
     """One streamed answer, as server-sent events."""
 
-    keep_alive = ": keep-alive\n\n"
+    def keep_alive(self) -> str:
+        return ": keep-alive\n\n"
 
     def feed(self, chunk: Completion) -> Iterator[Json]:
         raise NotImplementedError
@@ -65,7 +96,7 @@ class Writer:
     def finish(self) -> Iterator[Json]:
         raise NotImplementedError
 
-    def failure(self, error: ApiError) -> Json:
+    def failure(self, error: ApiError) -> Iterator[Json]:
         raise NotImplementedError
 
     def frame(self, event: Json) -> str:
@@ -91,17 +122,22 @@ class Body(BaseModel):
 
     @classmethod
     def read(cls, data: bytes | bytearray | Json) -> Self:
-        return cls.model_validate(data) if isinstance(data, dict) else cls.model_validate_json(data)
+        if isinstance(data, dict):
+            return cls.model_validate(data)
+        if _LONE_SURROGATE.search(data):  # first respell the backslashes that begin no escape
+            data = _LONE_SURROGATE.sub("\ufffd".encode(), data.replace(rb"\\", rb"\u005c"))
+        return cls.model_validate_json(data)
 
     def prompts(self) -> list[Prompt]:
         raise NotImplementedError
 
     def parameters(self) -> Json:
-        given = {k: v for k, v in (self.model_extra or {}).items() if v is not None}
-        for name, neutral in (self.refused | _NEVER).items():
-            if given.pop(name, neutral) != neutral:
+        given = in_our_words({k: v for k, v in (self.model_extra or {}).items() if v is not None})
+        for name, neutral in (OFF | {k: (v,) for k, v in (self.refused | _NEVER).items()}).items():
+            if given.pop(name, neutral[0]) not in neutral:
                 raise unsupported(name, name)
-        return {name: value for name, value in given.items() if name not in self.advisory}
+        ignored = self.advisory | NO_EFFECT
+        return {"fit_max_tokens": True} | {k: v for k, v in given.items() if k not in ignored}
 
     def whole(self, chunks: Sequence[Completion]) -> Json:
         raise NotImplementedError

@@ -1,12 +1,10 @@
 """What Responses and Messages share: an answer is blocks of reasoning, text and calls."""
 
-import contextlib
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
-from moe_client.apis.base import ApiError, Body, Json, Writer, new_id, unsupported
+from moe_client.apis.base import Body, Json, Writer, new_id, unsupported
 from moe_client.results import Completion, ToolCall
 
 
@@ -14,11 +12,17 @@ from moe_client.results import Completion, ToolCall
 class Block:
     kind: Literal["reasoning", "text", "call"]
     index: int
-    call: ToolCall | None = None
+    name: str = ""  # of a call's tool
+    call_id: str = ""
+    call: ToolCall | None = None  # once it has ended
     text: str = ""  # so far; for a call, its arguments
 
     def __post_init__(self) -> None:
         self.id = new_id("")
+
+    @property
+    def is_cut(self) -> bool:
+        return self.kind == "call" and self.call is None
 
 
 class BlockWriter(Writer):
@@ -33,21 +37,32 @@ class BlockWriter(Writer):
             yield from self.begun()
         self.tokens += len(chunk.token_ids)
         self.reasoning_tokens = self.tokens if chunk.reasoning else self.reasoning_tokens
-        yield from self._add(Block("reasoning", len(self.blocks)), chunk.reasoning)
-        yield from self._add(Block("text", len(self.blocks)), chunk.text)
-        for call in chunk.tool_calls:
-            arguments = json.dumps(call.arguments, ensure_ascii=False)
-            yield from self._add(Block("call", len(self.blocks), call), arguments)
+        ended, deltas = {call.id: call for call in chunk.tool_calls}, chunk.tool_call_deltas
+        if self.blocks and self.blocks[-1].call_id in ended:
+            self.blocks[-1].call = ended[self.blocks[-1].call_id]
+        yield from self._grow("".join(x.arguments for x in deltas if x.name is None))
+        yield from self._say("reasoning", chunk.reasoning)
+        yield from self._say("text", chunk.text)
+        for delta in deltas:
+            if delta.name:
+                yield from self._open(Block("call", len(self.blocks), delta.name, delta.id))
+                self.blocks[-1].call = ended.get(delta.id)
+                yield from self._grow(delta.arguments)
 
-    def _add(self, block: Block, text: str) -> Iterator[Json]:
-        if not text:
-            return
-        if block.call or not self.blocks or self.blocks[-1].kind != block.kind:
-            yield from self._close()
-            self.blocks.append(block)
-            yield from self.opened(block)
-        self.blocks[-1].text += text
-        yield self.grew(self.blocks[-1], text)
+    def _say(self, kind: Literal["reasoning", "text"], text: str) -> Iterator[Json]:
+        if text and (not self.blocks or self.blocks[-1].kind != kind):
+            yield from self._open(Block(kind, len(self.blocks)))
+        yield from self._grow(text)
+
+    def _open(self, block: Block) -> Iterator[Json]:
+        yield from self._close()
+        self.blocks.append(block)
+        yield from self.opened(block)
+
+    def _grow(self, text: str) -> Iterator[Json]:
+        if text:
+            self.blocks[-1].text += text
+            yield from self.grew(self.blocks[-1], text)
 
     def _close(self) -> Iterator[Json]:
         if self.blocks:
@@ -63,7 +78,7 @@ class BlockWriter(Writer):
     def opened(self, block: Block) -> Iterator[Json]:
         raise NotImplementedError
 
-    def grew(self, block: Block, text: str) -> Json:
+    def grew(self, block: Block, text: str) -> Iterator[Json]:
         raise NotImplementedError
 
     def closed(self, block: Block) -> Iterator[Json]:
@@ -73,7 +88,7 @@ class BlockWriter(Writer):
         raise NotImplementedError
 
     def answer(self) -> Json:
-        """As far as it has come."""
+        """As far as it has come, without a call that is cut off."""
         raise NotImplementedError
 
 
@@ -86,7 +101,7 @@ class BlockBody(Body):
     def parameters(self) -> Json:
         if (parameters := super().parameters()).get("n", 1) != 1:
             raise unsupported("n", "n")
-        return parameters | {"fit_max_tokens": True}
+        return parameters
 
     def whole(self, chunks: Sequence[Completion]) -> Json:
         writer = self.writer()
@@ -95,29 +110,8 @@ class BlockBody(Body):
         return writer.answer()
 
 
-def text_of(content: Any) -> str:
-    """Text, or parts of it."""
-    if not isinstance(content, list):
-        return content or ""
-    for part in content:
-        if not part["type"].endswith("text"):
-            raise unsupported(f"content of type {part['type']!r}")
-    return "\n".join(part["text"] for part in content)
-
-
 def assistant_turn(turns: list[Json]) -> Json:
     """The one that is being put together."""
     if not turns or turns[-1]["role"] != "assistant":
-        turns.append({"role": "assistant", "content": "", "reasoning": "", "tool_calls": []})
+        turns.append({"role": "assistant", "content": [], "reasoning": "", "tool_calls": []})
     return turns[-1]
-
-
-@contextlib.contextmanager
-def reading(field: str) -> Iterator[None]:
-    """A part of the wrong shape is the client's error."""
-    try:
-        yield
-    except KeyError as key:
-        raise ApiError(400, f"{field}: a part lacks {key}", param=field) from None
-    except (TypeError, AttributeError) as error:
-        raise ApiError(400, f"{field}: a part has the wrong type ({error})", param=field) from None

@@ -1,5 +1,6 @@
 """OpenAI's completions and chat completions."""
 
+import functools
 import itertools
 import json
 import math
@@ -10,8 +11,9 @@ from typing import Any, ClassVar
 
 from pydantic import BaseModel, Field
 
-from moe_client.apis.base import ApiError, Body, Json, Writer, new_id
-from moe_client.results import Completion, TokenLogprob, ToolCall, by_text, join
+from moe_client.apis.base import ApiError, Body, Json, Writer, new_id, parts_of, reading
+from moe_client.apis.tools import CustomInput, Toolbox, arguments_text, custom_input
+from moe_client.results import Completion, TokenLogprob, ToolCall, ToolCallDelta, by_text, join
 from moe_client.wire import Prompt
 
 
@@ -72,7 +74,8 @@ class _Sent:
 
     def __init__(self, first: Completion) -> None:
         self.first = replace(first, logprobs=None, prompt_logprobs=None)
-        self.characters = self.calls = self.tokens = 0
+        self.characters = self.tokens = 0
+        self.custom: dict[int, CustomInput] = {}  # by call
 
 
 class _ChoiceWriter(Writer):
@@ -89,11 +92,17 @@ class _ChoiceWriter(Writer):
         sent = self._sent[chunk.index]
         event = self._head | {"choices": [self._body.numbered(chunk, sent)]}
         sent.characters += len(chunk.prompt_text + chunk.text)
-        sent.calls += len(chunk.tool_calls)
         sent.tokens += len(chunk.token_ids)
         if self._options.include_usage and self._options.continuous_usage_stats:
             event["usage"] = _usage([sent.first], sent.tokens)
         yield event
+
+    def keep_alive(self) -> str:
+        """An agent waits only so long for a chunk. Benchmarks would take one for a first token."""
+        if isinstance(self._body, ChatBody) and self._body.tools:
+            empty = {"index": 0, "delta": {}, "finish_reason": None}
+            return self.frame(self._head | {"choices": [empty]})
+        return super().keep_alive()
 
     def finish(self) -> Iterator[Json]:
         if self._options.include_usage:
@@ -102,8 +111,8 @@ class _ChoiceWriter(Writer):
             yield self._head | {"choices": [], "usage": usage}
         yield {}
 
-    def failure(self, error: ApiError) -> Json:
-        return self._body.error_body(error)
+    def failure(self, error: ApiError) -> Iterator[Json]:
+        yield self._body.error_body(error)
 
     def frame(self, event: Json) -> str:
         return f"data: {json.dumps(event) if event else '[DONE]'}\n\n"
@@ -173,12 +182,25 @@ class ChatBody(_Choices):
     logprobs: bool | None = None
     top_logprobs: int | None = None
     include_reasoning: bool | None = None
+    tools: list[Json] | None = None
+    tool_choice: str | Json | None = None
+
+    @functools.cached_property
+    def toolbox(self) -> Toolbox:
+        with reading("tools"):
+            kinds = ((tool, tool.get("type") or "function") for tool in self.tools or ())
+            return Toolbox((tool.get(kind) or {}) | {"type": kind} for tool, kind in kinds)
 
     def prompts(self) -> list[Prompt]:
-        return [self.messages]
+        with reading("messages"):
+            return [list(map(_message, self.messages))]
 
     def parameters(self) -> Json:
-        parameters = {"max_tokens": None} | super().parameters()
+        choice = self.tool_choice
+        if isinstance(choice, dict) and "custom" in choice:
+            choice = {"type": "function", "function": choice["custom"]}
+        own = {"max_tokens": None, "tools": self.toolbox.functions or None, "tool_choice": choice}
+        parameters = own | super().parameters()
         if self.max_completion_tokens is not None:
             parameters["max_tokens"] = self.max_completion_tokens
         if self.logprobs or self.top_logprobs:
@@ -189,22 +211,55 @@ class ChatBody(_Choices):
         logprobs = None
         if part.logprobs is not None:
             logprobs = {"content": [_step(x, self.top_logprobs or 0) for x in part.logprobs]}
-        message: Json = {"content": part.text or (None if part.tool_calls else "")}
+        if before:
+            calls = [self._delta(each, before) for each in part.tool_call_deltas]
+        else:
+            calls = list(map(self._call, part.tool_calls))
+        message: Json = {"content": part.text or (None if calls else "")}
         if part.reasoning and self.include_reasoning is not False:  # clients know one name or other
             message |= dict.fromkeys(("reasoning", "reasoning_content"), part.reasoning)
-        if calls := [_call(call) for call in part.tool_calls]:
-            numbered = enumerate(calls, before.calls if before else 0)
-            message["tool_calls"] = [{"index": at, **x} for at, x in numbered] if before else calls
+        if calls:
+            message["tool_calls"] = calls
         said = {"delta": message} if before else {"message": {"role": "assistant", **message}}
         return said | {"logprobs": logprobs} | _scores(self, part)
 
     def opening(self) -> Json:
         return {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
 
+    def _call(self, call: ToolCall) -> Json:
+        if self.toolbox.origin(call.name).is_custom:
+            custom = {"name": call.name, "input": custom_input(call)}
+            return {"id": call.id, "type": "custom", "custom": custom}
+        function = {"name": call.name, "arguments": arguments_text(call)}
+        return {"id": call.id, "type": "function", "function": function}
 
-def _call(call: ToolCall) -> Json:
-    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
-    return {"id": call.id, "type": "function", "function": function}
+    def _delta(self, delta: ToolCallDelta, sent: _Sent) -> Json:
+        if delta.name and self.toolbox.origin(delta.name).is_custom:
+            sent.custom[delta.index] = CustomInput()
+        kind, news = "function", {"arguments": delta.arguments}
+        if custom := sent.custom.get(delta.index):
+            kind, news = "custom", {"input": custom.feed(delta.arguments)}
+        if delta.name is None:
+            return {"index": delta.index, kind: news}
+        return {
+            "index": delta.index,
+            "id": delta.id,
+            "type": kind,
+            kind: {"name": delta.name} | news,
+        }
+
+
+def _message(message: Json) -> Json:
+    def as_function(call: Json) -> Json:
+        if not (custom := call.get("custom")):
+            return call
+        function = {"name": custom["name"], "arguments": {"input": custom["input"]}}
+        return {"id": call.get("id"), "function": function}
+
+    if isinstance(message.get("content"), list):
+        message = message | {"content": parts_of(message["content"])}
+    calls = message.get("tool_calls")
+    return message | {"tool_calls": list(map(as_function, calls))} if calls else message
 
 
 def _step(step: list[TokenLogprob], top: int) -> Json:

@@ -1,13 +1,17 @@
 """OpenAI's Responses, without stored state."""
 
+import functools
 import itertools
 import time
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-from moe_client.apis.base import ApiError, Body, Json, new_id, unsupported
-from moe_client.apis.blocks import Block, BlockBody, BlockWriter, assistant_turn, reading, text_of
+from moe_client.apis.base import ApiError, Body, Json, new_id, parts_of, reading, unsupported
+from moe_client.apis.blocks import Block, BlockBody, BlockWriter, assistant_turn
+from moe_client.apis.tools import CustomInput, Toolbox, custom_input, full_name
 from moe_client.wire import Prompt
+
+_BRING_TOOLS = "additional_tools", "tool_search_output"  # kinds of items
 
 
 class ResponsesBody(BlockBody):
@@ -30,11 +34,22 @@ class ResponsesBody(BlockBody):
     text: Json | None = None
     include: list[str] | None = None
 
+    @property
+    def items(self) -> Any:
+        return [{"content": self.input}] if isinstance(self.input, str) else self.input
+
+    @functools.cached_property
+    def toolbox(self) -> Toolbox:
+        with reading("tools or input"):
+            added = (x["tools"] for x in self.items if x.get("type") in _BRING_TOOLS)
+            return Toolbox(itertools.chain(self.tools or (), *added))
+
     def prompts(self) -> list[Prompt]:
-        turns = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        items = [{"content": self.input}] if isinstance(self.input, str) else self.input
+        turns: list[Json] = []
+        if self.instructions:
+            turns.append({"role": "system", "content": parts_of(self.instructions)})
         with reading("input"):
-            for item in items:
+            for item in self.items:
                 _add_item(turns, item)
         return [turns]
 
@@ -43,12 +58,10 @@ class ResponsesBody(BlockBody):
             raise unsupported("message.output_text.logprobs", "include")
         with reading("tools, tool_choice or text"):
             format, choice = (self.text or {}).get("format") or {"type": "text"}, self.tool_choice
-            if isinstance(choice, dict):
-                choice = {"type": choice["type"], choice["type"]: choice}
             own = {
                 "max_tokens": self.max_output_tokens,
-                "tools": list(map(_tool, self.tools or ())),
-                "tool_choice": choice,
+                "tools": self.toolbox.functions,
+                "tool_choice": _choice(choice) if isinstance(choice, dict) else choice,
                 "parallel_tool_calls": self.parallel_tool_calls,
                 "reasoning_effort": (self.reasoning or {}).get("effort"),
                 "response_format": {"type": format["type"], "json_schema": format},
@@ -59,31 +72,40 @@ class ResponsesBody(BlockBody):
         return _Writer(self)
 
 
-def _tool(tool: Json) -> Json:
-    if tool["type"] != "function":
-        raise unsupported(f"a tool of type {tool['type']!r}", "tools")
-    return {"type": "function", "function": tool}
+def _choice(choice: Json) -> Json:
+    if choice["type"] in ("function", "custom"):
+        return {"type": "function", "function": {"name": full_name(choice)}}
+    if choice["type"] == "allowed_tools":
+        named = [full_name(tool) for tool in choice["tools"] if "name" in tool]
+        return {"allowed_tools": choice | {"tools": named}}
+    return choice
 
 
 def _add_item(turns: list[Json], item: Json) -> None:
     kind, role = item.get("type", "message"), item.get("role", "user")
     if kind == "reasoning":
-        assistant_turn(turns)["reasoning"] += text_of(item.get("content") or item.get("summary"))
-    elif kind == "function_call":
-        assistant_turn(turns)["tool_calls"].append({"id": item["call_id"], "function": item})
-    elif kind == "function_call_output":
-        result = {"tool_call_id": item["call_id"], "content": text_of(item["output"])}
+        parts = parts_of(item.get("content") or item.get("summary"))
+        assistant_turn(turns)["reasoning"] += "\n".join(part["text"] for part in parts)
+    elif kind in ("function_call", "custom_tool_call"):
+        arguments = item["arguments"] if kind == "function_call" else {"input": item["input"]}
+        function = {"name": full_name(item), "arguments": arguments}
+        assistant_turn(turns)["tool_calls"].append({"id": item["call_id"], "function": function})
+    elif kind in ("function_call_output", "custom_tool_call_output"):
+        result = {"tool_call_id": item["call_id"], "content": parts_of(item["output"])}
         turns.append({"role": "tool", **result})
-    elif kind != "message":
-        raise unsupported(f"an item of type {kind!r}", "input")
+    elif kind == "item_reference":
+        raise unsupported("a reference to a stored item", "input")
+    elif kind != "message":  # such as another provider's search, earlier in the session
+        if kind not in _BRING_TOOLS:
+            assistant_turn(turns)["content"] += parts_of([item])
     elif role == "assistant":
-        assistant_turn(turns)["content"] += text_of(item["content"])
+        assistant_turn(turns)["content"] += parts_of(item["content"])
     elif role in ("system", "developer") and [turn["role"] for turn in turns] == ["system"]:
-        turns[0]["content"] += "\n\n" + text_of(item["content"])  # many templates take only one
+        # Many templates take only one.
+        turns[0]["content"] += [{"type": "text", "text": ""}, *parts_of(item["content"])]
     else:
-        turns.append(
-            {"role": role.replace("developer", "system"), "content": text_of(item["content"])}
-        )
+        role = role.replace("developer", "system")
+        turns.append({"role": role, "content": parts_of(item["content"])})
 
 
 _DELTAS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
@@ -92,7 +114,9 @@ _DELTAS = {"reasoning": "reasoning_text", "text": "output_text", "call": "functi
 class _Writer(BlockWriter):
     def __init__(self, body: ResponsesBody) -> None:
         super().__init__()
-        self._numbers = itertools.count()
+        self._numbers, self._is_created = itertools.count(), False
+        self._toolbox = body.toolbox
+        self._custom: CustomInput | None = None  # if the last block is a custom tool's call
         self._head = {
             "id": new_id("resp_"),
             "object": "response",
@@ -109,33 +133,48 @@ class _Writer(BlockWriter):
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
 
     def _about(self, kind: str, block: Block, **fields: Any) -> Json:
-        where = {"item_id": _item(block)["id"], "output_index": block.index}
-        where |= {} if block.call else {"content_index": 0}
+        where = {"item_id": self._item(block)["id"], "output_index": block.index}
+        where |= {} if block.kind == "call" else {"content_index": 0}
         return self._event(kind, **where, **fields)
 
+    def keep_alive(self) -> str:
+        """Codex waits only so long for an event, and takes a comment for none."""
+        return "".join(map(self.frame, self.begun()))
+
     def begun(self) -> Iterator[Json]:
-        for kind in ("created", "in_progress"):
-            yield self._event(kind, response=self._head | {"status": "in_progress", "output": []})
+        going = self._head | {"status": "in_progress", "output": []}
+        if not self._is_created:
+            self._is_created = True
+            yield self._event("created", response=going)
+        yield self._event("in_progress", response=going | {"instructions": None, "tools": []})
 
     def opened(self, block: Block) -> Iterator[Json]:
-        item: Json = (
-            _item(block) | {"status": "in_progress"} | ({} if block.call else {"content": []})
-        )
+        item = self._item(block) | {"status": "in_progress"}
+        self._custom = CustomInput() if item["type"] == "custom_tool_call" else None
+        item |= {} if block.kind == "call" else {"content": []}
         yield self._event("output_item.added", output_index=block.index, item=item)
-        if not block.call:
+        if block.kind != "call":
             yield self._about("content_part.added", block, part=_part(block))
 
-    def grew(self, block: Block, text: str) -> Json:
-        return self._about(f"{_DELTAS[block.kind]}.delta", block, delta=text, logprobs=[])
+    def grew(self, block: Block, text: str) -> Iterator[Json]:
+        if self._custom is None:
+            yield self._about(f"{_DELTAS[block.kind]}.delta", block, delta=text, logprobs=[])
+        elif text := self._custom.feed(text):
+            yield self._about("custom_tool_call_input.delta", block, delta=text)
 
     def closed(self, block: Block) -> Iterator[Json]:
-        done = f"{_DELTAS[block.kind]}.done"
-        if block.call:
-            yield self._about(done, block, arguments=block.text, name=block.call.name)
+        """A call that is cut off is never done, or an agent would run it."""
+        if block.is_cut:
+            return
+        done, item = f"{_DELTAS[block.kind]}.done", self._item(block)
+        if self._custom:
+            yield self._about("custom_tool_call_input.done", block, input=item["input"])
+        elif block.kind == "call":
+            yield self._about(done, block, arguments=block.text, name=item["name"])
         else:
             yield self._about(done, block, text=block.text, logprobs=[])
             yield self._about("content_part.done", block, part=_part(block))
-        yield self._event("output_item.done", output_index=block.index, item=_item(block))
+        yield self._event("output_item.done", output_index=block.index, item=item)
 
     def ended(self) -> Iterator[Json]:
         answer = self.answer()
@@ -148,7 +187,7 @@ class _Writer(BlockWriter):
         return self._head | {
             "status": "incomplete" if is_cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
-            "output": list(map(_item, self.blocks)),
+            "output": [self._item(block) for block in self.blocks if not block.is_cut],
             "usage": {
                 "input_tokens": prompt,
                 "input_tokens_details": cached,
@@ -158,23 +197,36 @@ class _Writer(BlockWriter):
             },
         }
 
-    def failure(self, error: ApiError) -> Json:
+    def failure(self, error: ApiError) -> Iterator[Json]:
+        """Codex reads the first, and OpenAI's SDKs raise for the second."""
+        cause = {"code": error.code or "server_error", "message": error.message}
+        failed = self._head | {"status": "failed", "output": [], "error": cause}
+        yield from () if self._is_created else self.begun()
+        yield self._event("failed", response=failed)
         fields = {"code": error.code, "message": error.message, "param": error.param}
-        return self._event("", **fields, **Body.error_body(error)) | {"type": "error"}
+        yield self._event("", **fields, **Body.error_body(error)) | {"type": "error"}
+
+    def _item(self, block: Block) -> Json:
+        own: Json
+        if block.kind == "call":
+            own = self._call(block)
+        elif block.kind == "text":
+            own = {"type": "message", "id": f"msg_{block.id}", "role": "assistant"}
+        else:
+            own = {"type": "reasoning", "id": f"rs_{block.id}", "summary": []}
+        content = {} if block.kind == "call" else {"content": [_part(block)]}
+        return own | {"status": "completed"} | content
+
+    def _call(self, block: Block) -> Json:
+        origin = self._toolbox.origin(block.name)
+        call = {"call_id": block.call_id, "name": origin.name}
+        call |= {"namespace": origin.namespace} if origin.namespace else {}
+        if origin.is_custom:
+            text = custom_input(block.call) if block.call else ""
+            return call | {"type": "custom_tool_call", "id": f"ctc_{block.id}", "input": text}
+        return call | {"type": "function_call", "id": f"fc_{block.id}", "arguments": block.text}
 
 
 def _part(block: Block) -> Json:
     part = {"type": _DELTAS[block.kind], "text": block.text}
     return part | {"annotations": []} if block.kind == "text" else part
-
-
-def _item(block: Block) -> Json:
-    own: Json
-    if block.call:
-        own = {"type": "function_call", "id": f"fc_{block.id}", "arguments": block.text}
-        own |= {"call_id": block.call.id, "name": block.call.name}
-    elif block.kind == "text":
-        own = {"type": "message", "id": f"msg_{block.id}", "role": "assistant"}
-    else:
-        own = {"type": "reasoning", "id": f"rs_{block.id}", "summary": []}
-    return own | {"status": "completed"} | ({} if block.call else {"content": [_part(block)]})

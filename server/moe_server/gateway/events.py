@@ -50,13 +50,13 @@ class EventStream(Response):
                     if len(self._unsent) > MOST_UNSENT_BYTES:
                         self._unsent.clear()
                         reason = f"the client fell {MOST_UNSENT_BYTES} bytes behind its stream"
-                        self._post([self._writer.failure(ApiError(408, reason))])
+                        self._post(self._writer.failure(ApiError(408, reason)))
                         return
                     self._post(self._writer.feed(chunk))
                 self._post(self._writer.finish())
             except ClientError as error:
                 self._refusal = error if not self._unsent else None
-                self._post([self._writer.failure(ApiError.of(error))])
+                self._post(self._writer.failure(ApiError.of(error)))
 
     def _post(self, events: Iterable[Json]) -> None:
         self._unsent += "".join(map(self._writer.frame, events)).encode()
@@ -77,7 +77,7 @@ class EventStream(Response):
                 self._news.clear()
                 body, more = bytes(self._unsent), not self._reader.done()
                 self._unsent.clear()
-                body = body or self._writer.keep_alive.encode() * more
+                body = body or (self._writer.keep_alive().encode() if more else b"")
                 message = {"type": "http.response.body", "body": body, "more_body": more}
                 await asyncio.wait_for(send(message), MOST_STALLED_SECONDS)
                 if not more:
