@@ -3,7 +3,7 @@ LIMIT ?= 1536MiB
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo serve test test-tools ecosystem gpu lint setup
+.PHONY: demo serve test test-tools ecosystem agents gpu lint setup
 
 demo: setup
 	$(BIN)/python -m moe_server.demo --model "$(MODEL)" --memory-limit "$(LIMIT)"
@@ -43,7 +43,7 @@ test-tools:
 
 # Other people's clients and quantisers, in an environment of their own that also sees ours.
 # They bring an older transformers and hub, which must not hide the ones that we run on.
-ecosystem: setup
+ecosystem: agents
 	$(PYTHON) -m venv .venv/ecosystem
 	$(BIN)/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
 		> $$(echo .venv/ecosystem/lib/*/site-packages)/project.pth
@@ -53,7 +53,17 @@ ecosystem: setup
 	.venv/ecosystem/bin/pip install --no-deps --no-build-isolation autoawq==0.2.9
 	.venv/ecosystem/bin/pip uninstall -y transformers huggingface_hub
 	ln -sf ../../bin/moe-serve .venv/ecosystem/bin/
-	.venv/ecosystem/bin/python -m pytest tests/ecosystem
+	.venv/ecosystem/bin/python -m pytest tests/ecosystem --ignore $(AGENT_TESTS)
+
+# Coding agents, in a network namespace that has only loopback. This needs Node.js 20.
+AGENTS := @openai/codex@0.177.4 @anthropic-ai/claude-code@2.1.358 opencode-ai@1.19.5 \
+	@qwen-code/qwen-code@0.24.4
+AGENT_TESTS := tests/ecosystem/test_coding_agents.py
+
+agents: setup test-tools
+	npm install --prefix .venv/agents $(AGENTS)
+	$(BIN)/python -c "from moe_perf import llama_build; llama_build.chat_templates()"
+	unshare --map-root-user --net sh -c 'ip link set lo up && $(BIN)/pytest -rP --show-capture=stdout $(AGENT_TESTS)'
 
 gpu: setup
 	$(BIN)/python -c "import torch; torch.cuda.init()"
