@@ -27,8 +27,9 @@ def joined(parts):
         assert (delta.name is None) == (delta.index in streamed)
         streamed.setdefault(delta.index, [delta.name, ""])[1] += delta.arguments
     for at, call in enumerate(calls):
-        text = call.arguments.get(INVALID_JSON, json.dumps(call.arguments, ensure_ascii=False))
-        assert streamed[at] == [call.name, text]
+        name, text = streamed[at]
+        arguments = {INVALID_JSON: text} if INVALID_JSON in call.arguments else json.loads(text)
+        assert (name, arguments) == (call.name, call.arguments)
     texts = ("".join(getattr(part, name) for part in parts) for name in ("content", "reasoning"))
     return Reply(*texts, calls)
 

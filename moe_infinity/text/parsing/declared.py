@@ -1,5 +1,6 @@
 """Read answers by a checkpoint's own `response_template`, with transformers' parser."""
 
+import contextlib
 import json
 from typing import Any
 
@@ -22,7 +23,9 @@ class DeclaredSplitter:
     def __init__(self, template: str, tools: Tools, prompt: str) -> None:
         self._tools, self._held, self._in_call = tools, "", False
         listed: Any = [{"name": name, "parameters": x} for name, x in tools.schemas.items()]
-        self._parser: Any = ResponseParser(json.loads(template), prompt, tools=listed)
+        self._parser: Any = ResponseParser(spec := json.loads(template), "", tools=listed)
+        with contextlib.suppress(*_ERRORS):  # a message that is continued may hold anything
+            self._parser = ResponseParser(spec, prompt, tools=listed)
 
     def feed(self, text: str, ending: Ending = None) -> list[Span]:
         self._held += text

@@ -41,12 +41,16 @@ class FormatSplitter:
             self._scanner, format.calls, self._patterns.calls, tools, self._give_call
         )
         self._kind: Kind = "content"
-        self._spans, self._given = list[Span](), 0
+        self._spans, self._given, self._next_try = list[Span](), 0, 0
         self._reading = self._answer(reasons)
 
     def feed(self, text: str, ending: Ending = None) -> list[Span]:
-        self._scanner.add(text + END * (ending == "stop"))
-        next(self._reading, None)
+        scanner = self._scanner
+        scanner.add(text + END * (ending == "stop"))
+        if ending or len(scanner.text) >= self._next_try:
+            next(self._reading, None)
+            # Undecided text is searched again at each try, so much of it makes them rare.
+            self._next_try = len(scanner.text) + (len(scanner.text) - scanner.at) // 64
         if self._calls.is_in_call:
             self._give("markup")
         if ending == "length":
