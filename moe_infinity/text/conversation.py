@@ -131,14 +131,14 @@ class Conversation(_Part):
     def _asks_about_text(cls, values: Any) -> Any:
         """Elsewhere other content is left out, or an agent could never get past it."""
         match values:
-            case {"messages": [*_, {"role": "user", "content": [*parts]}]} if not values.get(
-                "tools"
-            ):
-                kinds = (part.get("type") for part in parts if isinstance(part, dict))
-                if other := [kind for kind in kinds if kind not in _TEXTS]:
-                    raise ValueError(
-                        f"content of type {other[0]!r:.40} is not supported, only text"
-                    )
+            case {"tools": [_, *_]}:
+                pass
+            case {"messages": [*_, {"role": "user", "content": [*parts]}]}:
+                for kind in (part.get("type") for part in parts if isinstance(part, dict)):
+                    if kind not in _TEXTS:
+                        raise ValueError(
+                            f"content of type {kind!r:.40} is not supported, only text"
+                        )
         return values
 
     @classmethod
