@@ -103,10 +103,8 @@ class ContinuousBatching:
         self._budget.notice_growth(in_use=self._budget.reserved - activations + logits.nbytes)
         if (tokens := sum(item.end - item.begin for item in work)) > len(work):
             self._prefill_tokens += tokens - sum(item.end == item.begin + 1 for item in work)
-            seconds, stalled = (
-                time.perf_counter() - start,
-                self._prefix_cost.stall_seconds - stalled,
-            )
+            seconds = time.perf_counter() - start
+            stalled = self._prefix_cost.stall_seconds - stalled
             self._prefix_cost.note_prefill(tokens, seconds)
             self._scheduler.pacing.note_stalls(tokens, stalled / seconds)
         return logits.cpu(), routes

@@ -163,7 +163,7 @@ class PrefixCache:
         """Give up what has the least worth left. The last entry goes a quarter at a time."""
         entry = min(self._entries, key=lambda x: (x.tokens is self._main, x.expires))
         self._clock = max(self._clock, min(each.expires for each in self._entries))
-        shorter = entry.state.length * 3 // 4 // PAGE_SIZE * PAGE_SIZE
+        shorter = _whole_pages(entry.state.length * 3 // 4)
         if len(self) == 1 and self._table.can_truncate(entry.state, shorter):
             self.add(entry.tokens, entry.salt, self._table.fork(entry.state, shorter, cached=True))
         self._drop(entry)

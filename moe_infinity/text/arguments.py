@@ -11,7 +11,7 @@ from moe_infinity.text.parsing.patterns import KEY
 from moe_infinity.text.parsing.values import BARE_KEY, BRACKETS, SCALARS
 from moe_infinity.text.schemas import Case, Parameters
 from moe_infinity.text.syntax.formats import CallSyntax
-from moe_infinity.text.syntax.markup import before_fields, fill
+from moe_infinity.text.syntax.markup import before_fields, closer_of
 
 _UNENFORCED = {"not", "if", "$dynamicRef"}
 _UNENFORCED_OF_OBJECTS = _UNENFORCED | {
@@ -93,7 +93,7 @@ class Arguments:
             if not syntax.json_argument:
                 value += "".join(f" & ~({x})" for x in self._read_as_json(parameters.types(key)))
             for form in filter(None, (self._as_text, syntax.guarded_argument)):
-                closer = fill(form.partition("$value")[2], key=key)
+                closer = closer_of(form, key)
                 choices.append(f"{self._head(form, key)} {rules.ended(value, closer)}")
         types = frozenset[str]().union(*(case.types for case in cases))
         if others := sorted(types - {"string"} if bare else types):
@@ -101,7 +101,7 @@ class Arguments:
                 schema = {"allOf": [schema, {"type": others}]}
             form = syntax.json_argument or self._as_text
             value = rules.json(parameters.standalone(schema), parameters.strict)
-            closer = rules.literal(fill(form.partition("$value")[2], key=key))
+            closer = rules.literal(closer_of(form, key))
             choices.append(f"{self._head(form, key)} {value} {closer}")
         return rules.named(" | ".join(choices)) if choices else None
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from moe_infinity.text.parsing.declared import DeclaredSplitter
-from moe_infinity.text.parsing.reply import Reply, ReplyParser
-from moe_infinity.text.parsing.splitter import FormatSplitter, Splitter
+from moe_infinity.text.parsing.reply import Reply, read_whole
+from moe_infinity.text.parsing.splitter import FormatSplitter
 from moe_infinity.text.parsing.tools import Tools
 from moe_infinity.text.syntax import known
 from moe_infinity.text.syntax.derive import Derivation
@@ -38,7 +38,7 @@ def _derived(probe: Probe, source: str, tokens: Container[str]) -> Format:
     if syntax := known.KIMI if known.KIMI_MARK in source else found.calls or next(listed, None):
         format = replace(taught, calls=syntax, knows_calls=True)
         text = write_calls(syntax, [_CALL])
-        if _read(FormatSplitter(format, _TOOLS, False), text).tool_calls == [_CALL]:
+        if read_whole(FormatSplitter(format, _TOOLS, False), text).tool_calls == [_CALL]:
             return format
     if found.shows_calls:
         log.warning("The chat template's syntax of tool calls cannot be derived")
@@ -56,7 +56,7 @@ def _under(declared: Any, format: Format) -> Format:
         return format
 
     def read(text: str) -> Reply:
-        return _read(DeclaredSplitter(template, _TOOLS, ""), text)
+        return read_whole(DeclaredSplitter(template, _TOOLS, ""), text)
 
     fields, syntax, text = declared["fields"], format.reasoning, format.content.opens + CONTENT
     thinks = not fields.keys().isdisjoint(REASONING_KEYS)
@@ -67,7 +67,3 @@ def _under(declared: Any, format: Format) -> Format:
     if reads_text and reads_calls:
         return format
     return replace(format, declared=template, is_enforceable=reads_calls)
-
-
-def _read(splitter: Splitter, text: str) -> Reply:
-    return ReplyParser(splitter, 1, False).feed(text, "stop")

@@ -17,7 +17,7 @@ from moe_infinity.text.efforts import Efforts
 from moe_infinity.text.fitting import Fitting
 from moe_infinity.text.learning import learn_format
 from moe_infinity.text.marks import MARK, MARKS, Chat, with_arguments
-from moe_infinity.text.parsing.reply import ReplyParser
+from moe_infinity.text.parsing.reply import read_whole
 from moe_infinity.text.parsing.splitter import FormatSplitter
 from moe_infinity.text.parsing.tools import Tools
 from moe_infinity.text.sandbox import Growing, JobError, Sandbox, unbudgeted
@@ -98,9 +98,8 @@ class ChatTemplate:
                 turns = rearrange.results_as_text(turns, range(len(turns)))
         tools = guard([x.model_dump() for x in conversation.tools if not x.function.defer_loading])
         effort = conversation.reasoning_effort
-        variables = (
-            efforts.variables(effort) if effort else {}
-        ) | conversation.chat_template_kwargs
+        variables = efforts.variables(effort) if effort else {}
+        variables |= conversation.chat_template_kwargs
         prompts = conversation.add_generation_prompt and not conversation.continue_final_message
         variables = guard(variables) | {"add_generation_prompt": prompts}
         return Chat(turns, tools, guard(conversation.documents or []), variables)
@@ -154,8 +153,7 @@ def _apart(text: str, format: Format) -> tuple[str, str]:
         said, _, reasoning = before.rpartition(syntax.opens)
         text = (said + text).lstrip()
     if opens and text.lstrip().startswith(opens.strip()):
-        parser = ReplyParser(FormatSplitter(format, Tools({}), False), 0, False)
-        text = parser.feed(text, "stop").content
+        text = read_whole(FormatSplitter(format, Tools({}), False), text).content
     return reasoning.strip(), text
 
 

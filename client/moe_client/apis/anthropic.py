@@ -9,7 +9,7 @@ from pydantic import Field
 
 from moe_client.apis.base import ApiError, Body, Json, new_id, parts_of, reading
 from moe_client.apis.blocks import Block, BlockBody, BlockWriter, assistant_turn
-from moe_client.apis.tools import kind_of, leave_out
+from moe_client.apis.tools import leave_out
 from moe_client.wire import Prompt
 
 _ERRORS = {
@@ -95,7 +95,7 @@ class MessagesBody(BlockBody):
         own = [tool for tool in self.tools or () if tool.get("type") in (None, "custom")]
         hosted = [tool for tool in self.tools or () if tool.get("type") not in (None, "custom")]
         for tool in hosted:
-            leave_out(kind_of(tool))
+            leave_out(tool)
         may_defer = not any(tool["type"].startswith("tool_search") for tool in hosted)
         return [
             {"function": _function(x) | {"defer_loading": may_defer and x.get("defer_loading")}}

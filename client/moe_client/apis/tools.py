@@ -17,15 +17,14 @@ _INPUT_OPENS = '{"input": "'
 _STRING = re.compile(r'(?:[^"\\]|\\.)*+')
 
 
+def leave_out(tool: Json) -> None:
+    _warn_once(f"{tool['type']!r:.60}")
+
+
 @functools.lru_cache(64)
-def leave_out(kind: str) -> None:
-    """Said once, as agents send such tools with every request."""
+def _warn_once(kind: str) -> None:
+    """Agents send such tools with every request."""
     log.warning("Tools of type %s are left out: their provider's servers would run them", kind)
-
-
-def kind_of(tool: Json) -> str:
-    """For the log."""
-    return f"{tool['type']!r:.60}"
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ class Toolbox:
 
     def _add(self, tool: Json) -> None:
         if tool["type"] not in ("function", "custom"):
-            leave_out(kind_of(tool))
+            leave_out(tool)
             return
         name, is_custom = full_name(tool), tool["type"] == "custom"
         function = {key: tool.get(key) for key in ("description", "parameters", "strict")}

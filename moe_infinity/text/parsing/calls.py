@@ -9,7 +9,7 @@ from typing import Any
 import regex
 
 from moe_infinity.text.parsing.patterns import GAP, CallPatterns
-from moe_infinity.text.parsing.scanner import MalformedError, Reading, Scanner
+from moe_infinity.text.parsing.scanner import MalformedError, Reading, Scanner, has
 from moe_infinity.text.parsing.tagged import TaggedArguments
 from moe_infinity.text.parsing.tools import Tools
 from moe_infinity.text.parsing.values import Values, parse_value
@@ -49,12 +49,12 @@ class CallReader:
         not has been passed, but not given."""
         while found:
             try:
-                yield from self._call(found.groupdict())
+                yield from self._call(found)
             except ValueError:
                 self._end()
                 return False
             yield from self._scanner.match(self._patterns.after_call)
-            self._give(Piece())
+            self._give(Piece())  # the tail is markup, whatever follows
             found = yield from self._scanner.match(self._patterns.next)
         yield from self._scanner.match(self._patterns.after_run)
         return True
@@ -73,12 +73,12 @@ class CallReader:
             self.is_in_call = False
             self._give(Piece(is_last=True))
 
-    def _call(self, groups: dict[str, Any]) -> Reading[None]:
-        is_doubtful, syntax = groups.get("doubtful") is not None, self._syntax
-        if groups.get("object") is not None:
+    def _call(self, found: Any) -> Reading[None]:
+        is_doubtful, syntax = has(found, "doubtful"), self._syntax
+        if has(found, "object"):
             yield from self._object(is_doubtful)
             return
-        self._begin(name := groups["name"], is_doubtful)
+        self._begin(name := found["name"], is_doubtful)
         if syntax.quote:
             yield from self._values.members(syntax.tail[0])
         elif (yield from self._scanner.match(rf"{GAP}\{{")):

@@ -63,7 +63,7 @@ class ReplyParser:
             else:
                 self._held, self._after_markup = Span("content", ""), True
             for piece in span.pieces:
-                if self.calls < self._most_calls and piece != Piece():
+                if self.calls < self._most_calls:
                     self._add(reply, piece)
         if ending and self._held.kind == "content":
             reply.content += self._held.text
@@ -72,10 +72,8 @@ class ReplyParser:
     def _release(self, span: Span) -> str:
         text = span.text.lstrip() if self._after_markup else self._held.text + span.text
         kept = text.rstrip()
-        self._held, self._after_markup = (
-            Span(span.kind, text[len(kept) :]),
-            self._after_markup and not text,
-        )
+        self._held = Span(span.kind, text[len(kept) :])
+        self._after_markup &= not text
         return kept
 
     def _add(self, reply: Reply, piece: Piece) -> None:
@@ -89,3 +87,8 @@ class ReplyParser:
         if piece.is_last:
             reply.tool_calls.append(ToolCall(self._name, arguments_of("".join(self._arguments))))
             self.calls += 1
+
+
+def read_whole(splitter: Splitter, text: str) -> Reply:
+    """An answer that has ended, and has one call at most."""
+    return ReplyParser(splitter, 1, False).feed(text, "stop")

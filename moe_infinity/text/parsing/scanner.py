@@ -27,6 +27,11 @@ def _compiled(pattern: str) -> tuple[Any, Any]:
     return regex.compile(pattern, regex.S), regex.compile(f"(?:{pattern})(?!)", regex.S)
 
 
+def has(found: Any, group: str) -> bool:
+    """Whether a match went through the group, which may be empty."""
+    return found.groupdict().get(group) is not None
+
+
 class Scanner:
     """It moves past each match, or only as far as the match's first group `stop`."""
 

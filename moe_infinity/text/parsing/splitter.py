@@ -7,7 +7,7 @@ import regex
 
 from moe_infinity.text.parsing.calls import CallReader, Piece
 from moe_infinity.text.parsing.patterns import GAP, patterns_of
-from moe_infinity.text.parsing.scanner import END, Reading, Scanner
+from moe_infinity.text.parsing.scanner import END, Reading, Scanner, has
 from moe_infinity.text.parsing.tools import Tools
 from moe_infinity.text.syntax.formats import Format
 
@@ -85,20 +85,20 @@ class FormatSplitter:
         while True:
             found = may_begin and (yield from scanner.match(patterns.at_start))
             found = found or (yield from scanner.until(patterns.in_content, self._say))
-            if _has(found, "calls"):
+            if has(found, "calls"):
                 may_begin = yield from self._calls.run(found)
                 self._give("markup" if may_begin else "content")
                 continue
             self._give("markup")
-            if _has(found, "end"):
+            if has(found, "end"):
                 return
-            if _has(found, "thought"):
+            if has(found, "thought"):
                 yield from self._reasoning()
-            may_begin = not _has(found, "content")
+            may_begin = not has(found, "content")
 
     def _reasoning(self) -> Reading[None]:
         self._kind, pattern = "reasoning", self._patterns.in_reasoning
-        while _has(found := (yield from self._scanner.until(pattern, self._say)), "calls"):
+        while has(found := (yield from self._scanner.until(pattern, self._say)), "calls"):
             if pieces := (yield from self._last_calls(found)):
                 self._give("markup", pieces)
             self._give("reasoning")
@@ -117,7 +117,3 @@ class FormatSplitter:
             return []
         is_last = f"(?P<stop>){GAP}(?:{patterns.closes}{GAP})?{END}"
         return pieces if are_calls and (yield from scanner.match(is_last)) else []
-
-
-def _has(found: Any, group: str) -> bool:
-    return found.groupdict().get(group) is not None

@@ -7,12 +7,12 @@ from typing import Any
 import regex
 
 from moe_infinity.text.parsing.patterns import GAP, CallPatterns, begun, either, loose, opener
-from moe_infinity.text.parsing.scanner import END, MalformedError, Reading, Scanner, Sink
+from moe_infinity.text.parsing.scanner import END, MalformedError, Reading, Scanner, Sink, has
 from moe_infinity.text.parsing.tools import Shape
 from moe_infinity.text.parsing.values import BRACKETS, SCALARS, Values, escaped, parse_value
 from moe_infinity.text.schemas import MOST_DEPTH, TYPES, type_of
 from moe_infinity.text.syntax.formats import CallSyntax
-from moe_infinity.text.syntax.markup import fill
+from moe_infinity.text.syntax.markup import closer_of
 from moe_infinity.text.syntax.writing import dumps
 
 _STRING = frozenset({"string"})
@@ -54,7 +54,7 @@ class TaggedArguments:
             types = TYPES - _STRING
         elif syntax.json_argument:
             types = _STRING
-        closer = fill(form.partition("$value")[2], key=key)
+        closer = closer_of(form, key)
 
         def up_to_its_end(sink: Sink) -> Reading[None]:
             return self._up_to_its_end(closer, of, given, sink)
@@ -96,20 +96,19 @@ class TaggedArguments:
         while True:
             others = [f"(?P<inner>{tag})", *unclosed] if may_be_unclosed else []
             found = yield from self._scanner.until(either(ends + others), sink)
-            groups = found.groupdict()
-            if groups["closed"] is not None:
+            if has(found, "closed"):
                 return
-            if groups["end"] is not None:
+            if has(found, "end"):
                 raise MalformedError()
-            if groups["quoted"] is not None:
+            if has(found, "quoted"):
                 sink(found[0])
                 found = yield from self._scanner.until(f"{loose(patterns.tail)}|{END}", sink)
                 sink(found[0].removesuffix(END))
                 continue
-            key = None if groups["opened"] is None else groups["key"]
-            if not groups["inner"] and (key is None or (of.takes(key) and key not in given)):
+            key = found["key"] if has(found, "opened") else None
+            may_be_unclosed = not has(found, "inner")
+            if may_be_unclosed and (key is None or (of.takes(key) and key not in given)):
                 return
-            may_be_unclosed = not groups["inner"]
             self._scanner.at = found.end()
             sink(found[0])
 
@@ -123,7 +122,7 @@ class TaggedArguments:
             (form, key), pieces = opened, list[str]()
             is_item = key == self._syntax.item and "array" in shape.types
             inner = shape.of_items() if is_item else shape.of(key)
-            closes = fill(form.partition("$value")[2], key=key)
+            closes = closer_of(form, key)
             if depth < MOST_DEPTH and inner.types != _STRING and (yield from self._nests()):
                 members.append((key, (yield from self._nested(closes, inner, depth + 1))))
             else:

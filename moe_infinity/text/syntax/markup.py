@@ -23,6 +23,11 @@ def fill(markup: str, **fields: object) -> str:
     return str(FIELD.sub(lambda field: str(fields.get(field[1], field[0])), markup))
 
 
+def closer_of(argument: str, key: str | None) -> str:
+    """What follows an argument's value."""
+    return fill(argument.partition("$value")[2], key=key)
+
+
 def before_fields(markup: str) -> str:
     return str(FIELD.split(markup)[0])
 
