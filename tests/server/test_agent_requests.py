@@ -6,8 +6,6 @@ tests/ecosystem/test_coding_agents.py runs the agents themselves.
 import datetime
 import json
 
-import anthropic
-import openai
 import pydantic
 import pytest
 from openai.types.responses import ResponseStreamEvent
@@ -52,19 +50,6 @@ def served(tmp_path_factory):
     model = save_scripted(tmp_path_factory.mktemp("scripted") / "a", "Qwen3.5-4B", SCRIPT, CONTEXT)
     with serve("a", model, openai=True) as running:
         yield running
-
-
-@pytest.fixture
-def gpt(served):
-    with openai.OpenAI(base_url=f"{served.gateway}/v1", api_key="none", max_retries=0) as client:
-        yield client
-
-
-@pytest.fixture
-def claude(served):
-    options = {"base_url": served.gateway, "api_key": "none", "max_retries": 0, "timeout": 60}
-    with anthropic.Anthropic(**options) as client:
-        yield client
 
 
 def events_of(gpt, task, **options):

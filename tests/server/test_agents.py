@@ -60,18 +60,6 @@ def served(folder):
         yield running
 
 
-@pytest.fixture
-def gpt(served):
-    with openai.OpenAI(base_url=f"{served.gateway}/v1", api_key="sesame", max_retries=0) as client:
-        yield client
-
-
-@pytest.fixture
-def claude(served):
-    with anthropic.Anthropic(base_url=served.gateway, api_key="sesame", max_retries=0) as client:
-        yield client
-
-
 def prompt_of(served, **body):
     return served.post("/detokenize", served.post("/tokenize", body)[1])[1]["prompt"]
 

@@ -3,7 +3,16 @@
 import pytest
 from tokenizers.processors import TemplateProcessing
 
-from chats import NAMES, NEEDS, NOT_FOR_CHATS, TOOLS, conversation_for, template_for, tokenizer_for
+from chats import (
+    NAMES,
+    NEEDS,
+    NOT_FOR_CHATS,
+    TOOLS,
+    conversation_for,
+    template_for,
+    tokenizer_for,
+    with_template,
+)
 from moe_infinity.errors import RequestError
 from moe_infinity.text.conversation import Conversation
 from moe_infinity.text.frontend import Frontend
@@ -44,12 +53,6 @@ def fit_for(name, messages):
 
 def render(name, messages, **options):
     return template_for(name).render(conversation_for(name, messages, **options))
-
-
-def written(source):
-    reference = byte_tokenizer()
-    reference.chat_template = source
-    return ChatTemplate(Tokenizer(reference))
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -144,7 +147,9 @@ def test_a_message_that_has_no_place_is_refused_by_name():
     with pytest.raises(RequestError, match="no place for the 'critic' message 'Too vague'"):
         render("Qwen-Qwen3-0.6B", [TALK[1], said("critic", "Too vague")])
     with pytest.raises(RequestError, match="no place for the 'user' message 'Any rain'"):
-        written("{{ messages[-1].content }}").render(Conversation.parse(TALK[1:]))
+        ChatTemplate(with_template("{{ messages[-1].content }}")).render(
+            Conversation.parse(TALK[1:])
+        )
 
 
 @pytest.mark.parametrize("name", NOT_FOR_CHATS)
