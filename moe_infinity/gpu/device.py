@@ -46,7 +46,7 @@ class Gpu:
             raise DeviceError(f"there is no cuda:{index}: torch finds {count} CUDA devices")
         if importlib.util.find_spec("triton") is None:
             raise DeviceError("the `triton` package, which compiles the GPU's kernels, is missing")
-        from moe_infinity.kernels.device import DeviceKernels  # only GPU users have its compiler
+        from moe_infinity.kernels.device.launches import DeviceKernels
 
         self.device, self.kernels = torch.device("cuda", index), DeviceKernels()
         self._copies = torch.cuda.Stream(self.device)

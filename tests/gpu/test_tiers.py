@@ -206,7 +206,7 @@ def test_a_read_error_crosses_both_tiers(device, cramp, checkpoint, reference, m
 
 
 def test_the_whole_path_on_the_real_programs(request, cramp, tmp_path):
-    from moe_infinity.kernels.device import DeviceKernels
+    from moe_infinity.kernels.device.launches import DeviceKernels
 
     if "TRITON_INTERPRET" in os.environ:
         request.getfixturevalue("fake").arithmetic = DeviceKernels()

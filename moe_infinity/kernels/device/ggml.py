@@ -6,7 +6,7 @@ csrc/kernels/quants lists each block's fields. `grid` has the table, if there is
 import triton
 import triton.language as tl
 
-from moe_infinity.kernels.program_loads import (
+from moe_infinity.kernels.device.loads import (
     E8M0,
     constants,
     from_fp4,

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from moe_infinity.kernels.program_ggml import Q8_0, decode_ggml
-from moe_infinity.kernels.program_loads import (
+from moe_infinity.kernels.device.ggml import Q8_0, decode_ggml
+from moe_infinity.kernels.device.loads import (
     BF16,
     E8M0,
     F32,

@@ -4,7 +4,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from moe_infinity.kernels import programs
+from moe_infinity.kernels.device import products
 from moe_infinity.kernels.encodings import TRAITS, Encoding
 
 GEMM = "*fp32 *fp32 *u8 *u8 *i64 i32 i32"
@@ -28,8 +28,8 @@ for encoding in TRAITS:
         encoding != Encoding.F32,
     )
     tile = 64 if encoding <= Encoding.PACKED else 16  # which compiles much sooner
-    build(programs.multiply, GEMM, *variant, 16, tile)
-build(programs.multiply, GEMM, Encoding.PACKED.value, True, 0, False, True, 64, 64)
+    build(products.multiply, GEMM, *variant, 16, tile)
+build(products.multiply, GEMM, Encoding.PACKED.value, True, 0, False, True, 64, 64)
 for kind in ("bf16", "fp32"):
     types = f"*fp32 *{kind} *{kind} *i64 *i64 *i64 *fp32 *fp32 i32 i32 fp32"
-    build(programs.attend, types, 2, 22, 10, 32, 16)
+    build(products.attend, types, 2, 22, 10, 32, 16)

@@ -11,7 +11,7 @@ import torch
 from harness import assert_close, run
 from matrices import place, random_matrix
 from moe_infinity.kernels import paged
-from moe_infinity.kernels.device import DeviceKernels
+from moe_infinity.kernels.device.launches import DeviceKernels
 from moe_infinity.kernels.encodings import TRAITS, Encoding
 from moe_infinity.kernels.matrix import WeightBuffer
 from moe_infinity.kernels.reference import Kernels
@@ -87,5 +87,5 @@ def test_the_programs_compile_for_a_gpu(tmp_path):
         "TRITON_CACHE_DIR": str(tmp_path),
         "PYTHONPATH": os.pathsep.join(sys.path),
     }
-    done = run("python", Path(__file__).with_name("compile_programs.py"), env=environment)
+    done = run("python", Path(__file__).with_name("compile_kernels.py"), env=environment)
     assert done.stdout.count("bytes of machine code") == len(ENCODINGS) + 3

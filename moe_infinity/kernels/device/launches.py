@@ -10,12 +10,12 @@ import torch
 from gguf.quants import IQ4_NL
 from torch import Tensor
 
-from moe_infinity.kernels import programs
+from moe_infinity.kernels.device import products
+from moe_infinity.kernels.device.products import Job
 from moe_infinity.kernels.encodings import TRAITS, Encoding, grid_of
 from moe_infinity.kernels.matrix import PARTS, BufferMatrix, WeightBuffer, ceil_div
 from moe_infinity.kernels.native import floats, require
 from moe_infinity.kernels.paged import AttentionMetadata, Pages
-from moe_infinity.kernels.programs import Job
 from moe_infinity.kernels.reference import Kernels
 
 _TILE = 64
@@ -90,7 +90,7 @@ class DeviceKernels(Kernels):
             launch = ceil_div(widest, _TILE), ceil_div(max(counts), tokens), len(jobs)
             table = torch.tensor(jobs).to(x.device, non_blocking=True)
             grid = _grid(variant.encoding, x.device)
-            programs.multiply[launch](
+            products.multiply[launch](
                 x, y, base, grid, table, x.shape[1], width, *variant, tokens, _TILE
             )
         return y
@@ -110,7 +110,7 @@ class DeviceKernels(Kernels):
         require(query.shape == (sequences, heads, keys.width), "a query for each sequence")
         require(keys.tensor.stride(0) == values.tensor.stride(0), "keys and values in one page")
         out = query.new_empty(1, sequences, heads, values.width)
-        programs.attend[sequences, heads](
+        products.attend[sequences, heads](
             query=query,
             keys=keys.tensor,
             values=values.tensor,
