@@ -1,4 +1,5 @@
-FROM nvcr.io/nvidia/tritonserver:26.07-py3
+# Before 26.09, the Python backend can crash at shutdown if a model has metrics, as ours do.
+FROM nvcr.io/nvidia/tritonserver:26.09-py3
 
 RUN apt-get update \
     && apt-get install -y --no-install-recommends build-essential python3-dev python3-venv \
@@ -7,6 +8,8 @@ RUN apt-get update \
 # The Python backend takes the environment of the first python3 on PATH.
 RUN python3 -m venv /opt/moe
 ENV PATH=/opt/moe/bin:$PATH
+# The image puts DALI and its own copies of common packages there, which would come before ours.
+ENV PYTHONPATH=
 
 COPY . /src
 # Not the `server` extra: that is for machines with no tritonserver of their own.
