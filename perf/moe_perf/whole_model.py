@@ -10,9 +10,8 @@ recorded experts for the echo as its own layer sees it, and a partly wrong choic
 the layer before. That holds for one layer early, and not for two.
 """
 
-import ctypes
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,11 +23,12 @@ from numpy.typing import NDArray
 
 from moe_infinity.config import cache_folder
 from moe_infinity.errors import ConfigError
-from moe_perf import llama_build
+from moe_perf import k_quants, llama_build
 
 EXPERTS, MOST_STEPS, RIGHT_PREDICTIONS = 128, 128, 0.75
 _HEAD_SIZE, _FIRST_TOKEN, _HEAD_ROWS = 128, 1024, 2048
 _MARK, _ECHO = 32768.0, 4096.0
+_SKEW = 1.95  # at which 128 steps use about as many experts as a real request does
 
 Routes = NDArray[np.int64]  # [steps, layers, k]
 Floats = NDArray[np.float32]
@@ -66,9 +66,6 @@ class Stored:
         return Stored(self.data, self.kind, rows)
 
 
-Quantise = Callable[[Floats, Type], Stored]
-
-
 def read_routes(path: Path) -> Routes:
     try:
         routes: Routes = np.load(path).astype(np.int64)
@@ -85,26 +82,39 @@ def token_for(step: int, steps: int) -> int:
     return _FIRST_TOKEN + step % steps
 
 
-def model_file(routes: Routes, widths: Widths) -> Path:
+def made_up_routes(steps: int, layers: int, top_k: int) -> Routes:
+    """Each layer's experts are chosen by Zipf's law, and the steps are independent."""
+    draw = np.random.default_rng(0)
+    ranks = draw.permuted(np.tile(np.arange(1, EXPERTS + 1), (layers, 1)), axis=1)
+    noise = draw.gumbel(size=(steps, layers, EXPERTS))
+    return np.argsort(_SKEW * np.log(ranks) - noise)[..., :top_k]
+
+
+def model_file(routes: Routes, widths: Widths, made_up_tokens: int = 0) -> Path:
     """It is written once."""
-    name = hashlib.sha256(repr((routes.shape, widths)).encode() + routes.tobytes()).hexdigest()[:8]
-    if not (path := cache_folder() / "shapes" / f"replayed-{name}.gguf").exists():
+    what = repr((routes.shape, widths, made_up_tokens)).encode() + routes.tobytes()
+    name = f"replayed-{hashlib.sha256(what).hexdigest()[:8]}.gguf"
+    if not (path := cache_folder() / "shapes" / name).exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_model(partial := path.with_suffix(".partial"), routes, widths, _quantise_as_ggml)
+        write_model(partial := path.with_suffix(".partial"), routes, widths, made_up_tokens)
         partial.rename(path)
     return path
 
 
-def _quantise_as_ggml(x: Floats, kind: Type) -> Stored:
-    ggml = ctypes.CDLL(str(llama_build.build() / "llama_cpp" / "lib" / "libggml-base.so"))
-    data = np.empty(gguf.quant_shape_to_byte_shape(x.shape, kind), np.uint8)
-    sizes = map(ctypes.c_int64, (0, *x.shape))
-    ggml.ggml_quantize_chunk(int(kind), x.ctypes, data.ctypes, *sizes, None)
-    return Stored(data, kind)
+def _quantise(x: Floats, kind: Type) -> Stored:
+    return Stored(k_quants.quantise(x, kind), kind)
 
 
-def write_model(path: Path, routes: Routes, widths: Widths, quantise: Quantise) -> None:
+def _add_vocabulary(writer: gguf.GGUFWriter) -> int:
+    """Qwen's, from llama.cpp's tree. Returns its size."""
     vocabulary = gguf.GGUFReader(llama_build.tree() / "models" / "ggml-vocab-qwen2.gguf").fields
+    for key in (key for key in vocabulary if key.startswith("tokenizer.")):
+        writer.add_key_value(key, vocabulary[key].contents(), *vocabulary[key].types)
+    return len(vocabulary["tokenizer.ggml.tokens"].data)
+
+
+def write_model(path: Path, routes: Routes, widths: Widths, made_up_tokens: int = 0) -> None:
+    """With so many `made_up_tokens`, it needs no download, and takes only ids."""
     writer = gguf.GGUFWriter(path, "qwen3moe")
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_K_M)
     counts = {
@@ -124,10 +134,8 @@ def write_model(path: Path, routes: Routes, widths: Widths, quantise: Quantise) 
         writer.add_uint32(f"qwen3moe.{key}", count)
     writer.add_rope_freq_base(1e6)
     writer.add_layer_norm_rms_eps(1e-6)
-    for key in (key for key in vocabulary if key.startswith("tokenizer.")):
-        writer.add_key_value(key, vocabulary[key].contents(), *vocabulary[key].types)
-    size = len(vocabulary["tokenizer.ggml.tokens"].data)
-    tensors = dict(_Tensors(routes, widths, quantise).all(size))
+    writer.add_vocab_size(size := made_up_tokens or _add_vocabulary(writer))
+    tensors = dict(_Tensors(routes, widths).all(size))
     for name, x in tensors.items():
         kind, size = None if x.kind is Type.F32 else x.kind, int(np.prod(x.shape)) * x.data.itemsize
         writer.add_tensor_info(f"{name}.weight", x.shape, x.data.dtype, size, kind)
@@ -148,8 +156,8 @@ def _is_finer(layer: int, layers: int) -> bool:
 class _Tensors:
     """A layer's experts are all alike, which costs an engine as much as if they were not."""
 
-    def __init__(self, routes: Routes, widths: Widths, quantise: Quantise) -> None:
-        self._routes, self._widths, self._quantise = routes, widths, quantise
+    def __init__(self, routes: Routes, widths: Widths) -> None:
+        self._routes, self._widths = routes, widths
         self._steps, self._draw = np.arange(len(routes)), np.random.default_rng(0)
 
     def _noise(self, rows: int, cols: int) -> Floats:
@@ -159,12 +167,12 @@ class _Tensors:
         steps, hidden = self._steps, self._widths.hidden
         marked = self._noise(len(steps), hidden)
         marked[steps, steps] = _MARK
-        embedding = self._quantise(marked, Type.Q4_K)
+        embedding = _quantise(marked, Type.Q4_K)
         yield "token_embd", embedding.repeated(vocabulary)
         rows = self._noise(_HEAD_ROWS, hidden)
-        rest = self._quantise(rows, Type.Q6_K)
+        rest = _quantise(rows, Type.Q6_K)
         rows[[token_for(step + 1, len(steps)) for step in steps], steps] = 4
-        first = self._quantise(rows, Type.Q6_K).data
+        first = _quantise(rows, Type.Q6_K).data
         head = np.vstack([first, np.resize(rest.data, (vocabulary - len(first), first.shape[1]))])
         yield "output", Stored(head, rest.kind)
         yield "output_norm", Stored(np.ones(hidden, np.float32))
@@ -175,11 +183,11 @@ class _Tensors:
         passing = self._noise(w.expert, w.hidden)
         passing[steps, : 2 * MOST_STEPS] = 0
         passing[steps, steps] = 1
-        up = self._quantise(passing, Type.Q4_K)
+        up = _quantise(passing, Type.Q4_K)
         common = {
-            "attn_q": self._quantise(self._noise(w.heads * _HEAD_SIZE, w.hidden), Type.Q4_K),
-            "attn_k": self._quantise(self._noise(w.kv_heads * _HEAD_SIZE, w.hidden), Type.Q4_K),
-            "attn_output": self._quantise(self._noise(w.hidden, w.heads * _HEAD_SIZE), Type.Q4_K),
+            "attn_q": _quantise(self._noise(w.heads * _HEAD_SIZE, w.hidden), Type.Q4_K),
+            "attn_k": _quantise(self._noise(w.kv_heads * _HEAD_SIZE, w.hidden), Type.Q4_K),
+            "attn_output": _quantise(self._noise(w.hidden, w.heads * _HEAD_SIZE), Type.Q4_K),
             "ffn_gate_exps": up.repeated(EXPERTS, w.expert),
             "ffn_up_exps": up.repeated(EXPERTS, w.expert),
         }
@@ -193,9 +201,9 @@ class _Tensors:
             echoing = self._noise(w.hidden, w.expert)
             echoing[: 2 * MOST_STEPS] = echoing[:, : 2 * MOST_STEPS] = 0
             echoing[MOST_STEPS + steps, steps] = (_ECHO * (1 - layer % 2) - echo) / inner
-            down = self._quantise(echoing, kind)
+            down = _quantise(echoing, kind)
             own = {
-                "attn_v": self._quantise(self._noise(w.kv_heads * _HEAD_SIZE, w.hidden), kind),
+                "attn_v": _quantise(self._noise(w.kv_heads * _HEAD_SIZE, w.hidden), kind),
                 "ffn_gate_inp": self._router(layer, earlier / marks, echo / marks),
                 "ffn_down_exps": down.repeated(EXPERTS, w.hidden),
             }

@@ -19,7 +19,7 @@ from moe_infinity.cache.trace import TraceBook
 from moe_infinity.checkpoint.locate import locate
 from moe_infinity.kernels.abi import ffi
 from moe_infinity.kernels.native import core
-from moe_perf import offload, phases, shapes
+from moe_perf import k_quants, offload, phases, shapes
 from moe_perf.analyzer import find_analyzer
 from moe_perf.cgroup import Cgroup, delegate_memory, memory_cgroup
 from moe_perf.cli import app
@@ -27,7 +27,7 @@ from moe_perf.compare import CONTENDERS, Bench, Contender, Result
 from moe_perf.policies import belady_reads
 from moe_perf.replay import Recording, sweep
 from moe_perf.results import Results
-from moe_perf.whole_model import NARROW, Stored, read_routes, token_for, write_model
+from moe_perf.whole_model import NARROW, read_routes, token_for, write_model
 from tiny import save_byte_tokenizer
 
 
@@ -63,10 +63,18 @@ ROUTES = np.argsort(np.random.default_rng(0).random((16, 4, 128)))[:, :, :4]
 
 @pytest.fixture(scope="module")
 def replaying(tmp_path_factory):
-    """In Q8_0, as the K-quants need llama.cpp's build."""
-    path, kind = tmp_path_factory.mktemp("replaying") / "model.gguf", gguf.GGMLQuantizationType.Q8_0
-    write_model(path, ROUTES, NARROW, lambda x, _: Stored(gguf.quantize(x, kind), kind))
+    write_model(path := tmp_path_factory.mktemp("replaying") / "model.gguf", ROUTES, NARROW)
     return path
+
+
+@pytest.mark.parametrize(("name", "error"), [("Q4_K", 0.09), ("Q6_K", 0.025)])
+def test_our_k_quants_are_what_the_gguf_package_reads(name, error):
+    x, kind = (
+        np.random.default_rng(0).standard_normal((5, 512), np.float32),
+        gguf.GGMLQuantizationType[name],
+    )
+    x[0] = 0
+    assert (gguf.dequantize(k_quants.quantise(x, kind), kind) - x).std() < error
 
 
 def test_weights_replay_their_recording_and_early_predictions_are_often_wrong(replaying):
