@@ -156,7 +156,7 @@ static void visit(int64_t layer, void (*pause)(void)) {
 
 static void act(void (*pause)(void)) {
     double chances[KEYS];
-    switch (draw(12)) {
+    switch (draw(14)) {
     case 0: moe_cache_resize(c, 1 + draw(KEYS)); break;
     case 1: moe_cache_fill(c, draw(2) * KEYS), clock_time += 1; break;
     case 2: broken[draw(KEYS)] = !draw(4); break;
@@ -168,6 +168,14 @@ static void act(void (*pause)(void)) {
     case 5:
         if (!draw(4)) assert(!moe_cache_lay_out(c, &layout)), moe_cache_resize(c, 1 + draw(KEYS));
         break;
+    case 6: moe_cache_lend(c, draw(KEYS)); break;
+    case 7: {
+        int64_t key = draw(KEYS);
+        if (!moe_cache_take_back(c, key)) break;
+        memset(memory + moe_cache_offset(c, key), key, key_bytes[key]);
+        moe_cache_release(c, &key, 1);
+        break;
+    }
     default:
         moe_cache_begin_step(c, 1 + draw(40), 1, draw(2));
         for (int64_t layer = 0; layer < LAYERS; layer++) visit(layer, pause);

@@ -138,14 +138,14 @@ static int make_room(cache *c, int64_t key, int reason) {
     return victim != NONE;
 }
 
-/* The best experts stay, and move to the bottom. */
+/* The best experts stay, and move to the bottom, if the memory is ours to move. */
 static void shrink(cache *c, int64_t before) {
     forget_expected(c);
     for (int64_t slot = c->stats.capacity; slot < before; slot++) {
         for (int64_t key; (key = c->owners[slot]) != NONE;) {
             int64_t lower = free_slot(c, c->layout.key_sizes[key]);
             if (lower == NONE || !c->layout.memory) {
-                if (!make_room(c, key, DEMAND)) evict(c, key);
+                if (!c->layout.memory || !make_room(c, key, DEMAND)) evict(c, key);
                 continue;
             }
             const int64_t *offsets = c->layout.offsets;
@@ -333,6 +333,31 @@ void moe_cache_fill(cache *c, int64_t slots) {
     unlock_and_wake(c);
 }
 
+/* ---- Beneath another cache ---- */
+
+void moe_cache_lend(cache *c, int64_t key) {
+    lock(c);
+    c->entries[key].above = 1;
+    policy_refresh(c, key);
+    unlock(c);
+}
+
+int moe_cache_take_back(cache *c, int64_t key) {
+    lock(c);
+    entry *e = &c->entries[key];
+    int64_t size = c->layout.key_sizes[key];
+    int is_wanted = e->state == ABSENT && !e->pins && (free_slot(c, size) != NONE || make_room(c, key, FILL));
+    if (is_wanted) {
+        occupy(c, free_slot(c, size), key), touch(c, e->slot);
+        e->state = CACHED, e->reason = FILL, e->unused = 0, e->pins = 1;
+        c->stats.cached++, c->stats.pinned++;
+    }
+    e->above = 0;
+    policy_refresh(c, key);
+    unlock(c);
+    return is_wanted;
+}
+
 /* ---- Loads ---- */
 
 static int64_t next_demand(cache *c) {
@@ -362,7 +387,7 @@ static int64_t next_fill(cache *c) {
     int64_t slot = 0, best = NONE, smaller = NONE, any = NONE;
     while (c->owners[slot] != NONE) slot++;
     for (int64_t key = 0, size = c->layout.slot_sizes[slot]; key < c->layout.keys; key++) {
-        if (c->entries[key].state != ABSENT) continue;
+        if (c->entries[key].state != ABSENT || c->entries[key].above) continue;
         any = likelier(c, any, key);
         if (c->layout.key_sizes[key] == size) best = likelier(c, best, key);
         if (c->layout.key_sizes[key] < size) smaller = likelier(c, smaller, key);

@@ -13,6 +13,7 @@ typedef struct {
     uint8_t queued;        /* among the demands */
     uint8_t expected;      /* soon, so it is evicted only as a last resort */
     uint8_t unused;        /* since it was loaded */
+    uint8_t above;         /* a cache nearer to the arithmetic has it, so it is evicted first */
 } entry;
 
 /* policy.c */

@@ -33,7 +33,8 @@ void policy_refresh(cache *c, int64_t key) {
     const entry *e = &c->entries[key];
     if (e->slot == NONE) return;
     double *tree = tree_of(c, c->layout.slot_sizes[e->slot]);
-    double least = e->state == CACHED && !e->pins && !e->expected ? c->policy.scores[key] : INFINITY;
+    double score = e->above ? 0 : c->policy.scores[key];
+    double least = e->state == CACHED && !e->pins && !e->expected ? score : INFINITY;
     for (int64_t node = c->policy.leaves + key; node && tree[node] != least; node /= 2) {
         tree[node] = least;
         least = MIN(least, tree[node ^ 1]);

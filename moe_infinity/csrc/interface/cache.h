@@ -74,6 +74,11 @@ void moe_cache_prefetch(cache *, int64_t layer, const int64_t *routes, int64_t t
 int64_t moe_cache_expected(cache *, int64_t *keys);
 void moe_cache_expect(cache *, const int64_t *keys, int64_t count);
 
+/* A cache nearer to the arithmetic now has this key, or is about to lose it. If `take_back` returns
+ * 1, the key has a slot again and is pinned, and the caller must put its bytes there. */
+void moe_cache_lend(cache *, int64_t key);
+int moe_cache_take_back(cache *, int64_t key);
+
 enum { DEMAND, PREFETCH, FILL };
 
 typedef struct {
