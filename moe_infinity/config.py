@@ -75,6 +75,7 @@ class Config(BaseModel):
         "auto", description="auto, cpu, cuda, cuda:N, or just N."
     )
     device_memory_ratio: Ratio = Field(0.9, description="Share of the GPU's free memory to use.")
+    enforce_eager: bool = Field(False, description="On a GPU, decode without CUDA graphs.")
     offload_path: Annotated[UserPath | list[UserPath], Field(union_mode="left_to_right")] | None = (
         Field(
             None, description="Folder for the packed weight store; or one on each of several disks."

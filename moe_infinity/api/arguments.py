@@ -31,7 +31,6 @@ def one_of(error: type[Exception], **synonyms: Any) -> Any:
 
 def config_keys(keys: dict[str, Any]) -> dict[str, Any]:
     """With vLLM's arguments translated."""
-    keys.pop("enforce_eager", None)  # it only forbids CUDA graphs, and there are none
     if not keys.pop("disable_log_stats", True):
         raise ConfigError("disable_log_stats=False is not supported; call stats()")
     for theirs, ours in _VLLM_NAMES.items():

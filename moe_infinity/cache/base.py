@@ -6,6 +6,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from moe_infinity.cache.directory import Directory
@@ -14,6 +16,7 @@ from moe_infinity.kernels.matrix import WeightBuffer
 from moe_infinity.storage.source import Layout, Source
 
 Batches = Iterator[dict[int, WeightBuffer]]
+Choices = NDArray[np.int64]  # [T, K]: the experts that a layer's router chose
 
 
 class Slots(Protocol):
@@ -61,7 +64,7 @@ class ExpertCache(abc.ABC):
         self._lay_out(supply)
 
     def _lay_out(self, supply: Supply) -> None:
-        self.layouts = supply.layouts
+        self.supply, self.layouts = supply, supply.layouts
         self._map = SlotMap([layout.size for layout in supply.layouts], self._uniform)
         self.slot_size = max(self._map.sizes, default=1)  # of the largest
         self.most_slots, self.capacity = self.slots_in(len(self._slots.bytes)), 0
@@ -129,10 +132,10 @@ class ExpertCache(abc.ABC):
     def end_step(self) -> None:
         return
 
-    def observe(self, layer: int, routes: Tensor | None = None) -> None:
+    def observe(self, layer: int, routes: Choices | None = None) -> None:
         return
 
-    def prefetch(self, layer: int = 0, routes: Tensor | None = None) -> None:
+    def prefetch(self, layer: int = 0, routes: Choices | None = None) -> None:
         return
 
     def suggest(self, chances: Sequence[float], steps: float) -> None:

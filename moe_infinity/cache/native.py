@@ -7,9 +7,10 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
-from moe_infinity.cache.base import Batches, CacheStats, ExpertCache, Slots, Supply
+from moe_infinity.cache.base import Batches, CacheStats, Choices, ExpertCache, Slots, Supply
 from moe_infinity.cache.directory import Directory
 from moe_infinity.cache.readers import PlannedReads, on_a_reader
 from moe_infinity.cache.slot_map import SlotMap
@@ -38,11 +39,11 @@ def describe_layout(
     return structs.new("cache_layout *", fields)
 
 
-def _as_arguments(routes: Tensor | None) -> tuple[Any, int, int]:
+def _as_arguments(routes: Choices | None) -> tuple[Any, int, int]:
     if routes is None:
         return ffi.NULL, 0, 0
     tokens, top_k = routes.shape
-    return ffi.new("int64_t[]", routes.flatten().tolist()), tokens, top_k
+    return ffi.from_buffer("int64_t[]", np.ascontiguousarray(routes, np.int64)), tokens, top_k
 
 
 class NativeCache(ExpertCache):
@@ -55,6 +56,7 @@ class NativeCache(ExpertCache):
         self._structs, driver = Structs(), self._core.moe_readers_driver(self._readers)
         state = self._core.moe_cache_new(self._layout(), driver)
         self._state, self._is_closed = _owned(state, self._core.moe_cache_free), False
+        self._listed = ffi.new("int64_t[]", len(self.layouts))
         _open.add(self)
         self._serve(supply)
 
@@ -121,8 +123,30 @@ class NativeCache(ExpertCache):
             c.moe_cache_release(state, held, len(held))
             held.clear()
 
-    def has(self, key: int, *, or_loads: bool = False) -> bool:
-        return bool(self._core.moe_cache_has(self._state, key, or_loads))
+    def has(self, key: int) -> bool:
+        return bool(self._core.moe_cache_has(self._state, key, False))
+
+    def keep(self, keys: Iterable[int]) -> list[int]:
+        """Pin those of the keys that it has, until they are released, and return them."""
+        found = list(filter(self.has, keys))
+        self._core.moe_cache_acquire(self._state, found, len(found), False)
+        if lost := [key for key in found if not self.has(key)]:  # to a reader, just now
+            self.release(lost)
+        return [key for key in found if key not in lost]
+
+    def release(self, keys: Sequence[int]) -> None:
+        self._core.moe_cache_release(self._state, keys, len(keys))
+
+    def lend(self, key: int) -> None:
+        self._core.moe_cache_lend(self._state, key)
+
+    def take_back(self, key: int) -> bool:
+        return bool(self._core.moe_cache_take_back(self._state, key))
+
+    def bytes_of(self, key: int) -> Tensor:
+        """Of one that is pinned."""
+        offset = self._core.moe_cache_offset(self._state, key)
+        return self._slots.bytes[offset : offset + self.layouts[key].size]
 
     @property
     def stats(self) -> CacheStats:
@@ -146,15 +170,14 @@ class NativeCache(ExpertCache):
     def end_step(self) -> None:
         self._core.moe_cache_end_step(self._state)
 
-    def observe(self, layer: int, routes: Tensor | None = None) -> None:
+    def observe(self, layer: int, routes: Choices | None = None) -> None:
         self._core.moe_cache_observe(self._state, layer, *_as_arguments(routes))
 
-    def prefetch(self, layer: int = 0, routes: Tensor | None = None) -> None:
+    def prefetch(self, layer: int = 0, routes: Choices | None = None) -> None:
         self._core.moe_cache_prefetch(self._state, layer, *_as_arguments(routes))
 
     def expected(self) -> list[int]:
-        keys = ffi.new("int64_t[]", len(self.layouts))
-        return list(keys[0 : self._core.moe_cache_expected(self._state, keys)])
+        return list(self._listed[0 : self._core.moe_cache_expected(self._state, self._listed)])
 
     def expect(self, keys: Sequence[int]) -> None:
         self._core.moe_cache_expect(self._state, keys, len(keys))

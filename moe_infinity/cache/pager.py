@@ -4,9 +4,7 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 
-from torch import Tensor
-
-from moe_infinity.cache.base import Batches, CacheStats, ExpertCache, supply_from
+from moe_infinity.cache.base import Batches, CacheStats, Choices, ExpertCache, supply_from
 from moe_infinity.cache.directory import Directory
 from moe_infinity.cache.native import NativeCache
 from moe_infinity.cache.read_through import ReadThroughCache
@@ -57,14 +55,14 @@ class Pager:
             for cache in levels:
                 cache.end_step()
 
-    def observe(self, layer: int, routes: Tensor | None = None) -> None:
-        """Before a fetch. The routes, [T, K], are on the host. A dense layer has none."""
+    def observe(self, layer: int, routes: Choices | None = None) -> None:
+        """Before a fetch. A dense layer has no routes."""
         self.cache.observe(layer, routes)
 
     def fetch(self, keys: Iterable[int]) -> AbstractContextManager[Batches]:
         return self.cache.fetch(keys)
 
-    def prefetch(self, layer: int = 0, routes: Tensor | None = None) -> None:
+    def prefetch(self, layer: int = 0, routes: Choices | None = None) -> None:
         """Start on the dense layers that come next, and on the routes predicted for `layer`."""
         self.cache.prefetch(layer, routes)
 

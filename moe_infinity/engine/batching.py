@@ -75,10 +75,11 @@ def _continuous(model: LoadedModel, flat: Flat, longest: int) -> Choice:
     generator, config = model.generator, model.config
     budget, agreed = generator.budget, generator.budget.available  # all ranks have so much
     if flat.gpu:
-        capacity, share = (
-            KVCapacity.on_gpu(flat.layout, flat.footprint, agreed, model.plan.context),
-            0,
+        for_pages, share = generator.ranks.least(model.plan.device_kv_bytes), 0
+        capacity = KVCapacity.on_gpu(
+            flat.layout, flat.footprint, agreed, for_pages, model.plan.context
         )
+        budget.reserve(capacity.bytes_for([]))
     else:
         spare = agreed - flat.footprint.least_bytes(model.plan.context)
         share = max(0, min(agreed // _REQUESTS_SHARE, spare))

@@ -29,14 +29,14 @@ class KVCapacity:
 
     @classmethod
     def on_gpu(
-        cls, layout: StateLayout, footprint: Footprint, size: int, least_context: int
+        cls, layout: StateLayout, footprint: Footprint, size: int, share: int, least_context: int
     ) -> Self:
-        """Three quarters are for pages, or what `least_context` tokens need if that is more."""
+        """Pages get their `share` of the `size`, or what `least_context` tokens need."""
         least, usual = (
             layout.most_pages(tokens, LEAST_STEP_TOKENS)
             for tokens in (least_context, _USUAL_CONTEXT)
         )
-        for_pages = min(size * 3 // 4, size - footprint.least_step_bytes(least_context))
+        for_pages = min(share, size - footprint.least_step_bytes(least_context))
         times = max(0, for_pages - layout.bytes_of(least)) / layout.bytes_of(usual)
         capacities = [a + int(b * times) for a, b in zip(least, usual, strict=True)]
         return cls(layout, footprint, lambda: size, capacities, preallocated=True)

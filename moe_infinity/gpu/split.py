@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+MOST_FOR_HOST = 256  # tokens; with more, the link is faster than the CPU for nearly every expert
+
 
 @dataclass(frozen=True)
 class Speeds:
@@ -13,8 +15,9 @@ class Speeds:
     further_row: float
 
 
-def keep_on_host(rows: Mapping[int, int], speeds: Speeds) -> list[int]:
-    """Of the experts that the device lacks, each with its number of rows, those for the CPU.
+def keep_on_host(rows: Mapping[int, int], speeds: Speeds, queued: int = 0) -> list[int]:
+    """Of the experts that only the host has, each with its number of rows, those for the CPU. So
+    many copies are `queued` before theirs.
 
     The link and the CPU work side by side, so the later of the two should finish as early as it
     can. A copy takes as long for any expert, so the CPU gets those with the fewest rows.
@@ -22,7 +25,7 @@ def keep_on_host(rows: Mapping[int, int], speeds: Speeds) -> list[int]:
     kept, computing = list[int](), 0.0
     for key in sorted(rows, key=rows.__getitem__):
         computing += speeds.first_row + (rows[key] - 1) * speeds.further_row
-        if computing >= (len(rows) - len(kept)) * speeds.copy:
+        if computing >= (queued + len(rows) - len(kept)) * speeds.copy:
             break
         kept.append(key)
     return kept

@@ -57,6 +57,20 @@ class ExpertParts:
     def is_described(self) -> bool:
         return isinstance(self.activation, Activation) and self.finish is None
 
+    @property
+    def differs_by_expert(self) -> bool:
+        return any(each is not None for each in (self.up_bias, self.down_bias, self.finish))
+
     def activate(self, x: Tensor) -> Tensor:
         a = self.activation
         return activate(a, x) if isinstance(a, Activation) else a(x)
+
+    def after_up(self, inner: Tensor, down: Callable[[Tensor], Tensor], experts: Tensor) -> Tensor:
+        """The rest of each row's way through its expert, whose number `experts` has."""
+        y = down(self.activate(_biased(inner, self.up_bias, experts)))
+        y = _biased(y, self.down_bias, experts)
+        return self.finish(y, experts) if self.finish else y
+
+
+def _biased(y: Tensor, bias: Tensor | None, experts: Tensor) -> Tensor:
+    return y if bias is None else y.add_(bias[experts])

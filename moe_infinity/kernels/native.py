@@ -73,6 +73,12 @@ def narrowing(allowed: bool) -> contextlib.AbstractContextManager[None]:
     return _setting("moe_narrow", allowed)
 
 
+def is_narrowing() -> bool:
+    allowed = core().moe_narrow(False)
+    core().moe_narrow(allowed)
+    return bool(allowed)
+
+
 def own_threads(taken: bool) -> contextlib.AbstractContextManager[None]:
     """Inside, torch computes on this thread alone, and the C core's own pool has the others. Unlike
     OpenMP's, it never waits for a thread that has no work."""

@@ -4,14 +4,11 @@ Shapes, here and throughout: T tokens, H hidden size, I expert width, E experts,
 token, D head size, S sequences, V vocabulary.
 """
 
-from collections.abc import Sequence
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from moe_infinity.kernels.decode import decode
-from moe_infinity.kernels.experts import ExpertParts
 from moe_infinity.kernels.matrix import WeightBuffer
 
 
@@ -25,26 +22,3 @@ class Kernels:
         matrices = (decode(p.matrix, p.parts(weights.buffer)) for p in weights.placed)
         y = torch.cat([F.linear(x, matrix.to(x.dtype)) for matrix in matrices], dim=-1)
         return y if bias is None else y + bias
-
-    def grouped(self, x: Tensor, weights: Sequence[WeightBuffer], counts: Sequence[int]) -> Tensor:
-        """[T, inputs] -> [T, outputs]: so many rows by the first weights, and so on."""
-        parts = [self.linear(*pair) for pair in zip(x.split(list(counts)), weights, strict=True)]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
-
-    def apply(
-        self,
-        parts: ExpertParts,
-        x: Tensor,
-        experts: Tensor,
-        weights: Sequence[WeightBuffer],
-        counts: Sequence[int],
-    ) -> Tensor:
-        """[T, H] -> [T, H], through experts as in `grouped`. `experts` has each row's number."""
-        ups, downs = zip(*(each.halves for each in weights), strict=True)
-        inner = _biased(self.grouped(x, ups, counts), parts.up_bias, experts)
-        y = _biased(self.grouped(parts.activate(inner), downs, counts), parts.down_bias, experts)
-        return parts.finish(y, experts) if parts.finish else y
-
-
-def _biased(y: Tensor, bias: Tensor | None, experts: Tensor) -> Tensor:
-    return y if bias is None else y.add_(bias[experts])

@@ -25,6 +25,7 @@ from moe_infinity.loading.stores import prefix_files
 from moe_infinity.loading.weights import Context, Weights
 from moe_infinity.memory.footprint import Footprint
 from moe_infinity.memory.host import drop_library_code, trim_heap
+from moe_infinity.runtime.device.program import DeviceProgram
 from moe_infinity.runtime.native import NativeProgram
 from moe_infinity.runtime.program import Paged, Program, Runtime
 from moe_infinity.state.layout import StateLayout
@@ -45,7 +46,10 @@ def assemble(
     plan, module, pager, budget = weights.plan, weights.module, weights.pager, weights.budget
     history, host_budget = weights.history, weights.host_budget
     recorder = RouteRecorder(pager.directory, history.traces.blank().shape[-1])
-    runtime = Runtime(gpu.kernels if gpu else native.best_kernels(), Paged(pager, recorder), ranks)
+    kernels = gpu.kernels if gpu else native.best_kernels()
+    runtime = Runtime(
+        kernels, Paged(pager, recorder), ranks, gpu=gpu, enforce_eager=config.enforce_eager
+    )
     with context.judging_gpu():
         on_host = copy_expert_modules(module, plan) if gpu else {}
         attach_weights(module, plan, weights.resident, origin, runtime, context.device)
@@ -133,7 +137,7 @@ def _footprints(skeleton: Skeleton, plan: Plan, flat: FlatModel | None) -> Footp
 
 def _flat_footprint(measured: Footprint, program: Program | None, weights: Weights) -> Footprint:
     changes: dict[str, Any] = {}
-    if isinstance(program, NativeProgram):
+    if isinstance(program, NativeProgram | DeviceProgram):
         changes["planned"] = program.step_bytes
     if weights.pager.cache.capacity < len(weights.pager.directory):
         changes["lone_prefill_tokens"] = _LONGEST_CHUNK  # each chunk reads the experts again

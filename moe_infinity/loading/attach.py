@@ -33,9 +33,11 @@ _SENSITIVE = ".q_proj", ".k_proj", ".v_proj"
 
 
 def copy_expert_modules(model: nn.Module, plan: Plan) -> dict[str, nn.Module]:
-    """Before the model moves to a GPU, for the experts that the CPU computes."""
-    layers = plan.inventory.expert_layers
-    return {moe.path: copy.deepcopy(model.get_submodule(moe.path)) for moe in layers}
+    """Before the model moves to a GPU, for the experts that the CPU computes. Placeholders are
+    shared, as a copy of one would take all of its weight's size in float32."""
+    shared = {id(x): x for x in map(model.get_parameter, plan.inventory.hollow)}
+    paths = (moe.path for moe in plan.inventory.expert_layers)
+    return {path: copy.deepcopy(model.get_submodule(path), dict(shared)) for path in paths}
 
 
 def attach_weights(

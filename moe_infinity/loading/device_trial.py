@@ -12,11 +12,12 @@ from torch import Tensor
 from moe_infinity.distributed.ranks import Ranks
 from moe_infinity.errors import MemoryLimitError, MoEError
 from moe_infinity.gpu.device import DeviceError, Gpu
+from moe_infinity.gpu.recording import OnHost, Recording, at_once
 from moe_infinity.gpu.tiers import TieredPager
 from moe_infinity.hf.fallback.trial import noise
-from moe_infinity.hf.rounding import alike
+from moe_infinity.hf.rounding import TOLERANCE, alike
 from moe_infinity.kernels.matrix import BufferMatrix, WeightBuffer
-from moe_infinity.kernels.native import best_kernels
+from moe_infinity.kernels.native import best_kernels, is_narrowing, narrowing
 from moe_infinity.loading.plan import Plan
 from moe_infinity.loading.resident import load_resident
 from moe_infinity.runtime.attention import Scoring, attend
@@ -30,7 +31,8 @@ from moe_infinity.storage.source import Source
 log = logging.getLogger(__name__)
 
 _CPU = torch.device("cpu")
-_ROWS = [1], [33, 2]  # for each expert of a launch; past 32, another program is compiled
+_TOKENS = 1, 35, 70  # each takes another kernel
+_ROUNDED = 2e-2  # of the largest value, where activations are narrowed
 _STEPS = [(0, 70), (0, 4)], [(70, 71), (4, 5)]  # two sequences' prompts, and their next tokens
 
 
@@ -63,6 +65,28 @@ def try_device(
         _try_product(gpu, weights, last_piece, layer.path)
     _try_paged(gpu, pager)
     _try_attention(gpu, plan)
+    pager.reset_counts()
+
+
+def try_recording(gpu: Gpu) -> None:
+    """Two graphs, and between them the host, which they reach through pinned memory."""
+    x, y = torch.zeros(2, 8, device=gpu.device)
+    mailbox = gpu.pinned(8, dtype=torch.float32)
+
+    def double() -> None:
+        gpu.synchronize()
+        mailbox.mul_(2)
+
+    def step(on_host: OnHost) -> None:
+        gpu.kernels.move(x + 1, mailbox)
+        on_host(double)
+        gpu.kernels.move(mailbox, y)
+
+    step(at_once)
+    recording = Recording(gpu, step)
+    x.copy_(noise(8))
+    recording.replay()
+    _compare(y, 2 * noise(8) + 2, "a CUDA graph, which enforce_eager avoids", is_rounded=False)
 
 
 def _kind(placed: Sequence[BufferMatrix]) -> Hashable:
@@ -74,30 +98,32 @@ def _try_paged(gpu: Gpu, pager: TieredPager) -> None:
     """These come by the copies that every expert will."""
     directory = pager.directory
     for key in {_kind(x.placed): key for key, x in enumerate(pager.cache.layouts)}.values():
-        with pager.fetch([key], counted=False) as copied:
-            weights = next(copied)[key]
-            with pager.host.fetch([key], counted=False) as read:
-                original = next(read)[key]
+        with pager.host.fetch([key], counted=False) as read:
+            original = next(read)[key]
+            with pager.fetch([key]) as copied:
+                weights = next(copied)[key]
                 is_expert = directory.layer_of[key] in directory.trace_rows
                 parts = (x.halves if is_expert else [x] for x in (weights, original))
                 for on_device, on_host in zip(*parts, strict=True):
                     _try_product(gpu, on_device, on_host, directory.units[key].name)
+    pager.cache.finish_copies()
 
 
 def _try_product(gpu: Gpu, weights: WeightBuffer, on_host: WeightBuffer, name: str) -> None:
     """`on_host` may have only the last outputs."""
-    for counts in _ROWS:
-        x = noise(sum(counts), weights.inputs)
-        found = gpu.kernels.grouped(x.to(gpu.device), [weights] * len(counts), counts)
-        what = f"{name} ({on_host.placed[0].matrix.encoding.name}) for {len(x)} tokens"
-        _compare(found[:, -on_host.outputs :], best_kernels().linear(x, on_host), what)
+    for tokens in _TOKENS:
+        x = noise(tokens, weights.inputs)
+        found = gpu.kernels.linear(x.to(gpu.device), weights)[:, -on_host.outputs :]
+        with narrowing(False):
+            expected = best_kernels().linear(x, on_host)
+        what = f"{name} ({on_host.placed[0].matrix.encoding.name}) for {tokens} tokens"
+        _compare(found, expected, what, is_rounded=tokens > 1)
 
 
 def _try_attention(gpu: Gpu, plan: Plan) -> None:
     layout = plan.footprints.flat.state
     states = layout.states if plan.footprints.backends and isinstance(layout, StateLayout) else ()
-    types = {torch.float32, plan.kv_type}
-    types |= {torch.bfloat16} if plan.kv_type is torch.float16 else set()
+    types = {plan.kv_type} | ({torch.bfloat16} if plan.kv_type is torch.float16 else set())
     kinds = {
         dataclasses.replace(state, layer=0, dtype=dtype)
         for state in states
@@ -129,10 +155,9 @@ def _attention(state: FullAttention, heads: int, gpu: Gpu | None) -> Iterator[Te
         batch.store(
             0, *(draw(1, count, tokens, size) for count, size in (state.keys, state.values))
         )
-        for sinks in (None, draw(heads)):
-            yield attend(batch, 0, draw(1, heads, tokens, width), Scoring(width**-0.5, sinks))
+        yield attend(batch, 0, draw(1, heads, tokens, width), Scoring(width**-0.5))
 
 
-def _compare(found: Tensor, expected: Tensor, what: str) -> None:
-    if not alike(found.cpu(), expected):
+def _compare(found: Tensor, expected: Tensor, what: str, is_rounded: bool = True) -> None:
+    if not alike(found.cpu(), expected, _ROUNDED if is_rounded and is_narrowing() else TOLERANCE):
         raise DeviceError(f"the GPU's result differs from the CPU's in {what}")

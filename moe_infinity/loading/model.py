@@ -116,8 +116,7 @@ class LoadedModel:
         with self.lock, computing(self.threads, self.gpu):
             if not self._finalizer.alive:
                 raise StoppedError("the model is closed")
-            # Whoever asks for float16 wants finer activations than bfloat16 or int8.
-            narrow = self.plan.shapes.dtype is not torch.float32 and self.config.dtype != "float16"
+            narrow = self.plan.allows_narrowing(self.config)
             with native.narrowing(narrow), on_best_cores(self.threads), native.own_threads(True):
                 yield
 

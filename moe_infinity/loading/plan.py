@@ -13,6 +13,7 @@ from moe_infinity.config import Config
 from moe_infinity.distributed.ranks import Ranks
 from moe_infinity.errors import MemoryLimitError
 from moe_infinity.gpu.device import Gpu
+from moe_infinity.gpu.split import MOST_FOR_HOST
 from moe_infinity.hf.load.skeleton import Skeleton
 from moe_infinity.hf.shapes import Shapes
 from moe_infinity.kernels.encodings import Encoding
@@ -35,7 +36,7 @@ from moe_infinity.storage.store_folder import has_room
 log = logging.getLogger(__name__)
 
 _MOST_DENSE_SHARE = 0.85  # of the memory left for weights; past it, KV memory would starve
-_DEVICE_SLACK = 2  # GPU memory set aside for each byte reserved: its allocator keeps freed blocks
+_DEVICE_SLACK = 2
 _MEASURED_CONTEXT = 8192
 _FAR = 1 << 20  # tokens, past any window
 _LOADING_GROWTH = 24 * MIB  # what importing a family's code and building its modules adds
@@ -89,7 +90,7 @@ class Plan:
         context = config.max_model_len or context or LEAST_CONTEXT
         pending = traces * trace + (encoding_bytes(inventory.units) if stored else 0)
         if gpu:  # the host's cache cannot shrink, as it is pinned
-            step = [Extent(footprints.flat.prefill_tokens, 0)]
+            step = [Extent(MOST_FOR_HOST, 0)]
             pending += gpu.runtime_bytes + footprints.flat.step_bytes(step, config.max_batch_size)
         plan = cls(
             inventory,
@@ -104,7 +105,9 @@ class Plan:
             context=min(context, shapes.context or context),
             paged=tuple(inventory.expert_layers),
             resident=tuple(inventory.dense_layers),
-            device_limit=int(config.device_memory_ratio * gpu.free_bytes()) - small
+            device_limit=int(config.device_memory_ratio * gpu.free_bytes())
+            - gpu.workspace_bytes
+            - small
             if gpu
             else None,
         )
@@ -120,6 +123,10 @@ class Plan:
         }
         paged = tuple(layer for layer in inventory.layers if layer.path not in small)
         return replace(self, paged=paged, resident=tuple(small.values()))
+
+    def allows_narrowing(self, config: Config) -> bool:
+        """Whoever asks for float16 wants finer activations than bfloat16 or int8."""
+        return self.shapes.dtype is not torch.float32 and config.dtype != "float16"
 
     def size_of(self, unit: LoadUnit) -> int:
         return unit.stored_size if self.stored else layout_in_place(unit).size
@@ -185,15 +192,23 @@ class Plan:
         """Beyond the least, in the memory that holds the dense weights."""
         if self.device_limit is None:
             return self.limit - self.least_limit
-        work = _DEVICE_SLACK * self._least_work
-        return self.device_limit - self.dense_bytes - LEAST_SLOTS * self.slot_size - work
+        return self.device_room - LEAST_SLOTS * self.slot_size - self.least_device_work
 
-    def device_shares(self, slot_size: int) -> tuple[int, int]:
-        """A GPU's bytes for the cache, and those that it sets aside for KV and activations."""
-        room = (self.device_limit or 0) - self.dense_bytes
-        work = max(room // 4, _DEVICE_SLACK * self._least_work)
-        slots = min(self.unit_count, max(LEAST_SLOTS, (room - work) // slot_size))
-        return slots * slot_size, max(work, room - slots * slot_size) // _DEVICE_SLACK
+    @property
+    def least_device_work(self) -> int:
+        """With room for the gaps that the allocator leaves."""
+        return _DEVICE_SLACK * self._least_work
+
+    @property
+    def device_room(self) -> int:
+        """A GPU's bytes for its cache, KV memory and activations."""
+        return (self.device_limit or 0) - self.dense_bytes
+
+    @property
+    def device_kv_bytes(self) -> int:
+        """That an engine sets aside of them: a quarter, or most of what every expert leaves."""
+        spare = self.device_room - self.unit_count * self.slot_size
+        return max(self.device_room // 4, spare * 3 // 4)
 
     @property
     def unit_count(self) -> int:
@@ -221,9 +236,8 @@ class Plan:
             del rows["cache"]
             rows["KV and cache"] = f"{mib(self.limit - fixed)} for KV; every weight is in memory"
         if self.device_limit is not None:
-            cache, working = self.device_shares(max(1, self.slot_size))
             del rows["KV and cache"]
-            rows["on the GPU"] = f"the dense weights, {mib(cache)} of cache, {mib(working)} for KV"
+            rows["on the GPU"] = f"the dense weights, and {mib(self.device_room)} for KV and cache"
         return "\n".join(f"  {name:16}{value}" for name, value in rows.items())
 
     def check(self) -> None:

@@ -62,9 +62,11 @@ def _measured(
     probe = probe_model(model, PROMPTS[0][:3], torch.device("cpu"))
     layout, in_c = layout_in(shapes.dtype, probe.states), native.available() and not on_gpu
 
-    def fastest(in_c: bool) -> dict[str, Backend]:
+    def fastest(in_c: bool, on_gpu: bool = False) -> dict[str, Backend]:
         each = probe.mixers.items()
-        return {path: backends_for(model.get_submodule(path), x, in_c)[0] for path, x in each}
+        return {
+            path: backends_for(model.get_submodule(path), x, in_c, on_gpu)[0] for path, x in each
+        }
 
     def sizes(backends: Mapping[str, Backend]) -> tuple[int, tuple[MixerBytes, ...]]:
         flat = FlatModel(model, probe, backends, shapes.mixer_chunk)
@@ -73,7 +75,7 @@ def _measured(
         token_bytes = int(_SLACK * (token_bytes + _experts_bytes(inventory, shapes, in_c)))
         return token_bytes, tuple(mixer.scaled(_SLACK) for mixer in mixers)
 
-    backends = backends or fastest(in_c)
+    backends = backends or fastest(in_c, on_gpu)
     token_bytes, mixers = sizes(backends)
     reference_mixers = (
         sizes(fastest(False))[1] if any(x.native for x in backends.values()) else mixers

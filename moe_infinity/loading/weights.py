@@ -21,7 +21,7 @@ from moe_infinity.gpu.tiers import TieredPager
 from moe_infinity.hf.load.skeleton import BUILDING, Skeleton
 from moe_infinity.kernels import native
 from moe_infinity.kernels.matrix import WeightBuffer
-from moe_infinity.loading.device_trial import on_every_rank, try_device
+from moe_infinity.loading.device_trial import on_every_rank, try_device, try_recording
 from moe_infinity.loading.inventory import ExpertLayer
 from moe_infinity.loading.parameters import load_parameters
 from moe_infinity.loading.plan import Plan
@@ -101,13 +101,15 @@ def open_weights(
     origin.reader.drop_cached_pages()
     budget = Budget(plan.limit, cache, plan.pending)
     if context.gpu:
-        for_cache, for_work = plan.device_shares(cache.slot_size)
-        tiers = TieredPager(directory, cache, context.config.prefetch, context.gpu, for_cache)
-        try_device(context.gpu, plan, resident, source, context.own(tiers))
+        room, is_narrow = plan.device_room, plan.allows_narrowing(context.config)
+        with native.narrowing(is_narrow), native.own_threads(True):
+            tiers = TieredPager(directory, cache, context.config.prefetch, context.gpu, room)
+            try_device(context.gpu, plan, resident, source, context.own(tiers))
+        if not context.config.enforce_eager:
+            try_recording(context.gpu)
+        on_device = DeviceBudget(room, tiers.cache, plan.least_device_work)
         history.levels = tiers.levels
-        return Weights(
-            plan, module, resident, tiers, history, budget, DeviceBudget(for_work), build, late
-        )
+        return Weights(plan, module, resident, tiers, history, budget, on_device, build, late)
     return Weights(
         plan, module, resident, Pager(directory, cache), history, budget, budget, build, late
     )

@@ -1,7 +1,6 @@
 """One memory limit, shared: whatever KV memory and activations are not using holds experts."""
 
 import time
-from dataclasses import dataclass
 from typing import Protocol
 
 from moe_infinity.errors import MemoryLimitError
@@ -35,6 +34,11 @@ class ElasticCache(Protocol):
     def resize(self, capacity: int) -> None: ...
 
 
+class SlabCache(ElasticCache, Protocol):
+    @property
+    def least_bytes(self) -> int: ...
+
+
 class WorkingMemory(Protocol):
     """Memory for KV and activations. It has one user at a time."""
 
@@ -52,26 +56,29 @@ class WorkingMemory(Protocol):
     def expect(self, taken: int, pending: int) -> None: ...
 
 
-@dataclass
 class DeviceBudget:
-    """A share that is set aside: a GPU's memory cannot pass between a cache and KV in pieces."""
+    """A GPU's: limit = reserved + the cache's slots."""
 
-    available: int
-    reserved: int = 0
+    def __init__(self, limit: int, cache: SlabCache, least_reserved: int) -> None:
+        """So much is always left free, so that small steps do not resize the cache."""
+        self._limit, self._cache, self._least = limit, cache, least_reserved
+        self.available = limit - cache.least_bytes
+        self.reserve(0)
 
     def require(self, size: int, what: str) -> None:
         if size > self.available:
             raise MemoryLimitError(
-                f"{what} needs {mib(size)} of the GPU's memory, and {mib(self.available)} are set "
-                "aside; raise device_memory_ratio, or set max_input_len and max_output_len"
+                f"{what} needs {mib(size)} of the GPU's memory, and {mib(self.available)} are "
+                "left; raise device_memory_ratio, or set max_input_len and max_output_len"
             )
 
     def reserve(self, size: int, what: str = "this step") -> None:
         self.require(size, what)
         self.reserved = size
+        self._cache.resize(self._cache.slots_in(self._limit - max(size, self._least)))
 
     def remeasure(self, in_use: int = 0) -> None:
-        """Nothing else takes from this share."""
+        """Nothing else takes from this limit."""
 
     def notice_growth(self, in_use: int) -> None:
         """Likewise."""

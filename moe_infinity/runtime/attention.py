@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe_infinity.kernels import paged
+from moe_infinity.kernels.device.tables import MatrixTable
+from moe_infinity.kernels.matrix import WeightBuffer
 from moe_infinity.state.batch import Batch
 from moe_infinity.state.kinds import KEYS, VALUES
 from moe_infinity.state.paging import Paging
@@ -79,19 +81,61 @@ def attend(
     if batch.native and is_plain:
         metadata = batch.metadata(layer)
         return paged.attend(query, keys, values, metadata, how.scale, how.sinks, how.softcap)
-    outputs, done, gpu = [], 0, batch.memory.gpu
-    if batch.singles and gpu and is_plain and how.softcap is None:
-        done, metadata = batch.singles, batch.metadata(layer, batch.singles)
-        outputs.append(
-            gpu.kernels.attend(query[:, :, :done], keys, values, metadata, how.scale, how.sinks)
-        )
-    for index in range(done, len(batch.segments)):
+    if batch.memory.gpu and expand is None:
+        return _attend_on_gpu(batch, layer, query[0].transpose(0, 1), how, chosen)[None]
+    outputs = []
+    for index in range(len(batch.segments)):
         own = query[:, :, batch.bounds[index] : batch.bounds[index + 1]]
         y = _attend_segment(
             batch, index, layer, own, how, expand, chosen[index] if chosen else None
         )
         outputs.append(y.transpose(1, 2))
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
+
+
+def attend_absorbed(
+    batch: Batch,
+    layer: int,
+    query: Tensor,
+    how: Scoring,
+    expansion: WeightBuffer,
+    chosen: Sequence[Tensor] | None = None,
+) -> Tensor | None:
+    """The same for latent attention on a GPU, with no key or value made: queries go through the
+    `expansion` backwards, and results forwards. None if its heads cannot be told apart."""
+    assert batch.memory.gpu
+    kernels, (_, heads, tokens, size) = batch.memory.gpu.kernels, query.shape
+    key_size = size - batch.memory.attention[layer][1].width
+    if (tables := kernels.latent_heads(expansion, heads, key_size)) is None:
+        return None
+
+    def by_head(x: Tensor, table: MatrixTable) -> Tensor:
+        """[heads, T, inputs] -> [T, heads, outputs]"""
+        y = kernels.multiply(x.flatten(0, 1), table, expansion.buffer)
+        return y.view(heads, tokens, -1).transpose(0, 1)
+
+    plain, rotary = query[0].tensor_split([key_size], dim=2)
+    absorbed = torch.cat([by_head(plain, tables[0]), rotary.transpose(0, 1)], dim=2)
+    latents = _attend_on_gpu(batch, layer, absorbed, how, chosen, is_latent=True)
+    return by_head(latents.transpose(0, 1), tables[1]).contiguous()[None]
+
+
+def _attend_on_gpu(
+    batch: Batch,
+    layer: int,
+    queries: Tensor,
+    how: Scoring,
+    chosen: Sequence[Tensor] | None,
+    is_latent: bool = False,
+) -> Tensor:
+    assert batch.memory.gpu
+    marks, widest = None, max(segment.end for segment in batch.segments)
+    if chosen:
+        marks = torch.cat([F.pad(each, (0, widest - each.shape[-1])) for each in chosen], dim=-2)
+    pages = batch.memory.kv_pages(layer, is_latent), batch.page_tables(layer)
+    return batch.memory.gpu.kernels.attend(
+        queries, *pages, how.scale, how.sinks, how.softcap, marks
+    )
 
 
 def _attend_segment(

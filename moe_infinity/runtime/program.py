@@ -9,6 +9,7 @@ from torch import Tensor
 from moe_infinity.cache.pager import Pager
 from moe_infinity.cache.routes import RouteRecorder
 from moe_infinity.distributed.ranks import Ranks
+from moe_infinity.gpu.device import Gpu
 from moe_infinity.kernels.reference import Kernels
 from moe_infinity.model.ops import WeightId
 from moe_infinity.model.spec import ModelSpec
@@ -35,6 +36,8 @@ class Runtime:
     paged: Paged | None = None
     ranks: Ranks = field(default_factory=Ranks)
     weights: Weights = field(default_factory=dict)
+    gpu: Gpu | None = None  # whose `kernels` these are
+    enforce_eager: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,10 +1,11 @@
-"""The torch executor: the oracle for the C core, the path without it, and the GPU's."""
+"""The torch executor: the oracle for the C core, the path without it, and the base of the GPU's."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from moe_infinity.kernels.experts import activate
-from moe_infinity.kernels.router import route
 from moe_infinity.model import ops
 from moe_infinity.model.spec import ModelSpec
 from moe_infinity.runtime import torch_streams as streams
@@ -29,8 +30,13 @@ class TorchProgram:
 
     def run(self, inputs: Inputs) -> Tensor:
         x = Tensor() if inputs.hidden is None else inputs.hidden
-        step = TorchStep(inputs, self._weights, residual=x)
-        for op in self.spec.ops:
+        return self._run(
+            self.spec.ops, TorchStep(inputs, self._weights, self._runtime.gpu, residual=x)
+        )
+
+    def _run(self, sequence: Sequence[ops.Op], step: TorchStep) -> Tensor:
+        x = step.residual
+        for op in sequence:
             is_residual = x is step.residual
             x = self._apply(op, x, step)
             if isinstance(op, ops.Embed | ops.Add) or (is_residual and isinstance(op, ops.Divide)):
@@ -42,9 +48,7 @@ class TorchProgram:
     def _apply(self, op: ops.Op, x: Tensor, step: TorchStep) -> Tensor:
         match op:
             case ops.Embed():
-                rows: Tensor = self._weights[op.table].lookup(step.batch.tokens)
-                rows = rows.to(step.batch.memory.device) * op.scale
-                return rows.repeat(1, self.spec.hidden // rows.shape[1])
+                return self._embed(op, step.batch.tokens)
             case ops.Norm():
                 return step.norm(op, x)
             case ops.Linear():
@@ -104,20 +108,25 @@ class TorchProgram:
             case ops.AllReduce():
                 return self._runtime.ranks.add_up(x.contiguous())
 
+    def _embed(self, op: ops.Embed, tokens: Sequence[int]) -> Tensor:
+        rows: Tensor = self._weights[op.table].lookup(tokens)
+        rows = rows if op.scale == 1 else rows.mul_(op.scale)
+        streams = self.spec.hidden // rows.shape[1]
+        return rows if streams == 1 else rows.repeat(1, streams)
+
     def _route(self, op: ops.Route, x: Tensor, step: TorchStep) -> Routing:
-        given = step.inputs.routes, step.inputs.routing_weights
-        routes, weights = (
-            route(op.router, self._weights, x, *step.for_router) if op.router else given
-        )
-        assert routes is not None and weights is not None and self._runtime.paged
-        on_host = routes.cpu()
-        self._runtime.paged.recorder.note(op.layer, on_host.numpy())
-        self._runtime.paged.pager.observe(op.layer, on_host)
-        return Routing(routes, on_host, weights)
+        routes, weights = step.route(op, x)
+        assert self._runtime.paged
+        self._runtime.paged.recorder.note(op.layer, routes.numpy())
+        self._runtime.paged.pager.observe(op.layer, routes.numpy())
+        return Routing(routes, weights)
+
+    def _routed(self, op: ops.Experts, x: Tensor, routing: Routing, step: TorchStep) -> Tensor:
+        return run_experts(op, self._runtime, x, routing, *step.for_router(op.next_router))
 
     def _experts(self, op: ops.Experts, x: Tensor, step: TorchStep) -> Tensor:
         assert step.routing
-        y = run_experts(op, self._runtime, x, step.routing, *step.for_router)
+        y = self._routed(op, x, step.routing, step)
         if mlp := op.shared:
             inner = activate(mlp.activation, step.linear(mlp.up, x))
             y = y.addcmul_(step.linear(mlp.down, inner), step.routing.weights[:, -1:])
@@ -126,13 +135,11 @@ class TorchProgram:
     def _select(self, x: Tensor, step: TorchStep) -> Tensor:
         if len(step.inputs.wanted) == len(x):
             return x
-        on_host = torch.tensor(step.inputs.wanted, dtype=torch.int64)
-        rows, routing = on_host.to(x.device), step.routing
+        rows = torch.tensor(step.inputs.wanted, dtype=torch.int64).to(x.device, non_blocking=True)
         step.residual = step.residual[rows]
         step.aside, step.shares = (
             each if each is None else each[rows] for each in (step.aside, step.shares)
         )
-        if routing:
-            parts = routing.routes[rows], routing.on_host[on_host], routing.weights[rows]
-            step.routing = Routing(*parts)
+        if routing := step.routing:
+            step.routing = Routing(routing.routes[rows], routing.weights[rows])
         return x[rows]

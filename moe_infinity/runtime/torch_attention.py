@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from moe_infinity.model import ops
-from moe_infinity.runtime.attention import Scoring, allowed_by, attend
+from moe_infinity.runtime.attention import Scoring, allowed_by, attend, attend_absorbed
+from moe_infinity.runtime.projections import Resident
 from moe_infinity.runtime.torch_sparse import whole_entries
 from moe_infinity.runtime.torch_step import TorchStep
 from moe_infinity.state.kinds import ENTRIES, KEYS
@@ -14,11 +15,12 @@ def run_attention(op: ops.Attention, x: Tensor, step: TorchStep) -> Tensor:
     size, first_key = op.head_size, op.head_size * op.heads << op.gated
     keys, rest = x[:, first_key:].tensor_split([op.kv_heads * size], dim=1)
     values = keys if op.values_are_keys else rest[:, : op.kv_heads * op.value_size]
-    values = step.norm(op.v_norm, values).unflatten(1, (op.kv_heads, -1)) * op.value_scale
+    values = step.norm(op.v_norm, values).unflatten(1, (op.kv_heads, -1))
+    values = values if op.value_scale == 1 else values * op.value_scale
     first = x[:, :first_key].unflatten(1, (op.heads, -1))
     queries, *gates = (each.flatten(1) for each in first.split(size, 2))
     queries, keys = (
-        step.rotate(op.rope, step.norm(norm, each).unflatten(1, (-1, size)))
+        step.heads(norm, op.rope, each, size)
         for norm, each in ((op.q_norm, queries), (op.k_norm, keys))
     )
     step.batch.store(op.layer, heads_first(keys), heads_first(values))
@@ -43,8 +45,11 @@ def run_latent_attention(op: ops.LatentAttention, x: Tensor, step: TorchStep) ->
     queries = heads_first(_with_temperature(op.temperature, queries, step))
     rotary = heads_first(step.rotate(op.rope, rotary[:, None]))
     step.batch.store(op.layer, step.norm(op.latent_norm, latents)[None, None], rotary)
-    chosen = step.chosen if op.most_seen else None
-    return attend(step.batch, op.layer, queries, Scoring(op.scale), expand, chosen)[0].flatten(1)
+    chosen, how, y = step.chosen if op.most_seen else None, Scoring(op.scale), None
+    if step.gpu and isinstance(expansion := step.weights[op.expansion], Resident):
+        y = attend_absorbed(step.batch, op.layer, queries, how, expansion.weights, chosen)
+    y = attend(step.batch, op.layer, queries, how, expand, chosen) if y is None else y
+    return y[0].flatten(1)
 
 
 def run_compressed_attention(op: ops.CompressedAttention, x: Tensor, step: TorchStep) -> Tensor:

@@ -4,13 +4,14 @@ import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from moe_infinity.kernels import native, paged
+from moe_infinity.kernels.device.interface import PageTables
 from moe_infinity.kernels.matrix import ceil_div
+from moe_infinity.state.device_tables import DeviceTables, ScanMetadata, Seen, Uploaded
 from moe_infinity.state.kinds import KEYS
 from moe_infinity.state.memory import StateMemory
 from moe_infinity.state.paging import PAGE_SIZE, Paging
@@ -32,21 +33,12 @@ class Segment:
         return self.begin + len(self.tokens)
 
 
-class ScanMetadata(NamedTuple):
-    """Where the recurrent states are."""
-
-    bounds: list[int]  # [S + 1]: where each sequence's tokens begin
-    own: list[int]  # [S]: its slot
-    begins: list[int]  # [S]: its first token's position; at 0 it has no state yet
-    snapshots: list[int]  # [T]: a slot that also gets the state after this token, or -1
-
-
 class Batch:
     """A flat batch: many sequences' tokens in one row, with no padding. The segments of one token
     come first."""
 
     def __init__(self, segments: Sequence[Segment], memory: StateMemory, in_c: bool = True) -> None:
-        """Without `in_c`, torch does all that it would on a GPU."""
+        """Without `in_c`, torch does all of it."""
         self.segments, self.memory = segments, memory
         self._tensor = functools.partial(torch.tensor, device=memory.device)
         self.tokens = [token for s in segments for token in s.tokens]
@@ -55,7 +47,7 @@ class Batch:
         self.singles = sum(len(s.tokens) == 1 for s in segments)
         self.native = in_c and memory.gpu is None and native.available()
         self._places: dict[int, Tensor] = {}
-        self._metadata: dict[object, paged.AttentionMetadata] = {}
+        self._metadata: dict[int, paged.AttentionMetadata] = {}
 
     @functools.cached_property
     def input_ids(self) -> Tensor:
@@ -63,7 +55,23 @@ class Batch:
 
     @functools.cached_property
     def position_ids(self) -> Tensor:
-        return self._tensor([self.positions])
+        return self.uploaded.positions[None] if self.memory.gpu else self._tensor([self.positions])
+
+    def device_tables(self) -> DeviceTables:
+        paged = {pool: self.seen(pool) for pool in sorted({*map(self.pool, self.memory.attention)})}
+        pools = enumerate(self.memory.layout.pools)
+        in_place = {at: self.slots for at, pool in pools if pool.paging.in_place}
+        return DeviceTables(self.positions, self.bounds, paged, in_place, self.memory.addresses)
+
+    @functools.cached_property
+    def uploaded(self) -> Uploaded:
+        """A recorded step sets its own."""
+        assert self.memory.gpu
+        tables = self.device_tables()
+        return tables.place(self.memory.gpu.upload(tables.values))
+
+    def page_tables(self, layer: int) -> PageTables:
+        return self.uploaded.pages[self.pool(layer)]
 
     def paging(self, layer: int, name: str = KEYS) -> Paging:
         return self.memory.layout.pools[self.pool(layer, name)].paging
@@ -87,25 +95,22 @@ class Batch:
             self._places[pool] = self._tensor(self.place_list(pool))
         return self._places[pool]
 
-    def seen(
-        self, pool: int, end: int | None = None
-    ) -> tuple[list[list[int]], list[int], list[int], list[int]]:
-        """The fields of the `AttentionMetadata` of the segments before `end`."""
+    def seen(self, pool: int) -> Seen:
         paging = self.memory.layout.pools[pool].paging
-        rows, group = [(s, s.spans[pool]) for s in self.segments[:end]], paging.group
+        rows, group = [(s, s.spans[pool]) for s in self.segments], paging.group
         width = max(len(span.pages) for _, span in rows)
         tokens = [(at, x.first * PAGE_SIZE) for s, x in rows for at in range(s.begin, s.end)]
         return (
             [x.pages + [0] * (width - len(x.pages)) for _, x in rows],
-            self.bounds[: len(rows) + 1],
+            self.bounds,
             [paging.first_seen(at) - skipped for at, skipped in tokens],
             [(at + 1) // group - skipped for at, skipped in tokens],
         )
 
-    def metadata(self, layer: int, end: int | None = None) -> paged.AttentionMetadata:
-        if (key := (self.pool(layer), end)) not in self._metadata:
-            self._metadata[key] = paged.AttentionMetadata(*map(self._tensor, self.seen(*key)))
-        return self._metadata[key]
+    def metadata(self, layer: int) -> paged.AttentionMetadata:
+        if (pool := self.pool(layer)) not in self._metadata:
+            self._metadata[pool] = paged.AttentionMetadata(*map(self._tensor, self.seen(pool)))
+        return self._metadata[pool]
 
     @functools.cached_property
     def slots(self) -> ScanMetadata:
@@ -141,6 +146,10 @@ class Batch:
 
     def store(self, layer: int, keys: Tensor, values: Tensor) -> None:
         """Write the whole step's [1, heads, T, D]."""
+        if (gpu := self.memory.gpu) and keys.shape[1] == values.shape[1]:
+            kv = self.memory.kv_pages(layer)
+            gpu.kernels.store(keys[0], values[0], kv, self.page_tables(layer))
+            return
         places = self.places(layer)
         for pages, x in zip(self.memory.attention[layer], (keys, values), strict=True):
             if self.native:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from moe_infinity.gpu.device import Gpu
 from moe_infinity.kernels.abi import ffi, pointer
+from moe_infinity.kernels.device.interface import LINE, KVPages
 from moe_infinity.kernels.paged import Pages
 from moe_infinity.memory.arena import Arena
 from moe_infinity.state.kinds import (
@@ -68,6 +69,21 @@ class StateMemory:
             elif name in TAILS.values():
                 compressed.tail = pointer(x), x.stride(0)
         return states
+
+    @functools.cached_property
+    def addresses(self) -> list[tuple[int, int]]:
+        """Of each pool, with the size of its pages, as a GPU's kernels count them."""
+        return [(pool.data_ptr() // LINE, pool.shape[1] // LINE) for pool in self._pools]
+
+    def line_of(self, layer: int, name: str) -> int:
+        """A field's place in its pages, in that unit too."""
+        return self.layout.locations[layer, name].offset // LINE
+
+    def kv_pages(self, layer: int, is_latent: bool = False) -> KVPages:
+        keys, values = self.attention[layer]
+        key, value = (self.line_of(layer, name) for name in (KEYS, VALUES))
+        sizes = keys.heads, keys.width, values.width
+        return KVPages(key, value, *sizes, keys.tensor.dtype, is_latent)
 
     def page(self, pool: int, page: int) -> Tensor:
         """Its bytes."""

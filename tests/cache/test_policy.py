@@ -74,12 +74,12 @@ def chosen_after(cache, outcomes, pause=0):
     """Which of the second layer's experts 0 to 3 are prefetched, once those predictions have had
     these outcomes. Each layer takes so long."""
     for used in outcomes:
-        cache.observe(0, torch.tensor([[0]]))
-        cache.prefetch(1, torch.tensor([[0, 1, 2, 3]]))
+        cache.observe(0, np.array([[0]]))
+        cache.prefetch(1, np.array([[0, 1, 2, 3]]))
         chosen = [key - 8 for key in cache.expected()]
         cache.expect([])
         time.sleep(pause)
-        cache.observe(1, torch.tensor([used]))
+        cache.observe(1, np.array([used]))
     return chosen
 
 

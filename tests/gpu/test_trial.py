@@ -1,45 +1,48 @@
 """A device is used only once it has shown itself right. Otherwise the CPU is, and says why."""
 
+import contextlib
 import gc
 import json
 import os
 import threading
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import stand_in
 import torch
+from torch_kernels import TorchKernels
 
 from harness import PROMPTS, greedy, open_files, run
 from moe_infinity import MoE, MoEError
 from moe_infinity.gpu.tiers import TieredPager
-from moe_infinity.kernels import paged
 from moe_infinity.kernels.encodings import Encoding
-from moe_infinity.kernels.native import NativeKernels
 from moe_server.launcher import Endpoints
 from quantising import write_pair
 from tiny import load_reference, save_tiny
 
+pytestmark = pytest.mark.ci_only
 
-class Products(NativeKernels):
+
+class Products(TorchKernels):
     """Off by a little, for the launches that `when` picks."""
 
-    def __init__(self, when):
+    def __init__(self, when, factor=1.002):
         super().__init__()
-        self._when = when
+        self._when, self._factor = when, factor
 
-    def grouped(self, x, weights, counts):
-        y = super().grouped(x, weights, counts)
-        return y * 1.002 if self._when(weights[0], counts) else y
+    def _multiply(self, x, y, table, *rest):
+        super()._multiply(x, y, table, *rest)
+        y *= self._factor if self._when(table, len(y)) else 1
 
 
-class ShortSighted(NativeKernels):
-    def attend(self, query, keys, values, metadata, *rest):
-        near = paged.AttentionMetadata(
-            metadata.tables, metadata.bounds, (metadata.ends - 64).clamp(min=0), metadata.ends
-        )
-        return paged.attend(query, keys, values, near, *rest)
+def wrong_in(encoding):
+    return Products(lambda table, _: table.units[0][0].placed.matrix.encoding is encoding)
+
+
+class ShortSighted(TorchKernels):
+    def attend(self, queries, kv, seen, *rest):
+        near = seen._replace(starts=(seen.ends - 64).clamp(min=0))
+        return super().attend(queries, kv, near, *rest)
 
 
 def raising(kind, *message):
@@ -54,15 +57,18 @@ def arithmetic(kernels):
 
 
 def failing(method, *error):
-    return lambda device, patch: patch.setattr(device.kernels, method, raising(*error))
+    return lambda device, patch: patch.setattr(device.arithmetic, method, raising(*error))
 
 
 def damage_copies(device, patch):
-    def lose(source, target, after):
-        target.inner.zero_()
-        return SimpleNamespace(synchronize=lambda: None)
+    def lose(pairs):
+        return stand_in.Copies(device, [(torch.zeros_like(x), y) for x, y in pairs])
 
     patch.setattr(device, "copy", lose)
+
+
+def lose_graphs(device, patch):
+    patch.setattr(device, "graph", lambda: contextlib.nullcontext(lambda: None))
 
 
 def exhaust(_, patch):
@@ -70,20 +76,22 @@ def exhaust(_, patch):
 
 
 FAULTS = {
-    "one token": (arithmetic(Products(lambda _, counts: counts == [1])), "for 1 tokens"),
-    "many tokens": (arithmetic(Products(lambda _, counts: max(counts) > 32)), "for 35 tokens"),
+    "one token": (arithmetic(Products(lambda _, tokens: tokens == 1)), "for 1 tokens"),
+    "many tokens": (arithmetic(Products(lambda _, tokens: tokens > 32)), "for 35 tokens"),
     "the head": (arithmetic(Products(lambda w, _: w.outputs == 259)), "CPU's in lm_head"),
     "experts": (arithmetic(Products(lambda w, _: w.inputs == 53)), "CPU's in .*experts"),
     "attention": (arithmetic(ShortSighted()), "CPU's in attention"),
     "copies": (damage_copies, "CPU's in .*experts"),
-    "products do not compile": (failing("grouped", SyntaxError, "ptxas"), "SyntaxError: ptxas"),
+    "graphs": (lose_graphs, "CPU's in a CUDA graph"),
+    "products do not compile": (failing("_multiply", SyntaxError, "ptxas"), "SyntaxError: ptxas"),
     "attention does not compile": (failing("attend", RuntimeError, "no image"), "no image"),
     "too small": (lambda device, _: setattr(device, "size", 1 << 16), "more of the GPU's memory"),
     "memory runs out": (exhaust, "out of memory"),
 }
 
 
-def held():
+def held(device):
+    device.kernels = stand_in.StandInKernels(device)  # a real one's tables go with it
     tensors = sum(type(each) is stand_in.Remote for each in gc.get_objects())
     threads = sum(thread.name.startswith("moe-") for thread in threading.enumerate())
     return {"tensors": tensors, "threads": threads, "files": open_files()}
@@ -96,12 +104,12 @@ def test_auto_falls_back_and_a_named_device_fails(
     damage, cause = FAULTS[fault]
     damage(fake, monkeypatch)
     gc.collect()
-    before = held()
+    before = held(fake)
     with pytest.raises(MoEError, match=f"device is 'cuda', but .*{cause}") as refusal:
         MoE(checkpoint, device="cuda")
-    assert held() == before
+    assert held(fake) == before
     with MoE(checkpoint) as model:
-        assert (held()["tensors"], fake.pinned) == (before["tensors"], None)
+        assert (held(fake)["tensors"], fake.registered) == (before["tensors"], None)
         assert greedy(model, PROMPTS[0]) == greedy(reference, PROMPTS[0])
         stats = model.stats()
     assert (model.device.type, stats["device"]) == ("cpu", None)
@@ -115,16 +123,23 @@ def test_the_trial_meets_each_encoding_that_the_model_has(fake, tmp_path, kind):
     with MoE(quantised) as model:
         assert model.stats()["cpu_fallback"] is None
         (encoding,) = model._model.plan.inventory.quantised_encodings
-    fake.arithmetic = Products(lambda w, _: w.placed[0].matrix.encoding is encoding)
+    fake.arithmetic = wrong_in(encoding)
     with pytest.raises(MoEError, match=encoding.name):
         MoE(quantised, device="cuda")
 
 
 def test_it_meets_the_store_s_encoding_and_no_other(fake, packable, tmp_path):
-    fake.arithmetic = Products(lambda w, _: w.placed[0].matrix.encoding is Encoding.INT4)
+    fake.arithmetic = wrong_in(Encoding.INT4)
     for quantize in ("int8", "int4"):
         with MoE(packable, quantize=quantize, offload_path=tmp_path) as model:
             assert (model.device == fake.device) == (quantize == "int8")
+
+
+def test_it_allows_narrowed_products_their_rounding_and_no_more(fake, packable):
+    for factor in (1.002, 1.05):
+        fake.arithmetic = Products(lambda _, tokens: tokens == 70, factor)
+        with MoE(packable) as model:
+            assert (model.device == fake.device) == (factor < 1.01)
 
 
 def test_a_failure_of_torch_s_own_kernels_is_not_taken_for_the_model_s(

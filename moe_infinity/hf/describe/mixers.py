@@ -127,7 +127,8 @@ def _latent(parts: Parts, mixer: Any, ropes: list[ops.Rope | None]) -> Iterator[
 
 def _delta_by_channel(parts: Parts, mixer: Any) -> list[ops.Op]:
     """Its input has queries, keys and values; then steps, gates and betas."""
-    require(isinstance(parts.runtime.kernels, NativeKernels), "the C core")  # torch's scan is slow
+    is_fast = parts.runtime.gpu or isinstance(parts.runtime.kernels, NativeKernels)
+    require(is_fast, "the C core or a GPU")  # torch's scan is slow
     forget, heads, size = mixer.forget_gate, mixer.num_heads, mixer.head_dim
     width, firsts = heads * size, torch.arange(heads)
     fields = {
@@ -152,6 +153,6 @@ def _delta_by_channel(parts: Parts, mixer: Any) -> list[ops.Op]:
         *parts.linear(mixer.q_proj, mixer.k_proj, mixer.v_proj, *halves, mixer.b_proj),
         ops.LowRank(3 * width, size, parts.partial_linear(forget.f_b_proj)[0]),
         ops.LowRank(4 * width, size, parts.partial_linear(mixer.g_b_proj)[0]),
-        scan_op(mixer.layer_idx, parts.paths[mixer], fields, parts.weights),
+        scan_op(mixer.layer_idx, parts.paths[mixer], fields, parts.runtime),
         *parts.linear(mixer.o_proj),
     ]

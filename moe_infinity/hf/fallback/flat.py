@@ -46,7 +46,7 @@ class FlatModel:
         for path, backend in backends.items():
             module = model.get_submodule(path)
             if backend.native:
-                self._patch(module, "forward", NativeScan(module, path, probe.mixers[path]))
+                self._patch(module, "forward", NativeScan(module, path, probe.mixers[path], gpu))
             elif not backend.paged:
                 chunked = ChunkedMixer(module, probe.mixers[path], backend, self._config)
                 self._patch(module, "forward", chunked)

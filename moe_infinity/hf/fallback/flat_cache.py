@@ -16,8 +16,8 @@ from moe_infinity.hf.fallback.chunk_cache import Chunk, ChunkCache
 from moe_infinity.kernels.heads import LatentHeads, can_cut
 from moe_infinity.kernels.matrix import WeightBuffer
 from moe_infinity.kernels.paged import attend_latent
-from moe_infinity.runtime.attention import Scoring, attend
-from moe_infinity.runtime.projections import Sharded, resident_weights
+from moe_infinity.runtime.attention import Scoring, attend, attend_absorbed
+from moe_infinity.runtime.projections import Resident, Sharded
 from moe_infinity.state.batch import Batch, Segment
 from moe_infinity.state.paging import Paging
 
@@ -107,19 +107,25 @@ class Expansion:
         latents, rotary = batch.memory.attention[layer]
         heads = batch.native and self._heads(query.shape[1], query.shape[3] - rotary.width)
         if not heads:
-            return attend(
-                batch, layer, query, how, self.reference, None if chosen is None else [chosen]
-            )
+            marks, y = None if chosen is None else [chosen], None
+            if batch.memory.gpu and (weights := self._resident()):
+                y = attend_absorbed(batch, layer, query, how, weights, marks)
+            return attend(batch, layer, query, how, self.reference, marks) if y is None else y
         self.scratch = self.scratch or heads.scratch_bytes(rotary.width)
         scoring = how.scale, how.sinks, how.softcap
         return attend_latent(query, heads, latents, rotary, batch.metadata(layer), *scoring, chosen)
+
+    def _resident(self) -> WeightBuffer | None:
+        if self._layer is None or self._layer.bias is not None:
+            return None
+        backing = getattr(self._layer.weight, "backing", None)
+        return backing.weights if isinstance(backing, Resident) else None
 
     def _heads(self, heads: int, key_width: int) -> LatentHeads | None:
         """Weights whose heads cannot be told apart where they lie are copied for each call."""
         if self._kept or self._layer is None or self._layer.bias is not None:
             return self._kept
-        weights = resident_weights([self._layer])
-        if weights and can_cut(weights, heads, key_width):
+        if (weights := self._resident()) and can_cut(weights, heads, key_width):
             self._kept = LatentHeads(weights, heads, key_width)
             return self._kept
         if isinstance(getattr(self._layer.weight, "backing", None), Sharded):

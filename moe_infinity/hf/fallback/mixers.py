@@ -44,7 +44,7 @@ class Backend:
         return "native" if self.native else "paged attention"
 
 
-def backends_for(module: Any, mixer: Mixer, in_c: bool) -> list[Backend]:
+def backends_for(module: Any, mixer: Mixer, in_c: bool, on_gpu: bool = False) -> list[Backend]:
     """Those that might be right, the fastest first. The trial decides."""
     absorbed = [Backend(absorbed=True)] * (in_c and hasattr(module, "expand_kv"))
     if mixer.calls <= {"update"}:
@@ -56,7 +56,8 @@ def backends_for(module: Any, mixer: Mixer, in_c: bool) -> list[Backend]:
     reference = [
         Backend(stacks=stacks, stepped=stepped) for stacks in stacking for stepped in (False, True)
     ]
-    return [Backend(native=True), *reference] if in_c and has_known_parts(module) else reference
+    has_scan = (in_c or on_gpu) and has_known_parts(module)
+    return [Backend(native=True), *reference] if has_scan else reference
 
 
 class _PerPiece(dict[int, Any]):

@@ -1,4 +1,4 @@
-"""Gated delta nets and Mamba-2 mixers, described for the C core. The trial checks them."""
+"""Gated delta nets and Mamba-2 mixers, described for the C core or a GPU. The trial checks them."""
 
 import functools
 import math
@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from moe_infinity.gpu.device import Gpu
 from moe_infinity.hf.fallback.flat_cache import FlatCache
 from moe_infinity.hf.fallback.probe import Mixer
 from moe_infinity.kernels.native import NativeKernels
 from moe_infinity.model.ops import Function, Op, Rule, Scan
 from moe_infinity.model.spec import ModelSpec
-from moe_infinity.runtime.native import NativeProgram
-from moe_infinity.runtime.program import Inputs, Runtime, Weights
+from moe_infinity.runtime.executors import compile_spec
+from moe_infinity.runtime.program import Inputs, Program, Runtime, Weights
 from moe_infinity.runtime.projections import resident_weights
 
 _COMMON_PARTS = {"conv1d", "norm", "out_proj", "A_log", "dt_bias"}
@@ -98,10 +99,11 @@ def has_known_parts(module: nn.Module) -> bool:
     return _known_as(module) is not None
 
 
-def scan_op(layer: int, path: str, fields: dict[str, Any], weights: Weights) -> Scan:
-    """The fields that are tensors go into `weights`."""
+def scan_op(layer: int, path: str, fields: dict[str, Any], runtime: Runtime) -> Scan:
+    """The fields that are tensors go into its weights."""
     ids = {name: f"{path}.{name}" for name, value in fields.items() if isinstance(value, Tensor)}
-    weights |= {key: fields[name].contiguous() for name, key in ids.items()}
+    device = runtime.gpu.device if runtime.gpu else "cpu"
+    runtime.weights.update({key: fields[name].contiguous().to(device) for name, key in ids.items()})
     named: dict[str, Any] = fields | ids
     return Scan(layer, **named)
 
@@ -109,20 +111,24 @@ def scan_op(layer: int, path: str, fields: dict[str, Any], weights: Weights) -> 
 class NativeScan:
     """A mixer's `forward`, for a flat batch."""
 
-    def __init__(self, module: Any, path: str, mixer: Mixer) -> None:
+    def __init__(self, module: Any, path: str, mixer: Mixer, gpu: Gpu | None) -> None:
         self._reference, self._module, self._path = module.forward, module, path
         self._layer, self.weights = mixer.states[0].layer, Weights()
-        self._parts, self._kernels = _known_as(module) or (), NativeKernels()
+        self._parts, self._kernels = (
+            _known_as(module) or (),
+            gpu.kernels if gpu else NativeKernels(),
+        )
+        self._runtime = Runtime(self._kernels, weights=self.weights, gpu=gpu)
         self.projections = [getattr(module, name) for name in self._parts if "proj" in name]
         unbiased = all(each.bias is None for each in self.projections)
         self._together = resident_weights(self.projections) if unbiased else None
 
     @functools.cached_property
-    def _program(self) -> NativeProgram:
+    def _program(self) -> Program:
         widths = [each.out_features for each in self.projections]
         fields = _KNOWN[self._parts](self._module, list(torch.arange(sum(widths)).split(widths)))
-        spec = ModelSpec(sum(widths), (scan_op(self._layer, self._path, fields, self.weights),))
-        return NativeProgram(spec, Runtime(self._kernels, weights=self.weights))
+        spec = ModelSpec(sum(widths), (scan_op(self._layer, self._path, fields, self._runtime),))
+        return compile_spec(spec, self._runtime)
 
     @property
     def op(self) -> Op:

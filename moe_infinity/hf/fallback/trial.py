@@ -112,7 +112,10 @@ def flatten(model: Any, shapes: Shapes, gpu: Gpu | None) -> FlatModel:
         raise NotFlatError("it does not keep its state in a cache of transformers'")
     jittered = Jittered(model, probe_each)
     in_c, mixers = gpu is None and native.available(), probes[0].mixers.items()
-    options = {path: backends_for(model.get_submodule(path), mixer, in_c) for path, mixer in mixers}
+    options = {
+        path: backends_for(model.get_submodule(path), mixer, in_c, gpu is not None)
+        for path, mixer in mixers
+    }
     while all(options.values()):
         backends = {path: each[0] for path, each in options.items()}
         flat = FlatModel(model, probes[0], backends, shapes.mixer_chunk, gpu)

@@ -229,7 +229,7 @@ class FlatForward:
             extents = [Extent(end - state.length, end) for state, end in ends]
             logit_rows = sum(min(count, call.keep) for count in counts.values())
             work = self.footprint.step_bytes(extents, logit_rows)
-            kept = rows.bytes + pages + held.size
+            kept = rows.most_bytes(pages) + held.size
             thirds = 3 if chunk > self.footprint.prefill_tokens else 4
             if kept + work * thirds // 3 <= self._budget.available:
                 break

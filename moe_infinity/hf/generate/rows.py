@@ -25,6 +25,10 @@ class Rows:
     def bytes(self) -> int:
         return self.layout.bytes_of(self.table.in_memory)
 
+    def most_bytes(self, added: int) -> int:
+        """With so many bytes more. While a GPU's pages grow, it has both the old and the new."""
+        return (self.bytes + added) * 9 // 4 if self.memory.gpu else self.bytes + added
+
     def prepare(self) -> None:
         """Before a step, once its rows are extended."""
         sizes = list(zip(self.table.tops, self.memory.capacities, strict=True))

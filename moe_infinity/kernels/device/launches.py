@@ -1,131 +1,221 @@
-"""The binding to the GPU's programs. Nothing here waits for the device."""
+"""Launch the kernels. Nothing here waits for the device, or uploads anything a second time."""
 
-import functools
-import itertools
-from collections import defaultdict
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from gguf.quants import IQ4_NL
+import triton
+import triton.language as tl
 from torch import Tensor
 
-from moe_infinity.kernels.device import products
-from moe_infinity.kernels.device.products import Job
-from moe_infinity.kernels.encodings import TRAITS, Encoding, grid_of
-from moe_infinity.kernels.matrix import PARTS, BufferMatrix, WeightBuffer, ceil_div
-from moe_infinity.kernels.native import floats, require
-from moe_infinity.kernels.paged import AttentionMetadata, Pages
-from moe_infinity.kernels.reference import Kernels
+from moe_infinity.kernels.device import attention, products, routing, scan
+from moe_infinity.kernels.device.interface import (
+    MOST_SPLITS,
+    DeviceKernels,
+    KVPages,
+    PageTables,
+    ScanTables,
+    splits_for,
+)
+from moe_infinity.kernels.device.tables import RUN, Launch, MatrixTable, Variant
+from moe_infinity.kernels.encodings import Encoding
+from moe_infinity.kernels.matrix import ceil_div
+from moe_infinity.kernels.native import floats, is_narrowing, rows_of
+from moe_infinity.model import ops
 
-_TILE = 64
-
-
-class Variant(NamedTuple):
-    """What a program is compiled for. Matrices that agree in it share a launch."""
-
-    encoding: int
-    transposed: bool
-    scale_type: int
-    reordered: bool
-    aligned: bool
-
-    @classmethod
-    def of(cls, placed: BufferMatrix, start: int) -> "Variant":
-        m, aligned = placed.matrix, all((start + at) % 4 == 0 for at in placed.offsets)
-        return cls(
-            m.encoding.value, m.transposed, m.scale_type.value, len(placed.sizes) == 4, aligned
-        )
+_TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 
-def _parts(placed: BufferMatrix, start: int) -> dict[str, int]:
-    return {name: start + at for name, at in zip(PARTS, placed.offsets, strict=False)}
+class Tile(NamedTuple):
+    """Of a matrix product."""
+
+    tokens: int
+    outputs: int
+    depth: int  # inputs at a time
+    warps: int
+    stages: int = 2
+
+    @property
+    def options(self) -> dict[str, int]:
+        """Without `maxnreg`, ptxas may spill a little so that more programs run at once."""
+        options = {"num_warps": self.warps, "num_stages": self.stages}
+        return options | {"maxnreg": 255} if self.tokens > 1 else options
 
 
-@functools.cache
-def _grid(encoding: int, device: torch.device) -> Tensor:
-    """The table that an IQ encoding looks its quants up in. The others ignore it."""
-    own = grid_of(Encoding(encoding))
-    table = torch.tensor(IQ4_NL.kvalues, dtype=torch.int8) if own is None else own
-    return table.view(torch.uint8).to(device)
+def _tile(launch: Launch, tokens: int, inputs: int) -> Tile:
+    """Tuned on an H200, among those that spill on no architecture."""
+    variant = launch.variant
+    is_plain = variant.alignment == 16 and not (variant.is_ragged or variant.transposed)
+    is_packed = variant.encoding == Encoding.PACKED  # whose decoding takes the most registers
+    if tokens == 1 and variant.transposed:
+        return Tile(1, 32, 64, 4, 1)
+    if tokens == 1:
+        return Tile(1, 1, 1024, 2, 1) if inputs >= 4096 else Tile(1, 4, 256, 1, 1)
+    if not is_narrowing():
+        return Tile(tokens, 64, 16, 4)
+    if not is_plain:
+        return Tile(tokens, 32, 64, 4) if tokens <= 32 else Tile(tokens, 64, 32, 8)
+    if tokens <= 32:
+        return Tile(tokens, 16, 128 if is_packed else 256, 4)
+    stages = 1 if variant.encoding == Encoding.BF16 else 2
+    return Tile(tokens, 32 if is_packed else 64, 64, 4, stages)
 
 
-class DeviceKernels(Kernels):
+class TritonKernels(DeviceKernels):
     name = "Triton-language kernels"
 
-    def linear(self, x: Tensor, weights: WeightBuffer, bias: Tensor | None = None) -> Tensor:
-        rows = x.reshape(-1, x.shape[-1])
-        y = self.grouped(rows, [weights], [len(rows)]).view(*x.shape[:-1], weights.outputs)
-        return y if bias is None else y.add_(bias)
+    def __init__(self, architecture: int = 86) -> None:
+        super().__init__()
+        self._is_hopper = architecture == 90  # whose tensor cores read shared memory
 
-    def grouped(self, x: Tensor, weights: Sequence[WeightBuffer], counts: Sequence[int]) -> Tensor:
-        """The weights' buffers are all views of one tensor."""
-        x, base, width = floats(x), weights[0].buffer, weights[0].outputs
-        require(x.shape == (sum(counts), weights[0].inputs), "as many inputs as the matrix has")
-        launches: dict[Variant, list[Job]] = defaultdict(list)
-        for each, count, end in zip(weights, counts, itertools.accumulate(counts), strict=True):
-            require((each.inputs, each.outputs) == (x.shape[1], width), "experts of one shape")
-            start, column = int(each.buffer.storage_offset()), 0
-            for placed in each.placed:
-                m = placed.matrix
-                job = Job(
-                    first_token=end - count,
-                    tokens=count,
-                    first_output=column,
-                    rows=m.rows,
-                    cols=m.cols,
-                    scale_rows=m.scale_rows,
-                    scale_cols=m.scale_cols,
-                    zero_offset=m.zero_offset,
-                    block_bytes=TRAITS[m.encoding].size,
-                    row_bytes=m.row_bytes,
-                    size=placed.sizes[0],
-                    **_parts(placed, start - int(base.storage_offset())),
-                )
-                launches[Variant.of(placed, start)].append(job)
-                column += m.outputs
-        y, tokens = x.new_empty(len(x), width), 16 if max(counts) <= 32 else 64
-        for variant, jobs in launches.items() if len(x) else ():
-            widest = max(job.cols if variant.transposed else job.rows for job in jobs)
-            launch = ceil_div(widest, _TILE), ceil_div(max(counts), tokens), len(jobs)
-            table = torch.tensor(jobs).to(x.device, non_blocking=True)
-            grid = _grid(variant.encoding, x.device)
-            products.multiply[launch](
-                x, y, base, grid, table, x.shape[1], width, *variant, tokens, _TILE
-            )
+    def _launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **named: Any) -> None:
+        kernel[grid](*args, **named)
+
+    def _multiply(
+        self,
+        x: Tensor,
+        y: Tensor,
+        table: MatrixTable,
+        base: Tensor,
+        jobs: Tensor | None,
+        tokens: int,
+    ) -> None:
+        each = 0 if jobs is not None else len(y) // len(table.units)
+        count = len(table.units) * ceil_div(each, tokens) if jobs is None else len(jobs)
+        for launch in table.launches:
+            tile, entries = _tile(launch, tokens, table.inputs), launch.entries
+            grid = ceil_div(launch.widest, tile.outputs), count, entries.shape[1]
+            given = x, y, base, launch.grid, entries, entries if jobs is None else jobs, each
+            variant = Variant(*map(tl.constexpr, launch.variant))
+            shape = table.inputs, table.outputs, variant
+            if tokens == 1:
+                rows, cols = (tile.depth, tile.outputs) if launch.variant.transposed else tile[1:3]
+                rest = len(y) // len(x), *shape, rows, cols // RUN
+                self._launch(products.multiply_vector, grid, *given, *rest, **tile.options)
+            else:
+                self._launch(products.multiply, grid, *given, *shape, *tile[:3], **tile.options)
+
+    def rotate(
+        self, x: Tensor, norm: tuple[Tensor, float] | None, rope: ops.Rope, cos: Tensor, sin: Tensor
+    ) -> Tensor:
+        x, (tokens, heads, size), pairs = rows_of(x), x.shape, cos.shape[-1]
+        y, (weight, eps), at_once = x.new_empty(x.shape), norm or (None, 0.0), 4
+        shape = size, (size - 2 * pairs) * rope.trailing, pairs, rope.pairing.value, at_once
+        given = x, y, weight, cos, sin, *x.stride()[:2], heads, eps
+        self._launch(attention.rotate, (tokens, ceil_div(heads, at_once)), *given, *shape)
         return y
+
+    def store(self, keys: Tensor, values: Tensor, kv: KVPages, seen: PageTables) -> None:
+        keys, values = rows_of(keys), rows_of(values)
+        self._launch(
+            attention.store,
+            (keys.shape[1], kv.heads),
+            *(keys, values, keys.stride()[:2], values.stride()[:2]),
+            *(seen.pages, seen.tables, seen.ends, kv.key_field, kv.value_field),
+            *(kv.key_size, kv.value_size, _TYPES[kv.dtype]),
+            num_warps=1,
+        )
 
     def attend(
         self,
-        query: Tensor,
-        keys: Pages,
-        values: Pages,
-        metadata: AttentionMetadata,
+        queries: Tensor,
+        kv: KVPages,
+        seen: PageTables,
         scale: float,
         sinks: Tensor | None = None,
+        softcap: float | None = None,
+        chosen: Tensor | None = None,
     ) -> Tensor:
-        """As `paged.attend`, for sequences that each add one token."""
-        (sequences, most_pages), heads = metadata.tables.shape, query.shape[1]
-        query = floats(query[0, :, :sequences].transpose(0, 1))
-        require(query.shape == (sequences, heads, keys.width), "a query for each sequence")
-        require(keys.tensor.stride(0) == values.tensor.stride(0), "keys and values in one page")
-        out = query.new_empty(1, sequences, heads, values.width)
-        products.attend[sequences, heads](
-            query=query,
-            keys=keys.tensor,
-            values=values.tensor,
-            tables=metadata.tables,
-            starts=metadata.starts,
-            ends=metadata.ends,
-            sinks=query.new_full((heads,), -torch.inf) if sinks is None else floats(sinks),
-            out=out,
-            most_pages=most_pages,
-            page_stride=keys.tensor.stride(0),
-            scale=scale,
-            GROUP=heads // keys.heads,
-            KEY=keys.width,
-            VALUE=values.width,
-            WIDTH=1 << (max(keys.width, values.width) - 1).bit_length(),
-            PAGE=keys.page_size,
-        )
+        queries, (tokens, heads, _) = floats(queries), queries.shape
+        out, sequences = queries.new_empty(tokens, heads, kv.result_size), len(seen.bounds) - 1
+        math, group = kv.dtype if is_narrowing() else torch.float32, heads // kv.heads
+        width = triton.next_power_of_2(max(kv.key_size, kv.value_size))
+        marks = None if chosen is None else chosen.view(torch.uint8).expand(kv.heads, -1, -1)
+        strides = (0, 0) if marks is None else marks.stride()[:2]
+
+        def launch(out: Tensor, logs: Tensor, own: range, most_tokens: int, splits: int) -> None:
+            tile = _attention_tile(width, math, most_tokens, self._is_hopper)
+            self._launch(
+                attention.attend,
+                (ceil_div(most_tokens * group, tile.tokens) * splits, len(own), kv.heads),
+                *(queries, out, logs, None if sinks is None else floats(sinks), marks),
+                *(seen.pages, seen.tables, seen.bounds, seen.starts, seen.ends),
+                *(kv.key_field, kv.value_field, *strides, own.start, splits, float(scale)),
+                float(softcap) if softcap else None,
+                *(group, kv.key_size, kv.value_size, kv.is_latent, _TYPES[kv.dtype], _TYPES[math]),
+                *(tile.tokens, tile.depth),
+                **tile.options,
+            )
+
+        if singles := seen.singles:
+            splits = splits_for(singles * kv.heads)
+            parts = out.new_empty(singles * heads, splits, kv.result_size)
+            logs, step = out.new_empty(singles * heads, splits), 32
+            launch(parts, logs, range(singles), 1, splits)
+            grid, shape = (len(parts), ceil_div(kv.result_size, step)), (MOST_SPLITS, step)
+            self._launch(
+                attention.join_splits, grid, parts, logs, out, splits, kv.result_size, *shape
+            )
+        if singles < sequences:
+            launch(out, out, range(singles, sequences), seen.most_tokens, 1)
         return out
+
+    def convolve(
+        self, x: Tensor, weights: Tensor, bias: Tensor, field: int, states: ScanTables
+    ) -> Tensor:
+        y, (taps, channels), step = x.new_empty(x.shape), weights.shape, 32
+        given = floats(x), weights, bias, y, *states[:4], field, channels
+        grid = len(states.slots), ceil_div(channels, step)
+        self._launch(scan.convolve, grid, *given, taps, 16, step)
+        return y
+
+    def scan(
+        self, op: ops.Scan, x: Tensor, decays: Tensor, gains: Tensor, field: int, states: ScanTables
+    ) -> Tensor:
+        y, step = x.new_empty(len(x), op.heads, op.value_width), 8
+        given = *map(floats, (x, decays, gains)), y, *states[:4], field
+        shape = op.groups, op.key_width, op.value_width, decays.shape[2]
+        grid = len(states.slots), op.heads, ceil_div(op.value_width, step)
+        is_delta = op.rule is not ops.Rule.MAMBA_2
+        self._launch(scan.scan, grid, *given, *shape, is_delta, step, num_warps=1)
+        return y
+
+    def choose(
+        self, router: ops.Router, logits: Tensor, correction: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        weights = logits.new_empty(len(logits), router.top_k)
+        routes = torch.empty_like(weights, dtype=torch.int64)
+        given = floats(logits), correction, routes, weights, float(router.scale)
+        is_softmax = router.scoring is ops.Function.SOFTMAX
+        kind = router.experts, router.top_k, is_softmax, router.normalise
+        self._launch(routing.choose, (len(logits),), *given, *kind, num_warps=1)
+        return routes, weights
+
+    def mix(
+        self, results: Tensor, weights: Tensor | None, done: Tensor, rest: Tensor | None
+    ) -> Tensor:
+        (tokens, top_k, hidden), step = results.shape, 512
+        weights = None if weights is None else rows_of(weights)
+        out = results.new_empty(tokens, hidden)
+        given = floats(results), weights, done, rest, out
+        strides = 0 if weights is None else weights.stride(0), done.stride(0)
+        grid = tokens, ceil_div(hidden, step)
+        self._launch(routing.mix, grid, *given, *strides, hidden, top_k, step)
+        return out
+
+    def move(self, source: Tensor, target: Tensor) -> None:
+        source, target = (x.view(torch.int32) for x in (source.contiguous(), target))
+        size, step = source.numel(), 512
+        self._launch(routing.move, (ceil_div(size, step),), source, target, size, step)
+
+
+def _attention_tile(width: int, math: torch.dtype, tokens: int, is_hopper: bool) -> Tile:
+    """Its tokens are rows of queries, and its depth is positions."""
+    if math is torch.float32:
+        return Tile(16, width, 16, 4 if width <= 128 else 8, 1)
+    if width > 256:
+        return Tile(16, width, 16, 8, 1)
+    if tokens == 1:
+        return Tile(16, width, 32, 4 if width <= 128 else 8)
+    if width > 128:
+        return Tile(32, width, 16, 8)
+    return Tile(64, width, 64, 4) if is_hopper else Tile(128, width, 16, 8)

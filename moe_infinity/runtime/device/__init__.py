@@ -1,0 +1,1 @@
+"""The torch executor on a GPU."""
