@@ -3,7 +3,7 @@ LIMIT ?= 1536MiB
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo serve test test-tools ecosystem agents gpu lint setup
+.PHONY: demo serve test test-tools ecosystem agents gpu gpu-setup lint setup
 
 demo: setup
 	$(BIN)/python -m moe_server.demo --model "$(MODEL)" --memory-limit "$(LIMIT)"
@@ -27,6 +27,9 @@ test:
 
 # These compute on tiny tensors, for which a second thread costs more than it gives.
 lane-models lane-kernels: export OMP_NUM_THREADS = 1
+
+# They are written for the CPU, which `device: auto` would pass over. `make gpu` tests a GPU.
+lane-%: export CUDA_VISIBLE_DEVICES =
 
 lane-%:
 	$(BIN)/pytest -p no:cacheprovider --durations=10 $($*)
@@ -65,11 +68,23 @@ agents: setup test-tools
 	$(BIN)/python -c "from moe_perf import llama_build; llama_build.chat_templates()"
 	unshare --map-root-user --net sh -c 'ip link set lo up && $(BIN)/pytest -rP --show-capture=stdout $(AGENT_TESTS)'
 
-gpu: setup
-	$(BIN)/python -c "import torch; torch.cuda.init()"
-	$(BIN)/pytest tests/gpu
-	$(BIN)/moe-perf compare --model "$(MODEL)" --systems ours,accelerate --limits resident \
-		--gpu-memory 1GiB --workloads decode,streams16,prefill512
+# This needs no network. Its environment also sees the packages of $(PYTHON), which must have torch,
+# and takes what those lack from $(WHEELS).
+WHEELS ?= wheels
+GPU := .venv/gpu
+OFFLINE = $(GPU)/bin/python -m pip install -q --no-compile --no-index --find-links $(WHEELS)
+GPU_TESTS ?= tests/gpu -m "not ci_only"
+
+gpu-setup:
+	$(PYTHON) -m venv --without-pip $(GPU)
+	$(PYTHON) -c "import site; print('import site', *(f'site.addsitedir({x!r})' for x in site.getsitepackages()), sep='; ')" \
+		> $$(echo $(GPU)/lib/*/site-packages)/host.pth
+	$(OFFLINE) 'setuptools>=77'
+	$(OFFLINE) --no-build-isolation -e '.[gpu-check]'
+
+gpu: gpu-setup
+	OMP_NUM_THREADS=1 $(GPU)/bin/python -m pytest -q -n auto -p no:cacheprovider $(GPU_TESTS)
+	$(GPU)/bin/python tests/gpu/figures.py $(FLAGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import shutil
 import subprocess
 import sys
 import threading
@@ -126,6 +127,11 @@ def run(command, *arguments, check=True, timeout=300, **options):
     )
     assert done.returncode == 0 or not check, done.stdout + done.stderr
     return done
+
+
+def copy_of_checkout(folder):
+    built = "*.so", "build", "dist", "*.egg-info", "results", "wheels"
+    return shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".*", *built))
 
 
 def open_files():

@@ -10,14 +10,13 @@ import sysconfig
 import pytest
 import yaml
 
-from harness import PROMPTS, ROOT, greedy, run
+from harness import PROMPTS, ROOT, copy_of_checkout, greedy, run
 from moe_infinity.config import default_stores
 from serving import serve
 
 
 def test_the_wheel_serves_outside_the_checkout(checkpoint, reference, tmp_path):
-    ignored = shutil.ignore_patterns(".*", "*.so", "build", "dist", "*.egg-info", "results")
-    source, venv = shutil.copytree(ROOT, tmp_path / "source", ignore=ignored), tmp_path / "venv"
+    source, venv = copy_of_checkout(tmp_path / "source"), tmp_path / "venv"
     quickly = os.environ | {"CFLAGS": "-O0"}
     run("python", "-m", "build", source, "--outdir", tmp_path / "dist", env=quickly)  # via an sdist
     shutil.rmtree(source)

@@ -25,7 +25,18 @@ from moe_infinity.loading.model import computing
 from moe_infinity.memory.cores import available_cores
 from moe_infinity.memory.units import mib
 from moe_infinity.storage.bandwidth import disk_bandwidth
-from moe_perf import agents, llama_build, phases, quality, ranks, scaling, scenarios, soak
+from moe_perf import (
+    agents,
+    cores,
+    gpu,
+    llama_build,
+    phases,
+    quality,
+    ranks,
+    scaling,
+    scenarios,
+    soak,
+)
 from moe_perf.analyzer import find_analyzer
 from moe_perf.compare import CONTENDERS, Bench, Result, bench_contenders, check_names, ik_contenders
 from moe_perf.limits import Peaks
@@ -63,7 +74,7 @@ _FOR_GGUF = {
 }
 
 app = new_app()
-for _module in (agents, phases, quality, ranks, scaling, scenarios, soak):
+for _module in (agents, cores, gpu, phases, quality, ranks, scaling, scenarios, soak):
     app.command(_module.__name__.rpartition(".")[2])(explaining_errors(_module.main))
 
 

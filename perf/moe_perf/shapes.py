@@ -3,6 +3,7 @@
 They have Granite's tokenizer. A real vocabulary's output head would outweigh so few layers.
 """
 
+import hashlib
 import json
 import logging
 import math
@@ -28,6 +29,18 @@ COMMON: dict[str, Any] = {
     "max_position_embeddings": 131072,
     "tie_word_embeddings": False,
     **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), 0),
+}
+# Those of the default model.
+GRANITE: dict[str, Any] = {
+    "num_hidden_layers": 24,
+    "vocab_size": 49155,
+    "hidden_size": 1024,
+    "intermediate_size": 512,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 8,
+    "tie_word_embeddings": True,
 }
 _LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "first_k_dense_replace": 1}
 SHAPES: dict[str, dict[str, Any]] = {
@@ -156,6 +169,23 @@ def shape_folder(name: str) -> Path:
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             write_shape(Path(scratch) / name, **COMMON | SHAPES[name])
             AutoTokenizer.from_pretrained(DEFAULT_MODEL).save_pretrained(Path(scratch) / name)
+            (Path(scratch) / name).rename(folder)
+    return folder
+
+
+def granite_folder(sizes: dict[str, Any]) -> Path:
+    """Random weights with no tokenizer, which are written once."""
+    name = hashlib.sha256(repr(sizes).encode()).hexdigest()[:8]
+    if not (folder := cache_folder() / "shapes" / f"granite-{name}").exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        model, _ = random_model("granitemoe", **sizes)
+        # The head is the embedding, so tokens would repeat unless the experts outweigh it.
+        model.tie_weights()
+        model.model.norm.weight.data[::2] = -1
+        for layer in model.model.layers:
+            layer.block_sparse_moe.experts.down_proj.data *= 128
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            model.save_pretrained(Path(scratch) / name)
             (Path(scratch) / name).rename(folder)
     return folder
 

@@ -69,7 +69,11 @@ class Accelerate(Transformers):
         if ratio := setup.options.get("device_memory_ratio"):
             memory[0], self._place = int(ratio * torch.cuda.mem_get_info()[0]), "cuda"
         return AutoModelForCausalLM.from_pretrained(
-            setup.weights, device_map="auto", max_memory=memory, offload_folder=setup.scratch
+            setup.weights,
+            device_map="auto",
+            max_memory=memory,
+            offload_folder=setup.scratch,
+            use_kernels=False,  # on a GPU it would fetch code from the hub
         )
 
 

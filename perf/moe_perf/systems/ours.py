@@ -59,6 +59,10 @@ class InProcess:
     def run(self, prompts: list[list[int]], new_tokens: int) -> list[float]:
         return run_greedy(self._engine, prompts, new_tokens)[1]
 
+    def use_threads(self, count: int) -> None:
+        """No more than it was loaded with."""
+        self._engine.model.threads = count
+
     def counters(self) -> dict[str, float]:
         shared = {"shared_seconds": core().moe_shared_time() / 1e9}
         return dataclasses.asdict(self._engine.model.pager.counts()) | shared
