@@ -6,6 +6,7 @@ different experts, and their sizes add up.
 """
 
 import bisect
+import logging
 import threading
 from collections import deque
 from collections.abc import Collection, Iterable, Sequence
@@ -19,6 +20,8 @@ from moe_infinity.cache.directory import Directory
 from moe_infinity.cache.native import NativeCache
 from moe_infinity.gpu.device import Fence, Gpu
 from moe_infinity.kernels.matrix import WeightBuffer
+
+log = logging.getLogger(__name__)
 
 _SLABS = 32  # that the cache is allocated in, and gives back one at a time
 
@@ -49,8 +52,8 @@ class DeviceCache(NativeCache):
         super().__init__(self._slabs, directory, host.supply, False, prefetch)
         self._slab_slots = max(1, self.most_slots // _SLABS)
         self.resident: dict[int, Tensor] = {}  # each cached key's bytes
-        # For kernels: each key's distance from `base`, if it `is_cached`. There is
-        # one more key, for routes that lead to no expert here.
+        # For kernels: each key's distance from `base`, if it `is_cached`. There is one more key,
+        # for routes that lead to no expert here.
         self.distances = np.zeros(len(directory) + 1, np.int64)
         self.is_cached = np.zeros(len(directory) + 1, np.bool_)
         self._owners: dict[int, int] = {}  # by a slot's offset
@@ -82,22 +85,28 @@ class DeviceCache(NativeCache):
         with self.lock:
             self.let_go()
             self.finish_copies()
-            before, offsets = self.capacity, self._map.offsets
-            for offset in [at for at in self._owners if at >= offsets[capacity]]:
+            for offset in [at for at in self._owners if at >= self._map.offsets[capacity]]:
                 self._forget(offset, is_closing=not capacity)
             self.finish_copies()
-            if capacity < before:
+            if capacity < self.capacity:
                 super()._resize(capacity)
             self._gpu.trim()
-            for first in range(before, capacity, self._slab_slots):
-                end = min(first + self._slab_slots, capacity)
-                size = offsets[end] - offsets[first]
-                self._slabs.tensors.append(
-                    torch.empty(size, dtype=torch.uint8, device=self._gpu.device)
-                )
-                self._slabs.starts.append(offsets[first])
-                self._gpu.hold_copies()  # queued kernels may still use that memory
-                super()._resize(end)
+            try:
+                while self.capacity < capacity:
+                    self._add_slab(min(self.capacity + self._slab_slots, capacity))
+            except torch.OutOfMemoryError:
+                if not self.capacity:
+                    raise
+                self.most_slots = self.capacity
+                log.warning("warning: the GPU's memory is taken, so its cache stays smaller")
+
+    def _add_slab(self, end: int) -> None:
+        start, stop = self._map.offsets[self.capacity], self._map.offsets[end]
+        slab = torch.empty(stop - start, dtype=torch.uint8, device=self._gpu.device)
+        self._slabs.starts.append(start)
+        self._slabs.tensors.append(slab)
+        self._gpu.hold_copies()  # queued kernels may still use that memory
+        super()._resize(end)
 
     def suggest(self, chances: Sequence[float], steps: float) -> None:
         with self.lock:

@@ -105,11 +105,7 @@ class Plan:
             context=min(context, shapes.context or context),
             paged=tuple(inventory.expert_layers),
             resident=tuple(inventory.dense_layers),
-            device_limit=int(config.device_memory_ratio * gpu.free_bytes())
-            - gpu.workspace_bytes
-            - small
-            if gpu
-            else None,
+            device_limit=_device_share(gpu, config) - small if gpu else None,
         )
         if plan.dense_bytes <= _MOST_DENSE_SHARE * (plan._spare + plan.dense_bytes):
             return plan
@@ -255,6 +251,10 @@ class Plan:
                 f"{mib(self._dense_on_host)} for dense weights and {mib(work)} to work on "
                 f"{self.context} tokens",
             )
+
+
+def _device_share(gpu: Gpu, config: Config) -> int:
+    return int(config.device_memory_ratio * gpu.free_bytes()) - gpu.workspace_bytes
 
 
 def _store_pays(inventory: Inventory, path: Path) -> bool:

@@ -158,6 +158,17 @@ def test_a_prompt_borrows_from_the_cache_and_gives_back(fake, tmp_path):
     assert sizes[0] < sizes[-1] == usual < len(cache.layouts)
 
 
+def test_memory_that_another_program_takes_meanwhile_stops_nothing(fake, qwen, monkeypatch, caplog):
+    def full(*_):
+        raise torch.OutOfMemoryError
+
+    with MoE(qwen) as model:
+        (cache := model._model.pager.cache).resize(4)
+        monkeypatch.setattr(cache, "_add_slab", full)
+        assert greedy(model, PROMPTS[0]) == greedy(load_reference(qwen), PROMPTS[0])
+        assert (cache.capacity, caplog.text.count("cache stays smaller")) == (4, 1)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "gpt_oss", "llama"])
 def test_a_step_takes_no_more_than_is_reserved(tmp_path, family):
