@@ -59,7 +59,10 @@ class TorchStep:
         if op.groups > 1:
             x = x.unflatten(1, (op.groups, -1))
         layers = [self.weights[each] for each in op.weights]
-        if len(layers) > 1 and all(isinstance(layer, Resident) for layer in layers):
+        if len(layers) > 1 and all(
+            isinstance(each, Resident) and each.weights.buffer is layers[0].weights.buffer
+            for each in layers
+        ):
             layers = [Resident(layers[0].kernels, side_by_side([x.weights for x in layers]))]
         parts = [layer(x).flatten(1) for layer in layers]
         y: Tensor = parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
