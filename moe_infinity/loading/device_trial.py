@@ -123,7 +123,8 @@ def _try_product(gpu: Gpu, weights: WeightBuffer, on_host: WeightBuffer, name: s
 def _try_attention(gpu: Gpu, plan: Plan) -> None:
     layout = plan.footprints.flat.state
     states = layout.states if plan.footprints.backends and isinstance(layout, StateLayout) else ()
-    types = {plan.kv_type} | ({torch.bfloat16} if plan.kv_type is torch.float16 else set())
+    types = {torch.float32, plan.kv_type}
+    types |= {torch.bfloat16} if plan.kv_type is torch.float16 else set()
     kinds = {
         dataclasses.replace(state, layer=0, dtype=dtype)
         for state in states
@@ -155,7 +156,8 @@ def _attention(state: FullAttention, heads: int, gpu: Gpu | None) -> Iterator[Te
         batch.store(
             0, *(draw(1, count, tokens, size) for count, size in (state.keys, state.values))
         )
-        yield attend(batch, 0, draw(1, heads, tokens, width), Scoring(width**-0.5))
+        for sinks in (None, draw(heads)):
+            yield attend(batch, 0, draw(1, heads, tokens, width), Scoring(width**-0.5, sinks))
 
 
 def _compare(found: Tensor, expected: Tensor, what: str, is_rounded: bool = True) -> None:
