@@ -124,7 +124,7 @@ class NativeCache(ExpertCache):
             held.clear()
 
     def has(self, key: int) -> bool:
-        return bool(self._core.moe_cache_has(self._state, key, False))
+        return bool(self._core.moe_cache_has(self._state, key))
 
     def keep(self, keys: Iterable[int]) -> list[int]:
         """Pin those of the keys that it has, until they are released, and return them."""

@@ -4,11 +4,10 @@ import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from moe_infinity.kernels.device.interface import LINE
 from moe_infinity.memory.units import round_up
 from moe_infinity.state.kinds import Field, LayerState
 from moe_infinity.state.paging import Paging
-
-_ALIGNMENT = 64  # a cache line
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ class StateLayout:
             pool = pagings.index(state.paging)
             for name, field in state.fields.items():
                 self.locations[state.layer, name] = Location(pool, sizes[pool], field)
-                sizes[pool] += round_up(field.size, _ALIGNMENT)
+                sizes[pool] += round_up(field.size, LINE)
         self.pools = tuple(
             Pool(paging, round_up(size, mmap.PAGESIZE))
             for paging, size in zip(pagings, sizes, strict=True)

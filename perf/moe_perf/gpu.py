@@ -29,6 +29,7 @@ from moe_perf.shapes import GRANITE, granite_folder
 from moe_perf.systems import Setup, System
 from moe_perf.systems.generate import Accelerate
 from moe_perf.systems.ours import InProcess
+from moe_perf.workloads import step_rate
 
 log = logging.getLogger(__name__)
 
@@ -61,29 +62,29 @@ class Sizes:
         return whole_model.model_file(recording, self.widths, self.vocabulary), len(recording)
 
 
-def rate(times: list[float]) -> float:
-    """Steps a second, from the first token on."""
-    return (len(times) - 1) / (times[-1] - times[0])
-
-
 def _whole(system: System, sizes: Sizes, steps: int) -> Iterator[tuple[str, float]]:
     def tokens(first: int, count: int) -> list[int]:
         return [whole_model.token_for(step, steps) for step in range(first, first + count)]
 
-    yield "decode, cold", rate(system.run([tokens(0, 1)], steps))
-    yield "decode, warm", rate(system.run([tokens(0, 1)], steps))
+    yield "decode, cold", step_rate(system.run([tokens(0, 1)], steps))
+    yield "decode, warm", step_rate(system.run([tokens(0, 1)], steps))
     starts = [tokens(steps * at // sizes.streams, 1) for at in range(sizes.streams)]
-    yield f"{sizes.streams} streams", sizes.streams * rate(system.run(starts, sizes.new_tokens))
+    yield (
+        f"{sizes.streams} streams",
+        sizes.streams * step_rate(system.run(starts, sizes.new_tokens)),
+    )
     # Prompts that begin alike would share a prefix.
     runs = [system.run([tokens(first, sizes.prompt)], sizes.new_tokens) for first in (1, 2)]
     yield f"prefill of {sizes.prompt}, first", sizes.prompt / runs[0][0]
     yield f"prefill of {sizes.prompt}, second", sizes.prompt / runs[1][0]
-    yield f"decode, {sizes.prompt} deep", rate(runs[1])
+    yield f"decode, {sizes.prompt} deep", step_rate(runs[1])
 
 
 def _granite(system: System, sizes: Sizes, _: int) -> Iterator[tuple[str, float]]:
     draw, vocabulary = random.Random(0), range(sizes.granite["vocab_size"])
-    rates = [rate(system.run([draw.sample(vocabulary, 20)], sizes.new_tokens)) for _ in range(4)]
+    rates = [
+        step_rate(system.run([draw.sample(vocabulary, 20)], sizes.new_tokens)) for _ in range(4)
+    ]
     yield "decode", statistics.median(rates[1:])
 
 

@@ -17,6 +17,7 @@ from moe_perf.cgroup import throttled
 from moe_perf.compare import Bench, Contender, Run, RunError
 from moe_perf.policies import belady_reads
 from moe_perf.whole_model import NARROW, WHOLE, Routes, model_file, token_for
+from moe_perf.workloads import step_rate
 
 log = logging.getLogger(__name__)
 
@@ -37,8 +38,7 @@ class Pass:
 
     @property
     def rate(self) -> float:
-        """Steps a second, from the first token on."""
-        return (len(self.times) - 1) / (self.times[-1] - self.times[0])
+        return step_rate(self.times)
 
     @property
     def busy_seconds(self) -> float:

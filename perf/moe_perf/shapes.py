@@ -8,6 +8,7 @@ import json
 import logging
 import math
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -160,34 +161,40 @@ _QUANTISED_EXPERTS = 4  # which are then repeated, as the I-quants take a minute
 _EXPERT_COUNTS = "num_experts", "num_local_experts", "n_routed_experts"
 
 
-def shape_folder(name: str) -> Path:
-    """Its checkpoint, which is written once."""
+def _written_once(name: str, write: Callable[[Path], None]) -> Path:
     folder = cache_folder() / "shapes" / name
     if not folder.exists():
         log.info("Writing %s", folder)
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            write_shape(Path(scratch) / name, **COMMON | SHAPES[name])
-            AutoTokenizer.from_pretrained(DEFAULT_MODEL).save_pretrained(Path(scratch) / name)
+            write(Path(scratch) / name)
             (Path(scratch) / name).rename(folder)
     return folder
 
 
+def shape_folder(name: str) -> Path:
+    """Its checkpoint."""
+
+    def write(folder: Path) -> None:
+        write_shape(folder, **COMMON | SHAPES[name])
+        AutoTokenizer.from_pretrained(DEFAULT_MODEL).save_pretrained(folder)
+
+    return _written_once(name, write)
+
+
 def granite_folder(sizes: dict[str, Any]) -> Path:
-    """Random weights with no tokenizer, which are written once."""
-    name = hashlib.sha256(repr(sizes).encode()).hexdigest()[:8]
-    if not (folder := cache_folder() / "shapes" / f"granite-{name}").exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
+    """Random weights with no tokenizer."""
+
+    def write(folder: Path) -> None:
         model, _ = random_model("granitemoe", **sizes)
         # The head is the embedding, so tokens would repeat unless the experts outweigh it.
         model.tie_weights()
         model.model.norm.weight.data[::2] = -1
         for layer in model.model.layers:
             layer.block_sparse_moe.experts.down_proj.data *= 128
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            model.save_pretrained(Path(scratch) / name)
-            (Path(scratch) / name).rename(folder)
-    return folder
+        model.save_pretrained(folder)
+
+    return _written_once(f"granite-{hashlib.sha256(repr(sizes).encode()).hexdigest()[:8]}", write)
 
 
 def shape_gguf(name: str, kind: str) -> Path:

@@ -28,6 +28,11 @@ def long_prompt(tokenizer: Any, length: int, seed: int) -> list[int]:
     return tokens[:length]
 
 
+def step_rate(times: Sequence[float]) -> float:
+    """Steps a second, from the first token on."""
+    return (len(times) - 1) / (times[-1] - times[0])
+
+
 @dataclass(frozen=True)
 class Workload:
     """`runs` batches, one after another, of greedy tokens with no early stop."""
@@ -56,7 +61,7 @@ class Workload:
         """Tokens/s of each run, from the seconds at which each of its steps ended."""
         if self.prompt_length and self.is_prefill:
             return [self.prompt_length / times[0] for times in timings]
-        return [self.streams * (len(times) - 1) / (times[-1] - times[0]) for times in timings]
+        return [self.streams * step_rate(times) for times in timings]
 
 
 WORKLOADS = {

@@ -286,11 +286,11 @@ void moe_cache_release(cache *c, const int64_t *keys, int64_t count) {
 
 int64_t moe_cache_offset(const cache *c, int64_t key) { return c->layout.offsets[c->entries[key].slot]; }
 
-int moe_cache_has(cache *c, int64_t key, int or_loads) {
+int moe_cache_has(cache *c, int64_t key) {
     lock(c);
     int state = c->entries[key].state;
     unlock(c);
-    return state == CACHED || (or_loads && state == LOADING);
+    return state == CACHED;
 }
 
 void forget_expected(cache *c) {

@@ -64,7 +64,7 @@ void moe_cache_acquire(cache *, const int64_t *keys, int64_t count, int counted)
 int64_t moe_cache_next_ready(cache *, int64_t *keys, int64_t count, int counted);
 int64_t moe_cache_offset(const cache *, int64_t key); /* of one that is pinned and ready */
 void moe_cache_release(cache *, const int64_t *keys, int64_t count);
-int moe_cache_has(cache *, int64_t key, int or_loads);
+int moe_cache_has(cache *, int64_t key);
 
 /* Keep or load the dense layers that come next, and what is worth it of the routes[T][K] that are
  * predicted for `layer`, best first. T may be 0. */

@@ -13,7 +13,7 @@ from moe_infinity.kernels.native import is_narrowing, require
 from moe_infinity.kernels.reference import Kernels
 from moe_infinity.model import ops
 
-LINE = 64  # bytes, the unit of pages' addresses
+LINE = 64  # bytes: a cache line, at which a page's fields begin, and the unit of addresses
 MOST_SPLITS = 64
 _MOST_EXACT_VECTORS = 32  # tokens; the trials at load have fewer, and so compile less
 _BUSY = 256  # programs, which a large GPU needs to keep its multiprocessors busy
