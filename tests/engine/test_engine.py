@@ -233,9 +233,10 @@ def test_kv_memory_is_taken_from_the_cache_and_given_back(checkpoint):
 
 def test_a_full_queue_refuses_and_closing_fails_the_rest(checkpoint):
     with engine_for(checkpoint, max_batch_size=2) as engine:
-        jobs = [Job(engine, PROMPTS[1], max_tokens=9000) for _ in range(2)]
+        endless = {"max_tokens": 30000}  # a short request would pass the queue, and end
+        jobs = [Job(engine, PROMPTS[1], **endless) for _ in range(2)]
         wait_for(lambda: all(job.reports for job in jobs))
-        jobs += [Job(engine, PROMPTS[1]) for _ in range(engine.limits.most_waiting)]
+        jobs += [Job(engine, PROMPTS[1], **endless) for _ in range(engine.limits.most_waiting)]
         with pytest.raises(OverloadedError):
             Job(engine, PROMPTS[1])
     for job in jobs:
