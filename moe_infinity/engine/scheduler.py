@@ -12,11 +12,13 @@ from moe_infinity.engine import fairness
 from moe_infinity.engine.kv_capacity import KVCapacity
 from moe_infinity.engine.pacing import Pacing
 from moe_infinity.memory.footprint import LEAST_STEP_TOKENS, Extent
-from moe_infinity.state.prefixes import Match, PrefixCache
+from moe_infinity.state.prefixes import Match, PrefixCache, shared_start
 from moe_infinity.state.table import PageTable, SequenceState
 
 _MOST_CACHED_SHARE = 0.5  # of the room, for prefixes that no running sequence holds
 _MOST_PASSING = 64  # or an endless run of quick requests would keep a long one waiting for ever
+_LEAST_SHARED = 32  # tokens that waiting for another prompt must save
+_LONGEST_LEADER = 4  # times a prompt's own length, or it could wait longer than it would compute
 _SCORED_SHARE = 8  # a chunk is so many times smaller if each of its tokens needs a row of logits
 
 
@@ -73,6 +75,7 @@ class Scheduler(Generic[S]):
     Sequences start in order of arrival, once there is room for their prompt. If answers then
     outgrow the memory, one gives up its state and is computed again later. `fairness` has the
     exceptions. A prompt that equals one being computed waits for it, and then forks its state.
+    One that starts alike waits for that part, and then finds it in the prefix cache.
     """
 
     def __init__(
@@ -87,6 +90,8 @@ class Scheduler(Generic[S]):
         self.reused_tokens = 0
         self._progress: dict[S, _Progress] = {}  # of the running ones that have a state
         self._leaders: dict[S, S] = {}  # and whom the others wait for
+        self._shared: dict[S, int] = {}  # the tokens that each waits for, unless it waits for all
+        self._have_waited: set[S] = set()  # so that a start that cannot be kept holds up none twice
         self._blocked: S | None = None  # had no room, and nothing has been freed since
         self._passed = 0  # newcomers, since a sequence last started in its turn
 
@@ -130,6 +135,7 @@ class Scheduler(Generic[S]):
         for snapshot in work.snapshots:
             chance = self._progress[leader].wanted[snapshot.length]
             self.prefixes.add(leader.tokens, leader.cache_salt, snapshot, chance)
+        self._requeue(self._take_followers(leader, shared_within=work.end))
         if not work.reaches_end:
             return []
         followers = self._take_followers(leader)
@@ -149,14 +155,14 @@ class Scheduler(Generic[S]):
             self._progress[item.sequence] = _Progress(state, {}, alone_until=item.end)
 
     def remove(self, sequence: S) -> None:
+        self._have_waited.discard(sequence)
         if sequence not in self.running:
             self.waiting.remove(sequence)
             return
-        for follower in reversed(self._take_followers(sequence)):
-            self.running.remove(follower)
-            self.waiting.appendleft(follower)
+        self._requeue(self._take_followers(sequence))
         self.running.remove(sequence)
         self._leaders.pop(sequence, None)
+        self._shared.pop(sequence, None)
         self._blocked = None
         if progress := self._progress.pop(sequence, None):
             state = progress.state
@@ -207,11 +213,18 @@ class Scheduler(Generic[S]):
         self.remove(sequence)
         self.waiting.appendleft(sequence)
 
-    def _take_followers(self, leader: S) -> list[S]:
-        followers = [s for s, its_leader in self._leaders.items() if its_leader is leader]
+    def _take_followers(self, leader: S, shared_within: float = math.inf) -> list[S]:
+        its_own = (s for s, its_leader in self._leaders.items() if its_leader is leader)
+        followers = [s for s in its_own if self._shared.get(s, math.inf) <= shared_within]
         for follower in followers:
             del self._leaders[follower]
+            self._shared.pop(follower, None)
         return followers
+
+    def _requeue(self, followers: list[S]) -> None:
+        for follower in reversed(followers):
+            self.running.remove(follower)
+            self.waiting.appendleft(follower)
 
     def _admit(self) -> None:
         while self.waiting and len(self.running) < self._max_batch_size:
@@ -248,6 +261,9 @@ class Scheduler(Generic[S]):
                 self._leaders[sequence] = leader
             return has_room
         match = self._find(sequence)
+        if may_follow and self._waits_for_its_start(sequence, match.state.length):
+            self.table.release(match.state)
+            return True
         wanted = self.prefixes.wanted(sequence.prompt_length, match, sequence.branch_points)
         wanted = dict.fromkeys(sequence.snapshots or (), 0.0) | wanted
         self._progress[sequence] = _Progress(match.state, wanted)
@@ -257,6 +273,26 @@ class Scheduler(Generic[S]):
         self._note_reuse(sequence, match.state.length)
         if len(tokens) == sequence.prompt_length:
             self.prefixes.note_start(tokens, salt, match.state, sequence.branch_points)
+        return True
+
+    def _waits_for_its_start(self, sequence: S, cached: int) -> bool:
+        """Have it follow the prompt that is about to compute most of its start, if that pays."""
+        tokens = sequence.tokens
+        starts = {
+            s: length
+            for s, progress in self._progress.items()
+            if progress.state.length < s.prompt_length <= _LONGEST_LEADER * len(tokens)
+            and s.cache_salt == sequence.cache_salt
+            and (length := shared_start(s.tokens, tokens)) > progress.state.length + 1
+        }
+        leader = max(starts, key=starts.__getitem__, default=None)
+        if leader is None or starts[leader] < cached + _LEAST_SHARED:
+            return False
+        if sequence in self._have_waited or not self._has_room_for(sequence):
+            return False
+        self._leaders[sequence], self._shared[sequence] = leader, starts[leader]
+        self._progress[leader].wanted[starts[leader]] = 1
+        self._have_waited.add(sequence)
         return True
 
     def _find(self, sequence: S) -> Match:

@@ -173,6 +173,13 @@ class PrefixCache:
         self._table.release(entry.state)
 
 
+def shared_start(first: "array[int]", second: "array[int]") -> int:
+    """The tokens that the second could take from the first, in whole pages."""
+    if first[:PAGE_SIZE] != second[:PAGE_SIZE]:
+        return 0
+    return _whole_pages(_common(first, second, min(len(first), len(second) - 1)))
+
+
 def _whole_pages(length: int) -> int:
     return length - length % PAGE_SIZE
 

@@ -96,3 +96,21 @@ def test_an_agent_s_chunks_grow_only_until_reading_is_hidden():
         pacing.note_stalls(pacing.chunk, 1 - pacing.chunk / 1100)
     pacing.note_stalls(40, 0.9)  # a short turn says nothing of a whole chunk
     assert pacing.chunk == 1024
+
+
+@pytest.mark.parametrize("shared", [48, 700])
+def test_rows_that_arrive_together_compute_their_instruction_once(scheduler, shared):
+    rows = [send(scheduler, PREAMBLE[:shared] + [-row] * 40, new=1) for row in range(1, 13)]
+    computed = 0
+    while scheduler.waiting or scheduler.running:
+        computed += step(scheduler)
+    reused = shared - shared % 16
+    assert [row.cached_tokens for row in rows] == [0] + [reused] * 11
+    assert computed == 12 * (shared + 40) - 11 * reused
+
+
+def test_a_prompt_waits_for_no_other_s_salt_nor_for_a_far_longer_one(scheduler):
+    send(scheduler, PREAMBLE[:300])
+    send(scheduler, [*PREAMBLE[:100], -1]).cache_salt = "own"
+    send(scheduler, [*PREAMBLE[:50], -1])
+    assert len(scheduler.schedule()) == 3
