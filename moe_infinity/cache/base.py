@@ -122,6 +122,10 @@ class ExpertCache(abc.ABC):
     def settle(self) -> int:
         """The bytes of memory that it takes, which will not change for a moment."""
 
+    @abc.abstractmethod
+    def view(self, seconds: float) -> NDArray[np.uint8]:
+        """From any thread: each key's flags, as csrc/interface/cache.h has them."""
+
     # csrc/moe.h says what the hints mean.
 
     wants_prefetch = False

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from moe_infinity.cache.base import Batches, CacheStats, Choices, ExpertCache, Slots, Supply
@@ -156,6 +157,16 @@ class NativeCache(ExpertCache):
     def census(self) -> dict[str, int]:
         stats = self._core.moe_cache_stats(self._state)
         return {name: getattr(stats, name) for name in ("free", "loading", "cached", "pinned")}
+
+    def view(self, seconds: float) -> NDArray[np.uint8]:
+        flags = np.empty(len(self.layouts), np.uint8)
+        self._core.moe_cache_view(self._state, seconds, ffi.from_buffer("uint8_t[]", flags))
+        return flags
+
+    @property
+    def reached(self) -> int:
+        """The layer that the running step has come to."""
+        return int(self._core.moe_cache_reached(self._state))
 
     def settle(self) -> int:
         return int(self._core.moe_cache_settle(self._state))

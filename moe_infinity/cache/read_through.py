@@ -4,6 +4,9 @@ import contextlib
 import time
 from collections.abc import Iterable, Iterator
 
+import numpy as np
+from numpy.typing import NDArray
+
 from moe_infinity.cache.base import Batches, CacheStats, ExpertCache, Slots, Supply
 from moe_infinity.errors import StoppedError
 from moe_infinity.kernels.matrix import WeightBuffer
@@ -51,6 +54,10 @@ class ReadThroughCache(ExpertCache):
     @property
     def stats(self) -> CacheStats:
         return CacheStats(**vars(self._stats))
+
+    def view(self, seconds: float) -> NDArray[np.uint8]:
+        """It knows only what is cached."""
+        return np.isin(np.arange(len(self.layouts)), list(self._slot_of)).astype(np.uint8)
 
     def settle(self) -> int:
         return self._touched * self.slot_size

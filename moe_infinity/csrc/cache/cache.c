@@ -209,6 +209,7 @@ int64_t moe_cache_settle(cache *c) {
 void moe_cache_begin_step(cache *c, int64_t tokens, int64_t sequences, int64_t streams) {
     lock(c);
     c->in_step = 1, c->streams = streams < tokens ? streams : 0;
+    c->steps++, c->reached = 0;
     policy_begin_step(c, tokens, sequences);
     prefetcher_begin_step(c, tokens > sequences);
     unlock(c);
@@ -451,7 +452,7 @@ void moe_cache_finish_load(cache *c, int64_t key, int succeeded) {
         if (e->reason == FILL) c->fill_slots = 0;
         return;
     }
-    e->state = CACHED, e->unused = e->pins || e->reason != DEMAND;
+    e->state = CACHED, e->unused = e->pins || e->reason != DEMAND, e->read_at = c->noted_at;
     c->undelivered += e->unused && e->reason == DEMAND;
     c->stats.cached++, c->stats.prefetches += e->reason == PREFETCH;
     c->stats.bytes_read += c->layout.key_bytes[key];

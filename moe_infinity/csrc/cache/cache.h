@@ -14,6 +14,8 @@ typedef struct {
     uint8_t expected;      /* soon, so it is evicted only as a last resort */
     uint8_t unused;        /* since it was loaded */
     uint8_t above;         /* a cache nearer to the arithmetic has it, so it is evicted first */
+    int64_t used_in;       /* the last step that was routed to it */
+    double read_at;
 } entry;
 
 /* policy.c */
@@ -54,6 +56,7 @@ struct cache {
     int64_t *expected, expected_count, next_expected;
     int64_t speculative, undelivered, untouched_loads, fill_slots;
     int64_t streams, in_step, paused, closed;
+    int64_t steps, reached; /* the last layer that this step has observed */
     double quiet_from, noted_at;
 };
 

@@ -64,8 +64,11 @@ static void score_predictions(cache *c, int64_t layer, const int64_t *routes, in
 }
 
 static void count_routes(cache *c, int64_t layer, const int64_t *routes, int64_t tokens, int64_t top_k) {
-    for (int64_t i = 0, key; i < tokens * top_k; i++)
-        if ((key = moe_cache_key(c, layer, routes[i])) != NONE) policy_count(c, key, tokens);
+    for (int64_t i = 0, key; i < tokens * top_k; i++) {
+        if ((key = moe_cache_key(c, layer, routes[i])) == NONE) continue;
+        policy_count(c, key, tokens);
+        c->entries[key].used_in = c->steps;
+    }
 }
 
 void moe_cache_observe(cache *c, int64_t layer, const int64_t *routes, int64_t tokens, int64_t top_k) {
@@ -85,7 +88,7 @@ void moe_cache_observe(cache *c, int64_t layer, const int64_t *routes, int64_t t
         for (int64_t i = 0; i < l->count; i++) policy_count(c, l->first_key + i, 1);
     }
     if (p->previous != NONE) p->successor[p->previous] = layer;
-    c->policy.layer = p->previous = layer;
+    c->policy.layer = p->previous = c->reached = layer;
     unlock(c);
 }
 
