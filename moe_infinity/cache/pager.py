@@ -1,7 +1,7 @@
 """A model's paged weights: which they are, the cache that holds them, and where they come from."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 
 from moe_infinity.cache.base import Batches, CacheStats, Choices, ExpertCache, supply_from
@@ -31,6 +31,8 @@ class Pager:
     def __init__(self, directory: Directory, cache: ExpertCache) -> None:
         self.directory, self.cache = directory, cache
         self.next_source: Source | None = None
+        # Told between layers what share of them the pass has done. It may raise to give that up.
+        self.watcher: Callable[[float], None] | None = None
 
     @property
     def levels(self) -> list[ExpertCache]:
@@ -55,9 +57,15 @@ class Pager:
             for cache in levels:
                 cache.end_step()
 
+    def reach(self, layer: int) -> None:
+        if self.watcher:
+            self.watcher(layer / max(1, len(self.directory.keys)))
+
     def observe(self, layer: int, routes: Choices | None = None) -> None:
         """Before a fetch. A dense layer has no routes."""
-        self.cache.observe(layer, routes)
+        self.reach(layer)
+        for cache in self.levels:
+            cache.observe(layer, routes)
 
     def fetch(self, keys: Iterable[int]) -> AbstractContextManager[Batches]:
         return self.cache.fetch(keys)

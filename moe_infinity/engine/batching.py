@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from moe_infinity.engine.continuous import ContinuousBatching
 from moe_infinity.engine.kv_capacity import KVCapacity
 from moe_infinity.engine.padded import PaddedBatching
+from moe_infinity.engine.prefill import PrefillWatch
 from moe_infinity.engine.prefix_cost import PrefixCost
 from moe_infinity.engine.request import Token
 from moe_infinity.engine.request_memory import RequestMemory
@@ -30,7 +31,7 @@ class Batching(Protocol):
     waiting: deque[Sequence]
     running: list[Sequence]
 
-    def step(self, report: Callable[[list[Token]], None]) -> None:
+    def step(self, report: Callable[[list[Token]], None], watch: PrefillWatch) -> None:
         """Make progress, and `report` the new tokens after each forward pass.
 
         A failure is put on the requests that it belongs to, and is not raised.

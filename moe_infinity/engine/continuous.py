@@ -1,5 +1,6 @@
 """Continuous batching: sequences join and leave a flat, unpadded batch at every step."""
 
+import contextlib
 import itertools
 import time
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from moe_infinity.cache.history import History
 from moe_infinity.cache.routes import Routes
 from moe_infinity.distributed.ranks import Ranks
 from moe_infinity.engine.kv_capacity import KVCapacity
+from moe_infinity.engine.prefill import Chunk, PrefillWatch
 from moe_infinity.engine.prefix_cost import PrefixCost
 from moe_infinity.engine.request import Token
 from moe_infinity.engine.request_memory import RequestMemory
@@ -49,7 +51,7 @@ class ContinuousBatching:
         files: PrefixFiles | None,
         request_memory: RequestMemory,
     ) -> None:
-        self._files, self._request_memory, self._prefill_tokens = files, request_memory, 0
+        self._files, self._request_memory = files, request_memory
         self._scheduler, self._runner, self._capacity, self._memory = (
             scheduler,
             runner,
@@ -64,14 +66,17 @@ class ContinuousBatching:
         )
         self.waiting, self.running = scheduler.waiting, scheduler.running
 
-    def step(self, report: Callable[[list[Token]], None]) -> None:
+    def step(self, report: Callable[[list[Token]], None], watch: PrefillWatch) -> None:
         if self._files is not None:
             for sequence in self._scheduler.next_to_start():
                 if sequence.snapshots is None:
                     self._restore(self._files, sequence)
         work = self._scheduler.schedule()
+        chunks = [Chunk(item.sequence, item.begin, item.end) for item in work]
+        has_prompts = any(item.end > item.begin + 1 for item in work)
         try:
-            logits, routes = self._run(work)
+            with watch.over(chunks) if has_prompts else contextlib.nullcontext():
+                logits, routes = self._run(work)
         except Exception as error:
             if self._ranks.size > 1:
                 raise  # the ranks are no longer in step
@@ -102,7 +107,6 @@ class ContinuousBatching:
         logits, routes = self._runner.run(step, self._memory)
         self._budget.notice_growth(in_use=self._budget.reserved - activations + logits.nbytes)
         if (tokens := sum(item.end - item.begin for item in work)) > len(work):
-            self._prefill_tokens += tokens - sum(item.end == item.begin + 1 for item in work)
             seconds = time.perf_counter() - start
             stalled = self._prefix_cost.stall_seconds - stalled
             self._prefix_cost.note_prefill(tokens, seconds)
@@ -182,5 +186,4 @@ class ContinuousBatching:
             ),
             "prefix_cache_bytes": self._scheduler.cached_bytes,
             "prefix_cache_tokens": self._scheduler.reused_tokens,
-            "prefill_tokens": self._prefill_tokens,
         }

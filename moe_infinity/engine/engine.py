@@ -12,6 +12,7 @@ from moe_infinity.engine.batching import choose_batching
 from moe_infinity.engine.continuous import ContinuousBatching
 from moe_infinity.engine.limits import Limits
 from moe_infinity.engine.output import Failure, Output
+from moe_infinity.engine.prefill import PrefillWatch
 from moe_infinity.engine.request import Completion, Request, Token
 from moe_infinity.engine.sequence import Sequence
 from moe_infinity.errors import (
@@ -67,6 +68,8 @@ class Engine:
         self._stopped: Exception | None = None
         self._counts = dict.fromkeys(("steps", "prompt_tokens"), 0)
         self._output = Output()
+        may_drop = self._reason_to_drop if self._ranks.size == 1 else None  # ranks stay in step
+        self.prefills = PrefillWatch(model.pager, self._output.post, may_drop)
         self._thread = threading.Thread(target=self._serve, name="moe-engine", daemon=True)
         native.release_threads()
         self._thread.start()
@@ -138,7 +141,7 @@ class Engine:
                 with self.model.running():
                     self._turn_over([])
                     while self._open:
-                        self._batching.step(self._report)
+                        self._batching.step(self._report, self.prefills)
                     self._output.wait()
                     self._turn_over([])
                     if not self._open:
@@ -194,6 +197,7 @@ class Engine:
                 request.failure = request.failure or self._reason_to_drop(request)
         for sequence in [s for s in (*self._batching.running, *self._batching.waiting) if s.over]:
             self._batching.remove(sequence)
+            self.prefills.forget(sequence)
         over = [r for r, sequences in self._open.items() if all(s.over for s in sequences)]
         for request in over:
             del self._open[request]
@@ -209,6 +213,7 @@ class Engine:
     def stats(self) -> dict[str, Any]:
         """The model's, and the queue's."""
         counts = self._counts | {"new_tokens": self._output.tokens}
+        counts["prefill_tokens"] = int(self.prefills.tokens)
         load = {"waiting": self._queued(), "running": len(self._batching.running)}
         load["request_bytes"] = self._request_memory.held
         return self.model.statistics.read() | self._batching.stats() | load | counts
@@ -222,7 +227,7 @@ class Engine:
         return self._thread.ident or 0
 
     def stop(self, reason: str = "the model is shutting down") -> None:
-        """Take no more requests, and fail the open ones after the running step."""
+        """Take no more requests, and fail the open ones: in a prefill, between two layers."""
         with self._changed:
             self._stopped = self._stopped or StoppedError(reason)
             self._changed.notify_all()

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from moe_infinity.engine.request import Request, Token
+from moe_infinity.engine.request import Completion, Prefill, Request, Token
 
 log = logging.getLogger(__name__)
 
@@ -19,16 +19,26 @@ class Failure:
     error: Exception
 
 
+@dataclass(frozen=True, slots=True)
+class Prefilled:
+    request: Request
+    completion: Completion
+    prefill: Prefill
+
+
+News = Token | Failure | Prefilled
+
+
 class Output:
     """Only this thread changes a request's completions and its `error`."""
 
     def __init__(self) -> None:
         self.tokens = 0  # delivered; those computed past a stop string do not count
-        self._queue = queue.Queue[list[Token | Failure] | None](_MOST_STEPS_BEHIND)
+        self._queue = queue.Queue[list[News] | None](_MOST_STEPS_BEHIND)
         self._thread = threading.Thread(target=self._serve, name="moe-output", daemon=True)
         self._thread.start()
 
-    def post(self, news: Iterable[Token | Failure]) -> None:
+    def post(self, news: Iterable[News]) -> None:
         """One step's."""
         if batch := list(news):
             self._queue.put(batch)
@@ -37,7 +47,7 @@ class Output:
         while self._deliver(self._queue.get()):
             self._queue.task_done()
 
-    def _deliver(self, batch: list[Token | Failure] | None) -> bool:
+    def _deliver(self, batch: list[News] | None) -> bool:
         if batch is None:
             return False
         open_before = dict.fromkeys(news.request for news in batch if not news.request.done)
@@ -52,9 +62,11 @@ class Output:
         """Until all that has been posted is delivered."""
         self._queue.join()
 
-    def _apply(self, news: Token | Failure) -> None:
+    def _apply(self, news: News) -> None:
         if isinstance(news, Failure):
             news.request.error = news.error
+        elif isinstance(news, Prefilled):
+            news.completion.prefill = news.prefill
         elif news.completion.finish_reason is None:
             self.tokens += news.id is not None
             try:

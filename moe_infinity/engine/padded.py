@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
+from moe_infinity.engine.prefill import Chunk, PrefillWatch
 from moe_infinity.engine.request import Token
 from moe_infinity.engine.sequence import Sequence
 from moe_infinity.hf.fallback.padding import pad
@@ -37,7 +38,7 @@ class PaddedBatching:
         needs = self._generator.least_bytes(rows, length)
         return needs <= self._budget.available and length <= self._longest
 
-    def step(self, report: Callable[[list[Token]], None]) -> None:
+    def step(self, report: Callable[[list[Token]], None], watch: PrefillWatch) -> None:
         batch = [self.waiting.popleft()]
         while self.waiting and len(batch) < self._most_rows:
             grown = [*batch, self.waiting[0]]
@@ -46,11 +47,15 @@ class PaddedBatching:
                 break
             batch.append(self.waiting.popleft())
         self.running += batch
-        self._run(batch, report)
+        self._run(batch, report, watch)
 
-    def _run(self, batch: list[Sequence], report: Callable[[list[Token]], None]) -> None:
+    def _run(
+        self, batch: list[Sequence], report: Callable[[list[Token]], None], watch: PrefillWatch
+    ) -> None:
         try:
-            self._lead(batch, report)
+            # `generate` cuts the prompts into passes of its own, so how far it has come is unknown.
+            with watch.over([Chunk(sequence, 0, 0) for sequence in batch]):
+                self._lead(batch, report)
             return
         except Exception as error:
             if self._ranks.size > 1:
@@ -60,7 +65,7 @@ class PaddedBatching:
                 report([])
         for sequence in batch:  # find out whose step it is that fails
             if not sequence.over:
-                self._run([sequence], report)
+                self._run([sequence], report, watch)
 
     def _lead(self, batch: list[Sequence], report: Callable[[list[Token]], None]) -> None:
         steps = itertools.count()

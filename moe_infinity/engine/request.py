@@ -34,6 +34,7 @@ class Request:
     deadline: float | None = None  # on time.monotonic's clock
     keep_logits: bool = False
     streams: bool = False  # `on_progress` takes the logprobs as they come
+    reports_prefill: bool = False  # it is also called when a completion's `prefill` changes
     completions: list["Completion"] = field(default_factory=list)  # each prompt's choices, in turn
     error: Exception | None = None
     failure: Exception | None = None  # the same, from the moment that the engine knows of it
@@ -49,6 +50,17 @@ class Request:
 class PromptReport:
     cached_tokens: int = 0
     logprobs: list[list[Logprob]] = field(default_factory=list)  # of each token but the first
+
+
+@dataclass(frozen=True, slots=True)
+class Prefill:
+    """How far a prompt has been computed."""
+
+    total: int
+    cached: int
+    processed: int  # the cached tokens too
+    seconds: float
+    seconds_left: float | None  # at its speed so far, once it has one
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +85,7 @@ class Completion:
         self.prompt_length = len(prompt.tokens)
         self.finish_reason: str | None = None  # "stop" or "length"
         self.prompt = PromptReport()
+        self.prefill: Prefill | None = None  # the latest, until the first token
         self.logprobs: list[list[Logprob]] = []
         self.unsent_logprobs = 0  # entries
         self.cumulative_logprob = 0.0
@@ -109,7 +122,7 @@ class Completion:
     def add(self, token: Token) -> None:
         self.last_token_at, self.last_logits = token.at, token.logits
         self.first_token_at = self.first_token_at or token.at
-        self.prompt = token.prompt or self.prompt
+        self.prompt, self.prefill = token.prompt or self.prompt, None
         if token.id is None:
             self.finish_reason = token.finish_reason
             return

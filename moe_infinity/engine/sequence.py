@@ -33,7 +33,7 @@ class Sequence:
         self.snapshots: abc.Sequence[int] | None = None  # None until the disk has been looked at
         self.branch_points, self.is_agents = prompt.branch_points, prompt.is_agents
         self._scores: list[list[Logprob]] = []
-        self._completion, self._params = completion, prompt.params
+        self.completion, self._params = completion, prompt.params
         goes_on = self._params.ignore_eos and not (prompt.constraint and prompt.constraint.ends)
         self._end_tokens = self._params.stop_token_ids.union(() if goes_on else eos_tokens)
         self._sampler = Sampler(self._params, choice, self._end_tokens, prompt.constraint)
@@ -60,7 +60,7 @@ class Sequence:
 
     @property
     def over(self) -> bool:
-        stopped = self._completion.finish_reason is not None
+        stopped = self.completion.finish_reason is not None
         return self._finished or stopped or self.request.failure is not None
 
     def advance(self, logits: Tensor) -> list[Token]:
@@ -79,7 +79,7 @@ class Sequence:
         if not self.max_tokens:
             self._finished = True
             return Token(
-                self.request, self._completion, None, time.monotonic(), "length", prompt=report
+                self.request, self.completion, None, time.monotonic(), "length", prompt=report
             )
         token = self._sampler.sample(logits, self.tokens, self.prompt_length)
         self.tokens.append(token)
@@ -89,7 +89,7 @@ class Sequence:
         top, may_be_last = params.logprobs, self._finished or params.stop
         return Token(
             self.request,
-            self._completion,
+            self.completion,
             token,
             at=time.monotonic(),
             finish_reason=reason,

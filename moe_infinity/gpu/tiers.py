@@ -134,10 +134,6 @@ class TieredPager(Pager):
             return None
         return np.where(self.cache.is_cached[self.keys_of(layer, routes)], -1, routes)
 
-    def observe(self, layer: int, routes: Choices | None = None) -> None:
-        self.cache.observe(layer, routes)
-        self.host.observe(layer, routes)
-
     def prefetch(
         self,
         layer: int = 0,

@@ -28,8 +28,18 @@ class Runner:
 
     def __init__(self, pager: Pager, recorder: RouteRecorder, ranks: Ranks) -> None:
         self._pager, self._recorder, self._ranks = pager, recorder, ranks
-        self.seconds = {"memory": 0.0, "compute": 0.0}  # of passes bound by each, less the disk's
+        # Seconds so far, and the kind and start of a pass that runs: one value, for other threads.
+        self._times: tuple[dict[str, float], tuple[str, float] | None]
+        self._times = {"memory": 0.0, "compute": 0.0}, None
         self._busy_until = 0.0
+
+    def seconds(self) -> dict[str, float]:
+        """Of the passes that are bound by each, less the disk's. A running one counts."""
+        seconds, running = self._times
+        if running is None:
+            return seconds
+        kind, start = running
+        return seconds | {kind: seconds[kind] + max(0, self._clock() - start)}
 
     @property
     def is_busy(self) -> bool:
@@ -45,17 +55,16 @@ class Runner:
         streams: int = 0,
     ) -> tuple[T, Routes]:
         """With `reference_mixers`, torch has work that is worth its threads."""
-        start = self._clock()
         kind = "memory" if tokens <= _MEMORY_BOUND_TOKENS else "compute"
         threads = native.own_threads(not reference_mixers)
-        self._busy_until = math.inf
+        self._times, self._busy_until = (self.seconds(), (kind, self._clock())), math.inf
         try:
             step = self._pager.step(tokens, sequences, streams)
             with step, threads, self._ranks.in_step(), self._recorder.recording() as routes:
                 output = forward()
         finally:
             self._busy_until = time.monotonic() + _BETWEEN_STEPS
-        self.seconds[kind] += self._clock() - start
+            self._times = self.seconds(), None
         return output, routes
 
     def _clock(self) -> float:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -57,7 +57,7 @@ class Statistics:
     host_budget: Budget
     history: History
     ranks: Ranks
-    seconds: dict[str, float]  # the runner's
+    seconds: Callable[[], dict[str, float]]  # the runner's
     kernels: str
     blocks: Blocks
     build: Build | None  # of the store
@@ -65,7 +65,7 @@ class Statistics:
 
     def read(self) -> dict[str, Any]:
         cache, counts = self.pager.levels[-1], dataclasses.replace(self.pager.counts())
-        seconds = self.seconds | {"disk": counts.stall_seconds}
+        seconds = self.seconds() | {"disk": counts.stall_seconds}
         return dataclasses.asdict(counts) | {
             "hit_rate": counts.hits / max(1, counts.hits + counts.misses),
             "bottleneck": max(seconds, key=seconds.__getitem__) if any(seconds.values()) else None,

@@ -69,7 +69,8 @@ class NativeProgram:
         self._table = runtime.weights[first.table] if isinstance(first, ops.Embed) else None
         routers = (op.router for op in spec.ops if isinstance(op, ops.Route))
         self._needs_tokens = any(router and router.table for router in routers)
-        self._cache = runtime.paged and runtime.paged.pager.cache
+        self._pager = runtime.paged.pager if runtime.paged else None
+        self._cache = self._pager and self._pager.cache
         self._pools = weakref.WeakKeyDictionary[StateMemory, set[int]]()  # once it is checked
         self.plan = functools.lru_cache(256)(functools.partial(core().moe_plan, self._program))
 
@@ -114,9 +115,12 @@ class NativeProgram:
         return output
 
     def _finish(self, step: Any) -> None:
-        """While the core pauses, Python's signal handlers get their turn."""
-        c = core()
-        while (status := c.moe_run(self._program, step)) != c.DONE:
+        """While the core pauses, Python's signal handlers and the pager's watcher get a turn."""
+        c, status = core(), None
+        while status != c.DONE:
+            if self._pager and self._pager.watcher and isinstance(self._cache, NativeCache):
+                self._pager.reach(self._cache.reached)
+            status = c.moe_run(self._program, step)
             if status == c.LOAD_FAILED:
                 assert isinstance(self._cache, NativeCache)
                 raise self._cache.failure(step.failed_key)

@@ -81,8 +81,9 @@ def test_cancelling_frees_a_request_within_a_step(either):
 
 
 def test_a_cancelled_prefill_stops_at_the_next_step(engine):
-    before, asked = engine.stats()["steps"], iter([False, False, True])
-    job = Job(engine, random_prompts(9000)[0], request={"is_cancelled": asked.__next__})
+    before = engine.stats()["steps"]
+    leaving = {"is_cancelled": lambda: engine.stats()["steps"] >= before + 2}
+    job = Job(engine, random_prompts(9000)[0], request=leaving)
     with pytest.raises(CancelledError):
         job.wait()
     assert engine.stats()["steps"] - before == 2
