@@ -452,7 +452,7 @@ void moe_cache_finish_load(cache *c, int64_t key, int succeeded) {
         if (e->reason == FILL) c->fill_slots = 0;
         return;
     }
-    e->state = CACHED, e->unused = e->pins || e->reason != DEMAND, e->read_at = c->noted_at;
+    e->state = CACHED, e->unused = e->pins || e->reason != DEMAND, e->read_in = c->steps;
     c->undelivered += e->unused && e->reason == DEMAND;
     c->stats.cached++, c->stats.prefetches += e->reason == PREFETCH;
     c->stats.bytes_read += c->layout.key_bytes[key];

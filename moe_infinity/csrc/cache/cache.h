@@ -15,7 +15,7 @@ typedef struct {
     uint8_t unused;        /* since it was loaded */
     uint8_t above;         /* a cache nearer to the arithmetic has it, so it is evicted first */
     int64_t used_in;       /* the last step that was routed to it */
-    double read_at;
+    int64_t read_in;       /* and the one in which, or after which, it was last loaded */
 } entry;
 
 /* policy.c */

@@ -81,8 +81,8 @@ int moe_cache_take_back(cache *, int64_t key);
 
 /* The last layer that the running step has observed. For that step's own thread. */
 int64_t moe_cache_reached(const cache *);
-/* Each key's flags. It is USED if its layer's latest routes led to it, and READ if it is loading or
- * was loaded. Both fade after so many seconds. */
+/* Each key's flags. It is USED if its layer's latest routes led to it and it is still here, and READ
+ * if it is loading or was loaded for those routes. Both end so many seconds after the last step. */
 enum { VIEW_CACHED = 1, VIEW_USED = 2, VIEW_READ = 4, VIEW_ABOVE = 8 };
 void moe_cache_view(cache *, double seconds, uint8_t *flags);
 
