@@ -36,7 +36,7 @@ lane-%:
 
 # Debian's and Ubuntu's names. Elsewhere, install their likes and run `make test TEST_TOOLS=`.
 TEST_TOOLS ?= build-essential gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user libsimde-dev \
-	iproute2 $(shell docker compose version > /dev/null 2>&1 || echo docker-compose)
+	iproute2 chromium $(shell docker compose version > /dev/null 2>&1 || echo docker-compose)
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
 test-tools:
