@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from moe_client.terminal import Version, tolerate_encoding
+from moe_client.terminal import Version, explaining_extras, tolerate_encoding
 from moe_infinity.config import Config
 from moe_infinity.errors import ConfigError, MoEError
 
@@ -26,7 +26,10 @@ def one_model(argument: str | None, flag: str | None) -> str | None:
 
 
 def log_to_stderr() -> None:
-    handler = logging.StreamHandler()
+    log_with(logging.StreamHandler())
+
+
+def log_with(handler: logging.Handler) -> None:
     for package in ("moe_infinity", "moe_server", "moe_perf"):
         logger = logging.getLogger(package)
         logger.setLevel(logging.INFO)
@@ -39,7 +42,8 @@ def explaining_errors(command: Command) -> Command:
         log_to_stderr()
         tolerate_encoding()
         try:
-            command(**arguments)
+            with explaining_extras():
+                command(**arguments)
         except MoEError as error:
             print(f"error: {error}", file=sys.stderr)
             raise typer.Exit(1) from None

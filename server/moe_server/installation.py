@@ -7,9 +7,11 @@ import platform
 import shutil
 import sys
 import sysconfig
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from moe_client.terminal import to_install
 from moe_infinity.errors import ConfigError
 
 _USE_A_CONTAINER = "use the container instead (docs/deployment.md)"
@@ -50,11 +52,17 @@ def find_triton(scratch: Path) -> Installation:
     return Installation(command, environment, embedded=True, has_preload=bool(preload))
 
 
+def require_triton() -> None:
+    """Raise now what `find_triton` would raise after a download."""
+    with tempfile.TemporaryDirectory() as scratch:
+        find_triton(Path(scratch))
+
+
 def embedded_root() -> Path:
     spec = importlib.util.find_spec("pytriton")
     if spec is None or spec.origin is None:
         raise ConfigError(
-            f"no tritonserver found: on Linux install the `server` extra, or {_USE_A_CONTAINER}"
+            f"no tritonserver found: on Linux {to_install('server')}, or {_USE_A_CONTAINER}"
         )
     return Path(spec.origin).parent / "tritonserver"
 
