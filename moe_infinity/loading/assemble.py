@@ -25,6 +25,7 @@ from moe_infinity.loading.stores import prefix_files
 from moe_infinity.loading.weights import Context, Weights
 from moe_infinity.memory.footprint import Footprint
 from moe_infinity.memory.host import drop_library_code, trim_heap
+from moe_infinity.memory.units import mib
 from moe_infinity.runtime.device.program import DeviceProgram
 from moe_infinity.runtime.native import NativeProgram
 from moe_infinity.runtime.program import Paged, Program, Runtime
@@ -153,12 +154,17 @@ def _warm_tables(context: Context, plan: Plan, spare: int) -> None:
 
 
 def _announce(context: Context, plan: Plan, statistics: Statistics) -> None:
+    fixed = statistics.host_budget.fixed
+    slots, units = plan.slots(fixed), plan.unit_count
+    paged = "experts" if len(plan.paged) == len(plan.inventory.expert_layers) else "load units"
     log.info(
-        "Loaded %s on %s, with %d threads and the %s:\n%s\nIts blocks run so:\n%s",
+        "Loaded %s on %s, with %d threads and the %s: %s holds %s\n%s\nIts blocks run so:\n%s",
         context.origin.checkpoint.name,
         context.device,
         torch.get_num_threads(),
         statistics.kernels,
-        plan.describe(statistics.host_budget.fixed),
+        mib(plan.limit),
+        "every weight" if slots >= units else f"{slots} of {units} {paged}",
+        plan.describe(fixed),
         blocks.describe(statistics.blocks),
     )

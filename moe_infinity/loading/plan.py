@@ -147,10 +147,10 @@ class Plan:
     @property
     def fixed(self) -> int:
         """Of the host's memory."""
-        return self.runtime + self.pending + self._dense_on_host
+        return self.runtime + self.pending + self.dense_on_host
 
     @property
-    def _dense_on_host(self) -> int:
+    def dense_on_host(self) -> int:
         return self.dense_bytes if self.device_limit is None else 0
 
     @property
@@ -219,7 +219,7 @@ class Plan:
         streams = any(isinstance(layer, DenseLayer) for layer in self.paged)
         rows = {
             "memory limit": mib(self.limit),
-            "runtime": mib(fixed - self._dense_on_host),
+            "runtime": mib(fixed - self.dense_on_host),
             "dense weights": mib(self.dense_bytes) + ", and the rest streamed" * streams,
             "KV and cache": f"{mib(self.limit - fixed)}, shared",
             "KV": f"{self._token_bytes / 1024:.3g} KiB a token, "
@@ -248,7 +248,7 @@ class Plan:
                 self.limit,
                 self.least_limit,
                 f"this model, which needs {mib(self.runtime + self.pending)} for the runtime, "
-                f"{mib(self._dense_on_host)} for dense weights and {mib(work)} to work on "
+                f"{mib(self.dense_on_host)} for dense weights and {mib(work)} to work on "
                 f"{self.context} tokens",
             )
 

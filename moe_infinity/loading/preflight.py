@@ -1,5 +1,6 @@
 """Refuse a model that could not run before its weights are downloaded. Imports torch only then."""
 
+import logging
 import multiprocessing
 import os
 import shutil
@@ -14,15 +15,21 @@ from moe_infinity.memory.units import mib
 if TYPE_CHECKING:
     from moe_infinity.checkpoint.headers import Headers
 
+log = logging.getLogger(__name__)
+
 
 def obtain(model: str | os.PathLike[str], config: Config, *, apart: bool = False) -> Checkpoint:
     """`apart` checks in another process, so that this one stays small."""
     checkpoint = find(model, config.revision, with_code=config.trust_remote_code)
+    if checkpoint.missing:
+        log.info("Checking that %s can run here", checkpoint.name)
     if checkpoint.missing and apart:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             pool.submit(check, checkpoint, config).result()
     elif checkpoint.missing:
         check(checkpoint, config)
+    if checkpoint.missing:
+        log.info("Downloading %s", checkpoint.name)
     return download(checkpoint)
 
 

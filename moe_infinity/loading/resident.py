@@ -10,6 +10,7 @@ from torch import Tensor
 
 from moe_infinity.kernels.matrix import WeightBuffer
 from moe_infinity.memory.arena import Arena
+from moe_infinity.progress import tracking
 from moe_infinity.storage.source import LoadUnit, Source
 
 _READERS = 4
@@ -22,16 +23,22 @@ def load_resident(
     units = [unit for layer in layers for unit in layer]
     layouts = [source.layout(unit) for unit in units]
     sizes = [layout.size for layout in layouts]
-    if device.type == "cpu":
-        buffer = Arena(sum(sizes)).bytes
-        with ThreadPoolExecutor(_READERS) as pool:
-            list(pool.map(source.read, units, _pieces(buffer, sizes)))
-    else:
-        staging = Arena(max(sizes, default=0)).bytes
-        buffer = staging.new_empty(sum(sizes), device=device)
-        for unit, target in zip(units, _pieces(buffer, sizes), strict=True):
-            source.read(unit, staging[: len(target)])
-            target.copy_(staging[: len(target)])
+    on_host = device.type == "cpu"
+    host = Arena(sum(sizes) if on_host else max(sizes, default=0)).bytes
+    buffer = host if on_host else host.new_empty(sum(sizes), device=device)
+
+    def upload(unit: LoadUnit, target: Tensor) -> None:
+        source.read(unit, host[: len(target)])
+        target.copy_(host[: len(target)])
+
+    with (
+        ThreadPoolExecutor(_READERS) as pool,
+        tracking("Reading dense weights", sum(sizes)) as show,
+    ):
+        pieces = _pieces(buffer, sizes)
+        reads = pool.map(source.read, units, pieces) if on_host else map(upload, units, pieces)
+        for _, done in zip(reads, itertools.accumulate(sizes), strict=True):
+            show(done)
     placed = (
         [replace(p, offsets=tuple(at + offset for offset in p.offsets)) for p in layout.placed]
         for layout, at in zip(layouts, itertools.accumulate(sizes, initial=0), strict=False)

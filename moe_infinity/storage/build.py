@@ -12,14 +12,13 @@ from pathlib import Path
 from typing import BinaryIO
 
 from filelock import FileLock, Timeout
-from rich.console import Console
-from rich.progress import Progress
 from torch import Tensor
 
 from moe_infinity.errors import StoppedError, StorageError
 from moe_infinity.kernels import native
 from moe_infinity.memory.arena import Arena
 from moe_infinity.memory.units import MIB, mib
+from moe_infinity.progress import tracking
 from moe_infinity.storage import store_folder
 from moe_infinity.storage.identity import rest
 from moe_infinity.storage.reader import ALIGNMENT
@@ -168,10 +167,9 @@ class Build:
         with (
             partial.open("r+b") if records else self.origin.readers.create(partial) as file,
             self.origin.readers.create(journal) as notes,
-            Progress(console=Console(stderr=True)) as bar,
+            tracking("Packing weights", len(self.units)) as show,
             contextlib.closing(self._encoded(left)) as encoded,
         ):
-            task = bar.add_task("Packing weights", total=len(self.units), completed=len(records))
             write_header(file)
             self._note(notes, records)
             file.truncate(synced)
@@ -183,7 +181,7 @@ class Build:
                     sync(file)
                     self._note(notes, fresh)
                     synced, fresh = file.tell(), {}
-                bar.advance(task)
+                show(len(records))
                 self.share_done = len(records) / (len(self.units) + 1)
             write_index(file, index := self._index(records))
             sync(file)

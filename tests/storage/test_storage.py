@@ -22,9 +22,10 @@ from tiny import save_tiny
 
 IDS = torch.tensor([PROMPTS[0]])
 BUILD = """
-import os, signal, sys
+import logging, os, signal, sys
 from moe_infinity import MoE
 from moe_infinity.storage import build
+logging.basicConfig(level="INFO")
 if sys.argv[3:]:
     build.write_index = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 MoE(sys.argv[1], {"offload_path": sys.argv[2]}).close()
@@ -121,7 +122,7 @@ def test_a_killed_build_and_then_two_at_once(packable, exact, tmp_path):
     racers = [subprocess.Popen(command, stderr=subprocess.PIPE, text=True) for _ in range(2)]
     logs = [racer.communicate(timeout=120)[1] for racer in racers]
     assert [racer.returncode for racer in racers] == [0, 0]
-    assert sum("Packing" in log for log in logs) == 1
+    assert sum("Building the store" in log for log in logs) == 1
     assert not list(tmp_path.glob("*.partial"))
     assert torch.equal(through_store(packable, tmp_path), exact)
 
