@@ -5,8 +5,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from moe_client.apis.base import Json
+from moe_client.batch.header import folded
 from moe_client.batch.rows import Row
-from moe_client.batch.tables import folded
 from moe_client.errors import ClientError
 from moe_client.wire import CHAT_OPTIONS
 

@@ -9,11 +9,14 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any, TextIO
 
-from moe_client.batch.tables import Table, TableError
+from moe_client.batch.header import TableError
+from moe_client.batch.tables import Table
+from moe_client.batch.workbooks import WorkbookError, read_sheet
 from moe_client.errors import ClientError
 
 MOST_ROW_CHARACTERS = 16 << 20
 _CHUNK = 1 << 16
+_ZIP, _OLD_OFFICE = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 
 
 class Format(StrEnum):
@@ -33,6 +36,14 @@ class Row:
     value: Any = None  # text, or what JSON holds; a table's row is an object of texts
     error: str | None = None
     is_cells: bool = False
+    remains: dict[str, str] | None = None  # the cells of a row that has an error
+
+    @property
+    def cells(self) -> dict[str, Any]:
+        """As a spreadsheet shows it."""
+        if self.error:
+            return self.remains or {}
+        return self.value if isinstance(self.value, dict) else {"prompt": self.value}
 
 
 @dataclass(frozen=True)
@@ -45,15 +56,28 @@ class RowFile:
     encoding: str | None = None
     headings: Collection[str] = ()  # a table's header has one of these
     quotes: bool | None = None  # whether they enclose a table's cells, if the user has said
+    sheet: str | None = None  # of a workbook
 
     def __iter__(self) -> Iterator[Row]:
         try:
             with self.path.open("rb") as raw:
                 start = raw.read(4)
-            if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-                raise ClientError(f"{self.name} is a workbook or an archive; save it as CSV")
+            if start == _OLD_OFFICE:
+                raise ClientError(
+                    f"{self.name} is an .xls workbook, or has a password; save it as plain .xlsx"
+                )
+            if start == _ZIP:
+                for line, cells in read_sheet(self.path, self.headings, self.sheet):
+                    yield Row(line, cells, is_cells=True)
+                return
+            if self.sheet is not None or self.path.suffix.lower() == ".xlsx":
+                raise ClientError(f"{self.name} is not an .xlsx workbook")
             with self.path.open(encoding=self.encoding or json.detect_encoding(start)) as file:
                 yield from self._rows(file)
+        except TableError as error:
+            raise self._refusal(error.line, error.reason) from None
+        except WorkbookError as error:
+            raise ClientError(f"{self.name} {error}") from None
         except OSError as error:
             raise ClientError(f"cannot read {self.name}: {error.strerror}") from None
         except (UnicodeError, LookupError):
@@ -117,15 +141,14 @@ class RowFile:
     def _table(self, file: TextIO) -> Iterator[Row]:
         csv.field_size_limit(MOST_ROW_CHARACTERS)
         is_tsv = self.path.suffix.lower() in _TSV
-        try:
-            table = Table(self._lines(file), self.headings, self.quotes, is_tsv)
-            for line, cells in table:
-                if any(cells[len(table.names) :]):
-                    yield Row(line, error=f"{len(cells)} cells under {len(table.names)} headings")
-                else:
-                    yield Row(line, table.named(cells), is_cells=True)
-        except TableError as error:
-            raise self._refusal(error.line, error.reason) from None
+        table = Table(self._lines(file), self.headings, self.quotes, is_tsv)
+        width = len(table.header.names)
+        for line, cells in table:
+            named = table.header.named(cells)
+            if any(cells[width:]):
+                yield Row(line, error=f"{len(cells)} cells under {width} headings", remains=named)
+            else:
+                yield Row(line, named, is_cells=True)
 
 
 class _RepeatedKeyError(ValueError):

@@ -1,28 +1,15 @@
 """Tables with commas, semicolons or tabs. Where one can be read in two ways, it is refused."""
 
 import csv
-import functools
 import itertools
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 from typing import Any
 
-_LINES_BEFORE_HEADER = 10  # a title, or Excel's `sep=;`
+from moe_client.batch.header import LINES_BEFORE_HEADER, Header, TableError, has_heading
+
 _ONE_COLUMN = "\0"  # as a delimiter, it cuts nothing
 _NO_QUOTES = "give --no-quotes if quotes are plain text"
-
-
-@dataclass
-class TableError(Exception):
-    line: int
-    reason: str
-
-
-@functools.lru_cache(maxsize=1024)
-def folded(name: str) -> str:
-    """`Max Tokens` is `max_tokens`."""
-    return re.sub(r"[\s-]+", "_", name.lower())
 
 
 class Table:
@@ -33,22 +20,16 @@ class Table:
         self, lines: Iterator[str], headings: Collection[str], quotes: bool | None, is_tsv: bool
     ) -> None:
         self._quotes, self._is_tsv = quotes, is_tsv
-        start = list(itertools.islice(lines, _LINES_BEFORE_HEADER))
+        start = list(itertools.islice(lines, LINES_BEFORE_HEADER))
         above, self._delimiter = self._find_header(start, headings)
         self._lines = itertools.chain(start[above:], lines)
         self._line, self._taken = above + 1, list[str]()  # the row in hand: where it starts, as is
         header = next(self._reader(self._take(), self._delimiter))
-        self.names = [cell.strip() for cell in header]
-        if twice := [name for name in self.names if name and self.names.count(name) > 1]:
-            raise TableError(self._line, f"two columns are named {twice[0]!r}")
+        self.header = Header(header, self._line)
         if any(line.startswith("```") for line in start[:above]):
             raise TableError(1, "the table is in a Markdown fence; remove the lines with ```")
-        if above and self._is_row(start[above - 1]):
-            raise TableError(
-                above,
-                f"this looks like a row, but the header seems to be line {above + 1}. Name the "
-                "prompt's heading with --column, or put an empty line under a title",
-            )
+        if above and not start[above - 1].startswith(("sep=", "#")):
+            self.header.check_title(next(self._reader([start[above - 1]], self._delimiter)))
         self._check_quotes(header)
 
     def __iter__(self) -> Iterator[tuple[int, list[str]]]:
@@ -65,22 +46,9 @@ class Table:
                 raise TableError(self._line, reason) from None
             self._check_quotes(cells)
             cells = [cell.strip() for cell in cells]
-            if cells == self.names and _filled(cells) > 1:
-                raise TableError(self._line, "it repeats the header, as in joined files; remove it")
+            self.header.check_row(cells, self._line)
             if any(cells):
                 yield self._line, cells
-
-    def named(self, cells: list[str]) -> dict[str, str]:
-        """A cell with no heading is named by its place."""
-        row = {}
-        pairs = itertools.zip_longest(self.names, cells[: len(self.names)], fillvalue="")
-        for place, (heading, cell) in enumerate(pairs, 1):
-            name = heading or f"column {place}"
-            while not heading and name in self.names:
-                name += "_"
-            if heading or cell:
-                row[name] = cell
-        return row
 
     def _take(self) -> Iterator[str]:
         for line in self._lines:
@@ -98,10 +66,9 @@ class Table:
 
     def _find_header(self, start: list[str], headings: Collection[str]) -> tuple[int, str]:
         """How many lines are above it, and the delimiter."""
-        wanted = set(map(folded, headings))
         for above in range(len(start)):
             cuts = {x: next(self._reader(start[above:], x)) for x in (_ONE_COLUMN, ",", ";", "\t")}
-            fitting = [x for x in cuts if wanted & {folded(cell.strip()) for cell in cuts[x]}]
+            fitting = [x for x in cuts if has_heading(cuts[x], headings)]
             if fitting:
                 return above, max(fitting, key=lambda delimiter: len(cuts[delimiter]))
         first = next(filter(None, map(str.strip, start)), "")
@@ -110,10 +77,6 @@ class Table:
             f"no heading {' or '.join(sorted(headings))} in {first!r:.100}. Name a heading with "
             "--column or --template, or give --format text if each line is a prompt",
         )
-
-    def _is_row(self, line: str) -> bool:
-        cells = next(self._reader([line], self._delimiter))
-        return _filled(cells) >= _filled(self.names) and not line.startswith(("sep=", "#"))
 
     def _check_quotes(self, cells: list[str]) -> None:
         if self._quotes is None and self._may_have_merged(cells):
@@ -131,18 +94,14 @@ class Table:
         them: each line has a row's cells, and a number in the same column.
         """
         if self._delimiter == "\t":
-            is_sure = len(self._taken) == 1 and len(cells) == len(self.names)
+            is_sure = len(self._taken) == 1 and len(cells) == len(self.header.names)
             return not is_sure and any("\t" in cell for cell in cells)
         if len(self._taken) == 1:
             return False
         if self._delimiter == _ONE_COLUMN:
             return self._is_tsv
         rows = [line.strip().split(self._delimiter) for line in self._taken if line.strip()]
-        return all(len(row) == len(self.names) for row in rows) and any(
+        return all(len(row) == len(self.header.names) for row in rows) and any(
             all(re.fullmatch(r"[\w-]*\d", cell) for cell in column)
             for column in zip(*rows, strict=True)
         )
-
-
-def _filled(cells: list[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)

@@ -4,10 +4,10 @@ import contextlib
 import shlex
 
 from moe_client.apis.base import ApiError
+from moe_client.batch.header import folded
 from moe_client.batch.output import digest_of
 from moe_client.batch.recipe import SETTINGS, Fields, Recipe
 from moe_client.batch.rows import Row
-from moe_client.batch.tables import folded
 from moe_client.batch.tasks import RESULTS, OpenAiTask, Task
 
 _SETTINGS = SETTINGS - {"cache_salt"}
