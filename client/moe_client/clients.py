@@ -112,7 +112,7 @@ class Client:
         """Raise unless both of the model's processes answer. Nothing is computed."""
         request = wire.build_request(model, [[0]], {"tokenize_only": True}, stream=False)
         with _explained(self._url):
-            wire.read_tokenized(list(self._stub.ModelStreamInfer(iter([request]), **self._call)))
+            wire.read_report(list(self._stub.ModelStreamInfer(iter([request]), **self._call)))
             try:
                 self._stub.ModelInfer(wire.empty_unary_request(model), **self._call)
             except grpc.RpcError as error:  # a refusal is an answer
@@ -199,11 +199,20 @@ class AsyncClient:
     async def _tokenize(
         self, prompt: Prompt, parameters: Mapping[str, Any], model: str | None
     ) -> Tokenized:
+        ids, fields = await self._report(prompt, {**parameters, "tokenize_only": True}, model)
+        return Tokenized(ids, **fields)
+
+    async def _status(self, model: str | None) -> dict[str, Any]:
+        return (await self._report([0], {"status_only": True}, model))[1]
+
+    async def _report(
+        self, prompt: Prompt, parameters: Mapping[str, Any], model: str | None
+    ) -> tuple[list[int], dict[str, Any]]:
         found = wire.pick_model(await self.models(), model)
-        request = wire.build_request(found, [prompt], {**parameters, "tokenize_only": True}, False)
+        request = wire.build_request(found, [prompt], parameters, False)
         with _explained(self._url):
             call = self._stub.ModelStreamInfer(iter([request]), **self._call)
-            return wire.read_tokenized([response async for response in call])
+            return wire.read_report([response async for response in call])
 
     async def close(self) -> None:
         await self._channel.close()

@@ -5,6 +5,7 @@ TOO_LONG = f"{INVALID}context length exceeded: "
 OVERLOADED = "overloaded: "
 UNAVAILABLE = "unavailable: "
 CANCELLED = "cancelled: "
+INTERNAL = "internal error: "
 UNAUTHORIZED = "unauthorized: "
 UNKNOWN_MODEL = "unknown model: "
 NO_MODEL = f"{UNAVAILABLE}the server has no model ready"
@@ -13,3 +14,7 @@ NO_CHAT_TEMPLATE = "this checkpoint has no chat template"
 
 class ClientError(Exception):
     """The server could not be reached, or did not answer. The message is one line."""
+
+
+class ModelError(ClientError):
+    """The model itself refused or failed the request, and so has it in its log."""

@@ -34,6 +34,17 @@ class ToolCallDelta:
 
 
 @dataclass(frozen=True)
+class PromptProgress:
+    """How far a prompt has been computed. All but the last are llama.cpp's fields."""
+
+    total: int
+    cache: int
+    processed: int  # the cached tokens too
+    time_ms: int
+    time_left_ms: int | None  # at its speed so far, once it has one
+
+
+@dataclass(frozen=True)
 class Completion:
     """A whole answer or, when streaming, its next piece."""
 
@@ -52,6 +63,8 @@ class Completion:
     prompt_logprobs: list[list[TokenLogprob]] | None = None
     # Only when streaming. A call is also among `tool_calls`, in the piece in which it ends.
     tool_call_deltas: list[ToolCallDelta] = field(default_factory=list)
+    # With `return_progress`, pieces that have nothing else come before the first token.
+    prompt_progress: PromptProgress | None = None
 
 
 @dataclass(frozen=True)
@@ -65,7 +78,8 @@ def join(chunks: Iterable[Completion]) -> list[Completion]:
     """Each choice's whole answer, from its pieces."""
     pieces: dict[int, list[Completion]] = {}
     for chunk in chunks:
-        pieces.setdefault(chunk.index, []).append(chunk)
+        if not chunk.prompt_progress:
+            pieces.setdefault(chunk.index, []).append(chunk)
     return [
         replace(
             parts[0],

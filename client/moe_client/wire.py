@@ -14,9 +14,25 @@ import numpy as np
 from tritonclient.grpc import InferResult, service_pb2
 from tritonclient.utils import np_to_triton_dtype, serialize_byte_tensor
 
-from moe_client.errors import INVALID, NO_MODEL, UNAVAILABLE, UNKNOWN_MODEL, ClientError
-from moe_client.names import STREAM_SUFFIX
-from moe_client.results import Completion, Tokenized, TokenLogprob, ToolCall, ToolCallDelta
+from moe_client.errors import (
+    CANCELLED,
+    INTERNAL,
+    INVALID,
+    NO_MODEL,
+    OVERLOADED,
+    UNAVAILABLE,
+    UNKNOWN_MODEL,
+    ClientError,
+    ModelError,
+)
+from moe_client.names import PROBE_ID, STREAM_SUFFIX
+from moe_client.results import (
+    Completion,
+    PromptProgress,
+    TokenLogprob,
+    ToolCall,
+    ToolCallDelta,
+)
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]  # text, token ids, or chat messages
 _ENDED_EARLY = f"{UNAVAILABLE}the server ended the stream before the answer"
@@ -105,7 +121,9 @@ def empty_unary_request(model: ServedModel) -> Any:
     """It asks for no tokens, which Triton passes on and the unary model refuses."""
     ids, temperature = np.zeros((1, 1), np.int32), np.zeros((1, 1), np.float32)
     inputs = {"input_ids": ids, "tensor_of_seq_len": ids[:, :0], "temperature": temperature}
-    return _request(model.name, inputs)
+    request = _request(model.name, inputs)
+    request.id = PROBE_ID
+    return request
 
 
 def _request(model_name: str, inputs: Mapping[str, Any]) -> Any:
@@ -149,13 +167,13 @@ class Reader:
     def __init__(self) -> None:
         self._unfinished: set[int] | None = None
         self._last: list[Completion] | None = None
-        self._error = _ENDED_EARLY
+        self._error = ClientError(_ENDED_EARLY)
         self._calls: defaultdict[int, _Calls] = defaultdict(_Calls)  # by choice
 
     def read(self, response: Any) -> list[Completion]:
         """The choices that have something new."""
         if message := response.error_message:
-            self._error = INVALID + message if "batch-size must be" in message else message
+            self._error = _error_of(message)
             return []
         result = InferResult(response.infer_response)
         if (ids := result.as_numpy("output_ids")) is None:
@@ -179,7 +197,7 @@ class Reader:
             for index in sorted(self._unfinished)
         ]
         self._unfinished -= {chunk.index for chunk in chunks if chunk.finish_reason}
-        chunks = [chunk for chunk in chunks if chunk.token_ids or chunk.finish_reason]
+        chunks = [x for x in chunks if x.token_ids or x.finish_reason or x.prompt_progress]
         if self._unfinished:
             return chunks
         self._last = chunks
@@ -188,17 +206,24 @@ class Reader:
     def finish(self) -> list[Completion]:
         """When the stream has ended: the last chunks, or the error."""
         if self._last is None:
-            raise ClientError(self._error)
+            raise self._error
         return self._last
 
 
-def read_tokenized(responses: Sequence[Any]) -> Tokenized:
+def _error_of(message: str) -> ClientError:
+    if message.startswith((INVALID, OVERLOADED, UNAVAILABLE, CANCELLED, INTERNAL)):
+        return ModelError(message)
+    return ClientError(INVALID + message if "batch-size must be" in message else message)
+
+
+def read_report(responses: Sequence[Any]) -> tuple[list[int], dict[str, Any]]:
+    """The ids and the object that answer a request which computes nothing."""
     for response in responses:
         if response.error_message:
-            raise ClientError(response.error_message)
+            raise _error_of(response.error_message)
         result = InferResult(response.infer_response)
         if (ids := result.as_numpy("output_ids")) is not None:
-            return Tokenized(ids[0].tolist(), **json.loads(result.as_numpy("text_output").item()))
+            return ids[0].tolist(), json.loads(result.as_numpy("text_output").item())
     raise ClientError(_ENDED_EARLY)
 
 
@@ -217,7 +242,7 @@ class _Calls:
 
 
 def _reply(reply: dict[str, Any], calls: _Calls) -> dict[str, Any]:
-    scores = reply.get("prompt_logprobs")
+    scores, progress = reply.get("prompt_logprobs"), reply.get("prompt_progress")
     return {
         "text": reply["text"],
         "reasoning": reply.get("reasoning", ""),
@@ -227,6 +252,7 @@ def _reply(reply: dict[str, Any], calls: _Calls) -> dict[str, Any]:
         "cached_tokens": reply.get("cached_tokens", 0),
         "prompt_text": reply.get("prompt", ""),
         "prompt_logprobs": scores and _logprobs(scores),
+        "prompt_progress": progress and PromptProgress(**progress),
     }
 
 

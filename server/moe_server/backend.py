@@ -7,7 +7,7 @@ import numpy as np
 import triton_python_backend_utils as triton
 from numpy.typing import NDArray
 
-from moe_client.errors import CANCELLED, INVALID, OVERLOADED, TOO_LONG, UNAVAILABLE
+from moe_client.errors import CANCELLED, INTERNAL, INVALID, OVERLOADED, TOO_LONG, UNAVAILABLE
 from moe_infinity import errors
 
 FINAL = triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL
@@ -57,6 +57,13 @@ def json_value(text: str, name: str) -> Any:
         raise errors.RequestError(f"{name} is not valid JSON: {error}") from None
 
 
+def is_served(model: str, version: str = "") -> bool:
+    try:
+        return bool(triton.is_model_ready(model, version))
+    except triton.TritonModelException:
+        return False
+
+
 def tensors(arrays: dict[str, NDArray[Any]]) -> list[Any]:
     return [triton.Tensor(name, np.ascontiguousarray(array)) for name, array in arrays.items()]
 
@@ -68,7 +75,7 @@ def respond(sender: Any, outputs: dict[str, NDArray[Any]], *, final: bool) -> No
 
 def describe(error: Exception) -> tuple[str, str]:
     """The name of a Triton error code, and a message."""
-    code, message = "INTERNAL", f"internal error: {error}"
+    code, message = "INTERNAL", f"{INTERNAL}{error}"
     for kinds, prefix, name in reversed(_KINDS):
         if isinstance(error, kinds):
             code, message = name, f"{prefix}{error}"

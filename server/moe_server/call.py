@@ -29,6 +29,8 @@ class Options(BaseModel):
     output_format: Literal["text", "json"] = "text"
     echo: bool = False
     tokenize_only: bool = False
+    status_only: bool = False
+    return_progress: bool = False
     checkpoint_defaults: bool = False
     add_special_tokens: bool | None = None  # by default, to a text but not to a chat
 
@@ -78,6 +80,8 @@ class Call:
             raise RequestError(
                 "exclude_input_in_output cannot be false when streaming, or for JSON"
             )
+        if options.return_progress and options.output_format != "json":
+            raise RequestError('return_progress needs "output_format": "json"')
         size += sum(map(len, texts))
         is_chat = given == ["messages"]
         return cls(

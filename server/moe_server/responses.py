@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moe_converter.repository import OPTIONAL_OUTPUTS
-from moe_infinity.engine.request import Completion, Request
+from moe_infinity.engine.request import Completion, Prefill, Request
 from moe_infinity.engine.sampling import Logprob
 from moe_infinity.errors import RequestError
 from moe_infinity.text.frontend import Frontend, Prepared
@@ -32,10 +32,24 @@ def tokenized(call: Call, frontend: Frontend) -> Outputs:
     if not all(0 <= token < limits.vocabulary for row in rows for token in row):
         raise RequestError(f"a token id is outside the vocabulary of {limits.vocabulary}")
     longest = min(limits.context, limits.max_input_len + limits.max_output_len)
-    texts = [
-        json.dumps({"text": frontend.spell(row), "max_model_len": longest}).encode() for row in rows
-    ]
+    return report(rows, [{"text": frontend.spell(row), "max_model_len": longest} for row in rows])
+
+
+def report(rows: Sequence[Sequence[int]], objects: Sequence[dict[str, Any]]) -> Outputs:
+    """The answer to a request that computes nothing."""
+    texts = [json.dumps(each).encode() for each in objects]
     return {"output_ids": _padded(rows), "text_output": np.array(texts, np.object_)[:, None]}
+
+
+def progress_fields(prefill: Prefill) -> dict[str, int | None]:
+    left = prefill.seconds_left
+    return {
+        "total": prefill.total,
+        "cache": prefill.cached,
+        "processed": prefill.processed,
+        "time_ms": round(1000 * prefill.seconds),
+        "time_left_ms": None if left is None else round(1000 * left),
+    }
 
 
 def _padded(rows: Sequence[Sequence[int]]) -> NDArray[np.int32]:
@@ -85,9 +99,10 @@ class _Choice:
         self._tokens = self._characters = 0  # sent
         self._begun = self._ended = False
         self._streams = call.streams
+        self._prefill: Prefill | None = None  # sent
 
     def has_news(self, completion: Completion) -> bool:
-        return completion.answered > self._tokens
+        return completion.answered > self._tokens or completion.prefill not in (None, self._prefill)
 
     def news(self, completion: Completion) -> dict[str, Any]:
         start, text = completion.prompt_length + self._tokens, completion.text[self._characters :]
@@ -119,6 +134,9 @@ class _Choice:
             "cached_tokens": completion.prompt.cached_tokens,
             "stop_string": completion.stop_string,
         }
+        if completion.prefill and completion.prefill != self._prefill:
+            fields["prompt_progress"] = progress_fields(completion.prefill)
+            self._prefill = completion.prefill
         is_first = bool(completion.first_token_at) and not self._begun
         self._begun, self._ended = self._begun or is_first, is_over
         if is_first and self._options.echo:

@@ -155,6 +155,9 @@ class _Writer(BlockWriter):
     def keep_alive(self) -> str:
         return self.frame({"type": "ping"})
 
+    def progress(self, index: int, fields: Json) -> Iterator[Json]:
+        yield {"type": "ping"} | fields
+
     def begun(self) -> Iterator[Json]:
         open_ended = dict.fromkeys(("stop_reason", "stop_sequence"))
         yield {"type": "message_start", "message": self.answer() | open_ended}

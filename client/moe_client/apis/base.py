@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from moe_client import errors
 from moe_client.apis.spellings import NO_EFFECT, OFF, in_our_words
@@ -90,6 +90,10 @@ class Writer:
     def keep_alive(self) -> str:
         return ": keep-alive\n\n"
 
+    def progress(self, index: int, fields: Json) -> Iterator[Json]:
+        """Of a choice's prefill: `fields`, on an event that says nothing else."""
+        raise NotImplementedError
+
     def feed(self, chunk: Completion) -> Iterator[Json]:
         raise NotImplementedError
 
@@ -119,6 +123,7 @@ class Body(BaseModel):
 
     model: str
     stream: bool | None = None
+    return_progress: bool | None = Field(None, description="Stream the prefill's progress too.")
 
     @classmethod
     def read(cls, data: bytes | bytearray | Json) -> Self:
@@ -136,6 +141,8 @@ class Body(BaseModel):
         for name, neutral in (OFF | {k: (v,) for k, v in (self.refused | _NEVER).items()}).items():
             if given.pop(name, neutral[0]) not in neutral:
                 raise unsupported(name, name)
+        if self.stream and self.return_progress:
+            given["return_progress"] = True
         ignored = self.advisory | NO_EFFECT
         return {"fit_max_tokens": True} | {k: v for k, v in given.items() if k not in ignored}
 
@@ -163,4 +170,5 @@ _NEVER: dict[str, Any] = {
     "moderation": None,
     "output_format": None,
     "tokenize_only": False,
+    "status_only": False,
 }

@@ -83,6 +83,12 @@ class _ChoiceWriter(Writer):
         self._body, self._head, self._sent = body, body.head(), dict[int, _Sent]()
         self._options = body.stream_options or StreamOptions()
 
+    def progress(self, index: int, fields: Json) -> Iterator[Json]:
+        nothing: Json = {"delta": {}} if isinstance(self._body, ChatBody) else {"text": ""}
+        yield (
+            self._head | {"choices": [{"index": index, **nothing, "finish_reason": None}]} | fields
+        )
+
     def feed(self, chunk: Completion) -> Iterator[Json]:
         if chunk.index not in self._sent:
             self._sent[chunk.index] = _Sent(chunk)

@@ -141,6 +141,9 @@ class _Writer(BlockWriter):
         """Codex waits only so long for an event, and takes a comment for none."""
         return "".join(map(self.frame, self.begun()))
 
+    def progress(self, index: int, fields: Json) -> Iterator[Json]:
+        return (event | fields for event in self.begun())
+
     def begun(self) -> Iterator[Json]:
         going = self._head | {"status": "in_progress", "output": []}
         if not self._is_created:

@@ -28,7 +28,7 @@ OFF: dict[str, tuple[Any, ...]] = {
 NO_EFFECT = frozenset(
     {"mirostat_tau", "mirostat_eta", "dynatemp_exponent", "xtc_threshold", "dry_base"}
     | {"dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers", "backend_sampling"}
-    | {"id_slot", "n_keep", "n_cache_reuse", "timings_per_token", "return_progress", "keep_alive"}
+    | {"id_slot", "n_keep", "n_cache_reuse", "timings_per_token", "keep_alive"}
     | {"num_ctx", "num_keep", "num_batch", "num_gpu", "num_thread", "main_gpu", "use_mmap"}
 )
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Iterable
+from dataclasses import asdict
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -52,11 +53,16 @@ class EventStream(Response):
                         reason = f"the client fell {MOST_UNSENT_BYTES} bytes behind its stream"
                         self._post(self._writer.failure(ApiError(408, reason)))
                         return
-                    self._post(self._writer.feed(chunk))
+                    self._post(self._events_of(chunk))
                 self._post(self._writer.finish())
             except ClientError as error:
                 self._refusal = error if not self._unsent else None
                 self._post(self._writer.failure(ApiError.of(error)))
+
+    def _events_of(self, chunk: Completion) -> Iterable[Json]:
+        if progress := chunk.prompt_progress:
+            return self._writer.progress(chunk.index, {"prompt_progress": asdict(progress)})
+        return self._writer.feed(chunk)
 
     def _post(self, events: Iterable[Json]) -> None:
         self._unsent += "".join(map(self._writer.frame, events)).encode()
