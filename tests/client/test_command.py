@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from harness import BIN, run, wait_for
+from harness import BIN, ROOT, run, wait_for
 from moe_client import Client
 from serving import KEY
 
@@ -68,6 +68,36 @@ def test_a_chat(client, answer):
     assert done.stdout == printed(first, answer("one", first, "a\nb"), first, answer(long))
     for words in ("/clear", "the oldest 2 turns are dropped", "cut off after 6 tokens"):
         assert words in done.stderr
+
+
+def test_a_chat_is_set_saved_and_loaded(client, answer, tmp_path):
+    (tmp_path / "mine").write_text("precious")
+    (tmp_path / "plain.json").write_text('[{"role": "system", "content": "Be"}]', "utf-16")
+    lines = (
+        "/set system Be  brief",
+        "/set parameter max_tokens 3",
+        "one",
+        "/save my chat",
+        "/save mine",
+    )
+    refused = "/nonsense", "/set temprature 1", "/load mine", "/save"
+    first = answer("one", system="Be  brief", max_tokens=3)
+    done = client(input="\n".join([*lines, *refused, "/save my chat"]), cwd=tmp_path)
+    assert done.stdout == printed(first)
+    errors = [line for line in done.stderr.splitlines() if line.startswith("error: ")]
+    causes = "in the way", "not a command", "try temperature", "not JSON", "needs a file"
+    assert [cause in error for cause, error in zip(causes, errors, strict=True)] == [True] * 5
+    assert (tmp_path / "mine").read_text() == "precious"
+    done = client(input='/load my chat\n/usr/bin\n/load plain.json\n"""/bye"""\n', cwd=tmp_path)
+    second = answer("one", first, "/usr/bin", system="Be  brief", max_tokens=3)
+    assert done.stdout == printed(second, answer("/bye", system="Be", max_tokens=3))
+
+
+def test_a_chat_of_version_1_loads(client, answer):
+    done = client(input=f"/load {ROOT}/tests/formats/chat1.json\ntwo\n")
+    assert done.stdout == printed(
+        answer("Bonjour, ça va ?", "Oui.", "two", system="Be", max_tokens=4)
+    )
 
 
 def test_a_terminal_has_history_and_speeds(server, answer):
