@@ -19,10 +19,13 @@ from moe_client.batch.job import Job
 from moe_client.batch.output import Output
 from moe_client.batch.recipe import DEFAULTS, Recipe
 from moe_client.batch.rows import Format, RowFile
+from moe_client.batch.spreadsheet import Spreadsheet, is_spreadsheet
 from moe_client.chat import Chat
 from moe_client.clients import Client
+from moe_client.conversation import Conversation
 from moe_client.errors import ClientError
 from moe_client.names import KEY_VARIABLE
+from moe_client.structure import structure_options
 from moe_client.terminal import Version, new_app, note, tolerate_encoding
 from moe_client.wire import pick_model
 
@@ -43,10 +46,23 @@ def main(
         str | None, typer.Option(envvar=KEY_VARIABLE, help="The server's, if it has one.")
     ] = None,
     file: Annotated[
-        Path | None, typer.Option(help="Rows: text, JSON, CSV, an OpenAI batch, or `-`.")
+        Path | None, typer.Option(help="Rows: text, JSON, CSV, .xlsx, an OpenAI batch, or `-`.")
     ] = None,
     output: Annotated[
-        Path | None, typer.Option(help="JSON Lines, a record a row. The same command resumes.")
+        Path | None,
+        typer.Option(help="A .csv, .tsv or .xlsx table, or JSON Lines. The same command resumes."),
+    ] = None,
+    limit: Annotated[
+        int | None, typer.Option(min=1, help="Answer only so many rows, to try them.")
+    ] = None,
+    schema: Annotated[
+        Path | None, typer.Option(help="A JSON schema that each answer fits.")
+    ] = None,
+    choices: Annotated[
+        str | None, typer.Option(help="Each answer is one of these: `yes,no`.")
+    ] = None,
+    sheet: Annotated[
+        str | None, typer.Option(help="Needed if several of a workbook's fit.")
     ] = None,
     column: Annotated[str | None, typer.Option(help="The column that holds the prompt.")] = None,
     template: Annotated[str | None, typer.Option(help="A prompt that names {columns}.")] = None,
@@ -73,17 +89,26 @@ def main(
     options = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
     options = {name: value for name, value in options.items() if value is not None}
     try:
-        if file is None and {output, column, template, settings, quotes, format} != {None}:
-            raise ClientError(
-                "--output, --column, --template, --settings, --quotes and --format go with --file"
-            )
+        of_rows = {
+            "output": output,
+            "limit": limit,
+            "sheet": sheet,
+            "column": column,
+            "template": template,
+            "settings": settings,
+            "quotes": quotes,
+            "format": format,
+        }
+        if file is None and (given := [name for name, x in of_rows.items() if x is not None]):
+            raise ClientError(f"--{given[0]} and the like go with --file")
+        options |= structure_options(schema, choices)
         if column and template:
             raise ClientError("give --column or --template, not both")
         prompt = _prompt(words or [], encoding, reads_rows=str(file) == "-")
         if file is None or (prompt is not None and output is None):
             with Client(url, model, api_key=api_key) as client:
                 pick_model(client.models(), model)
-                chat = Chat(client, system, raw, DEFAULTS | options)
+                chat = Chat(client, Conversation(system, DEFAULTS | options), raw)
                 chat.interact() if prompt is None else chat.ask(prompt)
         if file is not None:
             names = (
@@ -94,9 +119,9 @@ def main(
             instruction = prompt if output else None
             recipe = Recipe(options, system, raw, instruction, column, template, names)
             with _rereadable(file) as (path, name):
-                rows = RowFile(path, name, format, encoding, recipe.headings, quotes)
+                rows = RowFile(path, name, format, encoding, recipe.headings, quotes, sheet)
                 server = run.Server(url, model, api_key, retry_for)
-                _run(Job(rows, name, recipe), server, path, output and output.expanduser())
+                _run(Job(rows, name, recipe, limit), server, path, output and output.expanduser())
     except ClientError as error:
         note(f"error: {error}")
         raise typer.Exit(1) from None
@@ -149,6 +174,9 @@ def _run(job: Job, server: run.Server, source: Path, output: Path | None) -> Non
         asyncio.run(run.to_terminal(job, server))
     elif output.resolve() == source.resolve():
         raise ClientError("--output is the input; choose another")
+    elif is_spreadsheet(output):
+        with contextlib.closing(Spreadsheet(output, job)) as table:
+            asyncio.run(run.to_spreadsheet(job, server, table))
     else:
         with contextlib.closing(Output(output)) as records:
             asyncio.run(run.to_file(job, server, records))

@@ -1,9 +1,10 @@
 """Keep the server's batch full of rows."""
 
 import asyncio
+import contextlib
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass, replace
 
 from rich.console import Console
@@ -13,6 +14,7 @@ from moe_client.apis.base import ApiError, Json
 from moe_client.batch.job import Item, Job, Survey
 from moe_client.batch.output import Mark, Output, error_of
 from moe_client.batch.session import TRIES, Session, StopError, is_fault, model_digest
+from moe_client.batch.spreadsheet import Spreadsheet
 from moe_client.clients import AsyncClient
 from moe_client.errors import ClientError
 from moe_client.terminal import note
@@ -47,7 +49,23 @@ class _Outcome:
 
 async def to_file(job: Job, server: Server, output: Output) -> None:
     """Raises if a row is left undone or has failed, in this run or an earlier one."""
-    survey, start, tokens, undone = _survey(job, output), time.monotonic(), 0, 0
+    await _record(job, server, output, _survey(job, output), None)
+
+
+async def to_spreadsheet(job: Job, server: Server, sheet: Spreadsheet) -> None:
+    """The same. However the run ends, the table then has all that has been answered."""
+    sheet.plan(survey := _survey(job, sheet.records))
+    try:
+        await _record(job, server, sheet.records, survey, sheet)
+    finally:
+        sheet.write()
+
+
+async def _record(
+    job: Job, server: Server, output: Output, survey: Survey, sheet: Spreadsheet | None
+) -> None:
+    start, tokens, undone = time.monotonic(), 0, 0
+    total = min(survey.rows, job.limit or survey.rows)
     columns = BarColumn(), MofNCompleteColumn(), "rows, {task.description},", TimeRemainingColumn()
     bar = Progress(*columns, console=Console(stderr=True), speed_estimate_period=1800)
 
@@ -68,25 +86,37 @@ async def to_file(job: Job, server: Server, output: Output) -> None:
         tokens += outcome.tokens
         speed = tokens / (time.monotonic() - start)
         bar.update(shown, advance=1, description=f"{speed:.1f} tokens/s")
+        if sheet:
+            sheet.write_if_due()
 
-    async with server.client() as client:
+    async with server.client() as client, _resumable():
         session = await server.session(client)
         if output.models - {model_digest(session.model)}:
             raise ClientError(
                 f"{output.path} belongs to another model than {session.model.public_name}, or to "
                 "another path, revision or quantisation of it. Use that one, or another --output"
             )
+        items = await _items(job, session)
+        if sheet:
+            sheet.begin()
         output.begin(survey.again)
-        shown = bar.add_task("0 tokens/s", total=survey.rows, completed=output.count)
-        try:
-            with bar:
-                await _run(session, left(await _items(job, session)), finish)
-        except StopError as error:
-            raise ClientError(f"{error}. {_RESUME}") from None
+        shown = bar.add_task("0 tokens/s", total=total, completed=survey.done)
+        with bar:
+            await _run(session, left(items), finish)
+    if total < survey.rows:
+        note(f"note: without --limit, the same command goes on to all {survey.rows} rows")
     problems = [f"{output.failed} of the rows failed"] * bool(output.failed)
     problems += [f"the server failed {TRIES} times on {undone} of them. {_RESUME}"] * bool(undone)
     if problems:
         raise ClientError("; ".join(problems))
+
+
+@contextlib.asynccontextmanager
+async def _resumable() -> AsyncIterator[None]:
+    try:
+        yield
+    except StopError as error:
+        raise ClientError(f"{error}. {_RESUME}") from None
 
 
 async def to_terminal(job: Job, server: Server) -> None:
@@ -122,11 +152,13 @@ def _survey(job: Job, output: Output | None) -> Survey:
 
 
 async def _items(job: Job, session: Session) -> Iterator[Item]:
+    if schema := job.recipe.options.get("guided_json"):
+        await session.check_schema(schema)
     if job.recipe.raw or await session.has_chat_template():
-        return job.items()
+        return job.items(most=job.limit)
     if job.recipe.system is not None:
         raise ClientError("--system needs a chat template, and this checkpoint has none")
-    return job.items(replace(job.recipe, raw=True))
+    return job.items(replace(job.recipe, raw=True), job.limit)
 
 
 async def _run(

@@ -56,6 +56,13 @@ class Session:
             return NO_CHAT_TEMPLATE not in str(error)
         return True
 
+    async def check_schema(self, schema: Json) -> None:
+        """One that cannot be enforced would fail every row, for good."""
+        try:
+            await self.answer([[0]], {"guided_json": schema, "max_tokens": 1}, False)
+        except ClientError as error:
+            raise error if is_fault(error) else ClientError(f"--schema: {error}") from None
+
     async def answer(
         self, prompts: list[Prompt], parameters: Json, stream: bool
     ) -> list[Completion]:

@@ -12,11 +12,13 @@ from pydantic import ValidationError
 from moe_client.apis.base import ApiError, Body, Json
 from moe_client.apis.openai import ChatBody, CompletionBody
 from moe_client.apis.responses import ResponsesBody
+from moe_client.batch.header import folded
 from moe_client.batch.recipe import ALIASES, DEFAULTS, PLACE, SAMPLING, Fields, Recipe
 from moe_client.batch.rows import Row
-from moe_client.batch.tables import folded
+from moe_client.batch.writers import as_text
 from moe_client.errors import ClientError
 from moe_client.results import Completion, by_text, join
+from moe_client.structure import hint
 from moe_client.wire import Prompt
 
 RESULTS = {"id", "row", "error", "text", "finish_reason", "prompt_tokens", "completion_tokens"}
@@ -69,26 +71,31 @@ class PlainTask:
             if fields.values[key] not in ("", None)
         }
         system, key = own.pop("system", recipe.system), fields.prompt_key()
+        form = (
+            None
+            if recipe.raw or own.keys() & {"guided_json", "guided_choice"}
+            else hint(recipe.options)
+        )
+        instruction = "\n".join(filter(None, [recipe.instruction, form]))
         if key and not recipe.column and folded(key) == "messages":
-            prompt = self._chat(self._value("messages", fields.values[key]), system)
+            prompt = self._chat(self._value("messages", fields.values[key]), system, instruction)
         else:
-            prompt = self._prompt(self._text(key), system)
+            prompt = self._prompt(self._text(key), system, instruction)
         return [prompt], DEFAULTS | recipe.options | own, False
 
-    def _chat(self, messages: Any, system: str | None) -> Prompt:
+    def _chat(self, messages: Any, system: str | None, instruction: str) -> Prompt:
         is_list = isinstance(messages, list) and messages
         if not is_list or not all(isinstance(x, dict) for x in messages):
             raise ClientError("`messages` must be a list of objects")
         if system and messages[0].get("role") not in ("system", "developer"):
             messages = [{"role": "system", "content": system}, *messages]
-        instruction = self._recipe.instruction
         return [*messages, *[{"role": "user", "content": instruction}] * bool(instruction)]
 
-    def _prompt(self, text: str, system: str | None) -> Prompt:
+    def _prompt(self, text: str, system: str | None, instruction: str) -> Prompt:
         if not text:
             raise ClientError("the prompt is empty")
-        if self._recipe.instruction:
-            text = f"{self._recipe.instruction}\n\n{text}"
+        if instruction:  # first, so that all rows share its computation
+            text = f"{instruction}\n\n{text}"
         if self._recipe.raw and system:
             raise ClientError("a raw prompt has no place for a system message")
         chat = [] if system is None else [{"role": "system", "content": system}]
@@ -97,10 +104,10 @@ class PlainTask:
     def _text(self, key: str | None) -> str:
         fields, template = self._fields, self._recipe.template or ""
         if key is None:
-            return PLACE.sub(lambda x: _as_text(fields.values[fields.key(x[1])]), template)
+            return PLACE.sub(lambda x: as_text(fields.values[fields.key(x[1])]), template)
         if folded(key) == "prompt" and not isinstance(fields.values[key], str):
             raise ClientError("expected a string, or an object with `prompt` or `messages`")
-        return _as_text(fields.values[key])
+        return as_text(fields.values[key])
 
     def _value(self, name: str, value: Any) -> Any:
         """A table's cells are all text, which the server reads as numbers too."""
@@ -137,12 +144,6 @@ class PlainTask:
             used.add(fields.prompt_key())
         data = _carried(fields.values, used, RESULTS)
         return {"id": self._number if own in (None, "") else own, "row": mark} | results | data
-
-
-def _as_text(value: Any) -> str:
-    if value is None or isinstance(value, str):
-        return value or ""
-    return json.dumps(value, ensure_ascii=False)
 
 
 def _choice(part: Completion) -> Json:
