@@ -5,6 +5,7 @@ For several hosts, give Triton torchrun's variables for rank 0, and on each othe
 """
 
 import json
+import logging
 import os
 import shutil
 import subprocess
@@ -13,7 +14,6 @@ import tempfile
 
 import torch.distributed as dist
 
-from moe_converter.options import log_to_stderr
 from moe_infinity.checkpoint.locate import locate
 from moe_infinity.config import Config
 from moe_infinity.distributed.ranks import STEP_TIMEOUT
@@ -21,6 +21,9 @@ from moe_infinity.engine.engine import follow
 from moe_infinity.errors import MoEError
 from moe_infinity.loading.load import load_checkpoint
 from moe_server import lifetime
+from moe_server.logs import send_logs
+
+log = logging.getLogger("moe_server.followers")  # its name is `__main__` in a follower
 
 
 class Followers:
@@ -59,7 +62,7 @@ def _join(meeting: str, rank: int, size: int) -> None:
 
 
 def main(checkpoint: str, config_json: str, meeting: str | None = None, rank: str = "") -> None:
-    log_to_stderr()
+    send_logs()
     config = Config.parse(json.loads(config_json))
     if meeting is not None:
         lifetime.die_with_parent()
@@ -68,7 +71,8 @@ def main(checkpoint: str, config_json: str, meeting: str | None = None, rank: st
         found = locate(checkpoint, config.revision, with_code=config.trust_remote_code)
         follow(load_checkpoint(found, config, prefer_store=True))
     except MoEError as error:
-        sys.exit(f"error: {error}")
+        log.error("error: %s", error)
+        sys.exit(1)
 
 
 if __name__ == "__main__":

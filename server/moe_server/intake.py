@@ -13,9 +13,12 @@ from moe_infinity.engine.request import Request
 from moe_infinity.errors import OverloadedError
 from moe_infinity.text.frontend import Frontend
 from moe_server import backend
+from moe_server.activity import Activity
 from moe_server.call import PROMPT_INPUTS, Call
 from moe_server.metrics import Metrics
-from moe_server.responses import Responses, tokenized
+from moe_server.request_log import log_end, log_refusal
+from moe_server.responses import Responses, report, tokenized
+from moe_server.status import status
 from moe_server.vitals import Vitals
 
 _MOST_UNPREPARED_BYTES = 4 << 20  # in a lane
@@ -43,10 +46,16 @@ class Intake:
     """Chats and grammars are prepared on other threads, and long requests on yet others."""
 
     def __init__(
-        self, engine: Engine, frontend: Frontend, metrics: Metrics, vitals: Vitals
+        self,
+        model: str,
+        engine: Engine,
+        frontend: Frontend,
+        metrics: Metrics,
+        vitals: Vitals,
+        activity: Activity,
     ) -> None:
         self._engine, self._frontend, self._metrics = engine, frontend, metrics
-        self._vitals = vitals
+        self._model, self._vitals, self._activity = model, vitals, activity
         self._defaults = engine.model.generator.sampling_defaults
         self._unary_calls: dict[str, threading.Event] = {}  # set to cancel
         self._short = _Lane("moe-prepare", 2 * engine.limits.most_waiting)
@@ -57,12 +66,15 @@ class Intake:
         name, sender = request.request_id(), request.get_response_sender()
         self._or_fail(name, sender, lambda: self._accept(request, name, sender))
 
-    def _or_fail(self, name: str, sender: Any, work: Callable[[], None]) -> None:
+    def _or_fail(
+        self, name: str, sender: Any, work: Callable[[], None], size: int | None = None
+    ) -> None:
         try:
             work()
         except Exception as error:
             self._unary_calls.pop(name, None)
             self._metrics.refused(error)
+            log_refusal(self._model, error, size)
             _fail(name, sender, error)
 
     def _accept(self, request: Any, name: str, sender: Any) -> None:
@@ -78,6 +90,11 @@ class Intake:
             self._unary_calls[name] = cancelled
         self._vitals.check()
         call = Call.read(request, self._engine.limits)
+        if call.options.status_only:
+            backend.respond(
+                sender, report([[0]], [status(self._engine, self._activity)]), final=True
+            )
+            return
         if not call.options.tokenize_only:
             self._engine.check_room()
         deadline = time.monotonic() + request.timeout() / 1e6 if request.timeout() else None
@@ -86,10 +103,10 @@ class Intake:
             self._submit(call, name, sender, cancelled, deadline)
 
         if call.is_quick:
-            submit()
+            self._or_fail(name, sender, submit, call.size)
         else:
             lane = self._long if call.is_long else self._short
-            lane.submit(lambda: self._or_fail(name, sender, submit), call.size)
+            lane.submit(lambda: self._or_fail(name, sender, submit, call.size), call.size)
 
     def _submit(
         self, call: Call, name: str, sender: Any, cancelled: threading.Event, deadline: float | None
@@ -104,6 +121,7 @@ class Intake:
             if progress.done:
                 self._unary_calls.pop(name, None)
                 self._metrics.finished(progress)
+                log_end(self._model, progress)
             if progress.error is not None:
                 _fail(name, sender, progress.error)
             elif outputs := responses.due(progress):
@@ -117,6 +135,7 @@ class Intake:
                 deadline=deadline,
                 keep_logits="logits" in call.wanted,
                 streams=call.streams,
+                reports_prefill=call.streams and call.options.return_progress,
             )
         )
 

@@ -12,7 +12,6 @@ from typing import Any
 import triton_python_backend_utils as triton
 
 from moe_client.names import STREAM_SUFFIX
-from moe_converter.options import log_to_stderr
 from moe_converter.repository import read_parameters
 from moe_infinity.checkpoint.locate import locate
 from moe_infinity.config import Config
@@ -21,12 +20,13 @@ from moe_infinity.errors import MoEError
 from moe_infinity.loading.load import load_checkpoint
 from moe_infinity.text.frontend import Frontend, end_tokens
 from moe_infinity.text.tokenizer import Tokenizer
-from moe_server import lifetime
+from moe_server import backend, lifetime
+from moe_server.activity import Activity
 from moe_server.followers import Followers
 from moe_server.intake import Intake
+from moe_server.logs import send_logs
 from moe_server.metrics import Metrics
 from moe_server.neighbours import with_its_share
-from moe_server.progress import ProgressLog
 from moe_server.vitals import LOOK_SECONDS, Vitals
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ class StreamModel:
     """`execute` only queues requests. The output thread answers them, each through its sender."""
 
     def initialize(self, args: dict[str, str]) -> None:
-        log_to_stderr()
+        send_logs()
         lifetime.die_with_parent()
         self._name, self._version = args["model_name"], args["model_version"]
         try:
@@ -47,6 +47,7 @@ class StreamModel:
                 parameters["checkpoint"], config.revision, with_code=config.trust_remote_code
             )
             self._followers = Followers(parameters["checkpoint"], config)
+            log.info("Loading %s", checkpoint.name)
             # The tokenizer comes first, so that the memory budget counts it.
             tokenizer = Tokenizer.load(checkpoint, config)
             model = load_checkpoint(checkpoint, config, prefer_store=True)
@@ -61,7 +62,11 @@ class StreamModel:
             tokenizer, self._engine.limits, self._engine.eos_tokens, self._engine.growing
         )
         self._vitals = Vitals(self._engine)
-        self._intake = Intake(self._engine, frontend, self._metrics, self._vitals)
+        name = config.served_model_name or self._name.removesuffix(STREAM_SUFFIX).split("--")[-1]
+        self._activity = Activity(name, self._engine.stats(), time.monotonic())
+        self._intake = Intake(
+            name, self._engine, frontend, self._metrics, self._vitals, self._activity
+        )
         self._closing = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="moe-watcher", daemon=True)
         self._watcher.start()
@@ -77,24 +82,19 @@ class StreamModel:
     def _watch(self) -> None:
         """Triton calls `finalize` only once every request is answered, so an unload or a shutdown
         has to be noticed from here."""
-        progress = ProgressLog(self._name.removesuffix(STREAM_SUFFIX), self._engine.stats())
         while not self._closing.wait(LOOK_SECONDS):
             self._vitals.look()
             stats = self._engine.stats()
             self._metrics.publish(stats)
-            progress.note(stats, time.monotonic())
+            self._activity.look(stats, self._engine.prefills.current(), time.monotonic())
             is_busy = stats["running"] or stats["waiting"]
-            if is_busy and (lifetime.is_stopping() or not self._is_served()):
+            if is_busy and (
+                lifetime.is_stopping() or not backend.is_served(self._name, self._version)
+            ):
                 self._engine.stop()
             if self._followers.any_died() and not is_busy:
                 log.error("error: a rank has died")
                 os._exit(1)
-
-    def _is_served(self) -> bool:
-        try:
-            return bool(triton.is_model_ready(self._name, self._version))
-        except triton.TritonModelException:
-            return False
 
     def finalize(self) -> None:
         self._closing.set()

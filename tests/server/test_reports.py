@@ -11,29 +11,68 @@ from moe_converter.repository import convert
 from moe_infinity import MoE
 from moe_infinity.checkpoint.locate import from_hub_url
 from moe_infinity.config import Config
+from moe_infinity.engine.request import Prefill
 from moe_server import neighbours
-from moe_server.progress import ProgressLog
+from moe_server.activity import Activity, Period
+from moe_server.advice import Circumstances, advise
 from tiny import save_tiny
 
 
-def test_the_ready_line_has_the_name_and_urls_that_work(server):
-    line = next(line for line in server.log.splitlines() if "is ready" in line)
-    assert line.endswith(f"OpenAI on {server.gateway}/v1; it serves tiny")
+def test_the_ready_message_has_the_name_and_urls_that_work(server):
+    assert "is ready, and serves tiny\n" in server.log
+    assert f"in a browser     {server.gateway}\n" in server.log
+    assert f"moe-client --url {server.url}\n" in server.log
     with Client(f"http://{server.url}/") as client:
         assert client.models()[0].public_name == "tiny"
 
 
 def test_a_busy_server_reports_and_an_idle_one_does_not(caplog):
-    idle = dict.fromkeys(("steps", "running", "waiting", "new_tokens", "hits", "misses"), 0)
-    idle["seconds"] = {"disk": 9, "memory": 0}
+    names = "steps", "running", "waiting", "new_tokens", "prefill_tokens", "hits", "misses"
+    idle = dict.fromkeys((*names, "bytes_read"), 0)
+    idle["seconds"] = {"disk": 9, "memory": 0, "compute": 0}
     busy = idle | {"steps": 5, "running": 2, "waiting": 1, "new_tokens": 50, "hits": 3, "misses": 1}
-    progress = ProgressLog("a", idle)
+    busy["seconds"] = {"disk": 10, "memory": 2, "compute": 0}
+    reading = busy | {"prefill_tokens": 600, "seconds": {"disk": 11, "memory": 2, "compute": 9}}
+    activity = Activity("a", idle, 0)
     with caplog.at_level(logging.INFO, "moe_server"):
-        progress.note(idle, 1e9)
-        progress.note(busy | {"seconds": {"disk": 10, "memory": 2}}, 1e9 + 10)
+        activity.look(idle, [], 100)
+        assert activity.recent() is None
+        activity.look(busy, [], 110)
+        activity.look(reading, [Prefill(9600, 0, 600, 10, 150)], 120)
     assert caplog.messages == [
-        "a: 5.0 tokens/s, 0.0 prompt tokens/s, 2 running, 1 waiting, hit rate 75%, bound by memory"
+        "a: 5.0 tokens/s, 2 running, 1 waiting, hit rate 75%, bound by memory",
+        "a: prefill at 600 of 9600 tokens (2 min left), 60.0 prompt tokens/s, 2 running, "
+        "1 waiting, bound by compute",
     ]
+
+
+@pytest.mark.parametrize(
+    ("spent", "circumstances", "words"),
+    [
+        (
+            (3, 7, 0),
+            {"spare_bytes": 2 << 30},
+            "disk takes 30% of the time: raise --memory-limit by 2048",
+        ),
+        ((3, 7, 0), {"spare_bytes": 9 << 30}, "raise --memory-limit by 4096"),
+        ((3, 7, 0), {}, "all experts need 4096 MiB more"),
+        ((3, 7, 0), {"absent_bytes": 0}, "every expert fits"),
+        ((3, 7, 0), {"kv_bytes": 1 << 30}, "shorter conversations"),
+        ((1, 9, 0), {"is_quantised": False}, "memory takes 90% of the time: a 4-bit file"),
+        ((1, 9, 0), {"is_batch_full": True}, "--max-batch-size"),
+        (
+            (1, 1, 8),
+            {"idle_cores": 6},
+            "Arithmetic takes 80% of the time: raise --num-threads by 6",
+        ),
+        ((1, 1, 8), {"has_c_core": False}, "install a C compiler"),
+        ((0, 0, 0), {}, "Send a request"),
+    ],
+)
+def test_the_advice_follows_what_holds_the_model_back(spent, circumstances, words):
+    period = Period(10, {}, dict(zip(("disk", "memory", "compute"), spent, strict=True)))
+    given = {"absent_bytes": 4 << 30, "spare_bytes": 0, "kv_bytes": 0, "cache_bytes": 1 << 30}
+    assert words in advise(period, Circumstances(**given | circumstances))
 
 
 def test_models_without_a_limit_divide_what_the_others_leave(checkpoint, tmp_path, monkeypatch):
