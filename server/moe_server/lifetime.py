@@ -6,6 +6,8 @@ import time
 from pathlib import Path
 
 SCRATCH_VARIABLE = "MOE_SERVE_SCRATCH"
+KEY_VARIABLE = "MOE_TRITON_API_KEY"  # preload.c puts its value in place of its name
+CONTROL_VARIABLE = "MOE_SERVE_CONTROL"  # Triton's gRPC address, if it takes orders to load
 STOPPING = "stopping"  # a file there
 
 

@@ -7,15 +7,20 @@ import time
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as triton
 from numpy.typing import NDArray
 
+from moe_client.names import PROBE_ID
 from moe_converter.repository import read_parameters
 from moe_infinity.errors import RequestError, StoppedError
 from moe_server import backend, lifetime
+from moe_server.companions import load_companions
+from moe_server.logs import send_logs
+from moe_server.request_log import log_refusal
 
 _WATCH_SECONDS = 0.05
 _SECONDS_PER_CALL = 0.01  # each look is a round trip, and steps are longer with more calls too
@@ -99,18 +104,25 @@ class UnaryModel:
     """Each accepted call waits for its answer on a thread. The engine's queue bounds how many."""
 
     def initialize(self, args: dict[str, str]) -> None:
+        send_logs()
         lifetime.die_with_parent()
+        self._name = args["model_name"]
         self._stream_model = read_parameters(json.loads(args["model_config"]))["stream_model"]
+        load_companions(self._name, Path(args["model_repository"]).parent)
         self._open: dict[str, tuple[Any, Any]] = {}  # each uncancelled call's sender and responses
         self._lock, self._closing = threading.Lock(), threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="moe-watcher", daemon=True)
         self._watcher.start()
 
+    def is_ready(self) -> bool:
+        """A current Triton asks."""
+        return backend.is_served(self._stream_model)
+
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
             sender, name = request.get_response_sender(), backend.UNARY_CALL + uuid.uuid4().hex
             try:
-                ask = Ask.read(request)
+                ask = self._read(request)
                 responses = self._call(name, ask.inputs, [*ask.outputs, "text_output"], ask.timeout)
             except Exception as error:
                 backend.fail(sender, *backend.describe(error))
@@ -118,6 +130,14 @@ class UnaryModel:
             with self._lock:
                 self._open[name] = sender, responses
             threading.Thread(target=self._relay, args=(name, ask, responses, sender)).start()
+
+    def _read(self, request: Any) -> Ask:
+        try:
+            return Ask.read(request)
+        except RequestError as error:
+            if request.request_id() != PROBE_ID:
+                log_refusal(self._name, error)
+            raise
 
     def _call(
         self, name: str, inputs: dict[str, NDArray[Any]], outputs: list[str], timeout: int = 0

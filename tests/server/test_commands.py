@@ -24,8 +24,9 @@ from moe_converter.repository import convert
 from moe_infinity import MoEError
 from moe_infinity.config import Config
 from moe_server import installation
-from moe_server.launcher import Endpoints, Server
-from serving import KEY, serve
+from moe_server.endpoints import Endpoints
+from moe_server.launcher import Server
+from serving import GRPC_KEY, KEY, serve
 
 ENDLESS = {"max_tokens": 20000, "ignore_eos": True}
 
@@ -149,7 +150,7 @@ def test_mistakes_get_one_line(checkpoint, tmp_path):
                 "--output",
                 checkpoint.parent,
             ],
-            "either --model or": ["moe-serve"],
+            "either a MODEL or": ["moe-serve"],
             "not a model repository": ["moe-serve", "--model-repository", tmp_path],
             f"port {port}": ["moe-serve", "--model", checkpoint, "--http-port", port],
         }
@@ -161,14 +162,6 @@ def test_mistakes_get_one_line(checkpoint, tmp_path):
         f"cannot reach a server at 127.0.0.1:{port}"
         in run("moe-client", "--url", f"127.0.0.1:{port}", "hi", check=False).stderr
     )
-
-
-def test_a_model_that_cannot_load_stops_the_server_with_its_reason(checkpoint):
-    with (
-        pytest.raises(AssertionError, match=r"too small.*MiB would do"),
-        serve("tiny", "--model", checkpoint, "--memory-limit", "50MiB"),
-    ):
-        pass
 
 
 def test_numpy_2_is_refused_by_name(tmp_path, monkeypatch):
@@ -295,6 +288,30 @@ def test_unload_and_reload_under_load(checkpoint, reference):
             reference, PROMPTS[1], 3
         )
         assert len(shared_memory(served.shared_memory_prefix)) == regions
+
+
+def test_the_plain_name_loads_and_unloads_the_whole_checkpoint(checkpoint, tmp_path):
+    broken = shutil.copytree(checkpoint, tmp_path / "broken")
+    convert(str(checkpoint), Config(), tmp_path / "models")
+    convert(str(broken), Config(memory_limit="50MiB"), tmp_path / "models")
+    flags = "--triton-arg=--model-control-mode=explicit", "--triton-arg=--load-model=tiny"
+    with (
+        serve(
+            "tiny", "--model-repository", tmp_path / "models", "--api-key", KEY, *flags
+        ) as served,
+        triton.InferenceServerClient(served.url) as client,
+    ):
+        whole, engine = ["tiny", "tiny--stream", "tiny--vllm"], served.engine_process()
+        assert served.endpoints.ready_models(KEY) == whole
+        client.unload_model("tiny", GRPC_KEY)
+        wait_for(lambda: not engine.is_running() and not served.endpoints.ready_models(KEY), 60)
+        client.load_model("tiny", GRPC_KEY)
+        assert served.endpoints.ready_models(KEY) == whole
+        assert served.unary([PROMPTS[1]], 1).as_numpy("output_ids").shape == (1, 6)
+        with pytest.raises(triton.InferenceServerException, match="too small"):
+            client.load_model("broken", GRPC_KEY)
+        assert not client.is_model_ready("broken")
+        assert served.process.poll() is None
 
 
 def test_both_clients(server, reference):
