@@ -28,12 +28,16 @@ def test_the_wheel_serves_outside_the_checkout(checkpoint, reference, tmp_path):
         sysconfig.get_path("purelib")
     )
     with serve(
-        "tiny", "--model", checkpoint, command=venv / "bin" / "moe-serve", cwd=tmp_path
+        "tiny", "--model", checkpoint, openai=True, command=venv / "bin" / "moe-serve", cwd=tmp_path
     ) as served:
         ids = served.unary([PROMPTS[1]], 3).as_numpy("output_ids")
         assert ids[0, -3:].tolist() == greedy(reference, PROMPTS[1], 3)
         (core,) = {m.path for m in served.engine_process().memory_maps() if "_core.abi3" in m.path}
         assert core.startswith(str(venv))
+        for file in (ROOT / "server" / "moe_server" / "gateway" / "page").iterdir():
+            path = "/" if file.suffix == ".html" else f"/page/{file.name}"
+            assert served.endpoints.get(served.openai_port, path) == file.read_text()
+        assert "/v1/messages" in served.endpoints.get(served.openai_port, "/docs")
 
 
 @pytest.mark.parametrize("profile", ["cpu", "gpu"])

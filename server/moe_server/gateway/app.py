@@ -1,10 +1,13 @@
 """The gateway as a web application: its key, its errors, and who may call it from a page."""
 
 import contextlib
+import logging
 import socket
 import threading
 import time
 from collections.abc import AsyncIterator, Iterator
+from http import HTTPStatus
+from urllib.parse import quote
 
 import uvicorn
 from fastapi import Depends, FastAPI, Request, Response
@@ -16,12 +19,18 @@ from starlette.exceptions import HTTPException
 from moe_client import AsyncClient, ClientError
 from moe_client.apis.anthropic import MessagesBody
 from moe_client.apis.base import ApiError, Body
+from moe_client.errors import ModelError
 from moe_server.access import Access
-from moe_server.gateway.routes import routes
+from moe_server.gateway.public import public
+from moe_server.gateway.routes import CLIENT_LEFT, routes
 from moe_server.health import Health
 
+log = logging.getLogger(__name__)
 
-def create_app(url: str, access: Access, checkpoint_defaults: bool = True) -> FastAPI:
+
+def create_app(
+    url: str, access: Access, checkpoint_defaults: bool = True, metrics_url: str | None = None
+) -> FastAPI:
     """`url` is Triton's gRPC address. The gateway's key is also the one that it gives Triton."""
 
     @contextlib.asynccontextmanager
@@ -40,8 +49,9 @@ def create_app(url: str, access: Access, checkpoint_defaults: bool = True) -> Fa
 
     app = FastAPI(lifespan=connected, openapi_url=None, dependencies=[Depends(check_caller)])
     app.state.checkpoint_defaults, app.state.uploading = checkpoint_defaults, 0
+    app.state.metrics_url = metrics_url
     app.include_router(routes, dependencies=[Depends(check_key)])
-    app.add_api_route("/health", _health)
+    app.include_router(public)
     for kind in (ApiError, HTTPException, ClientError, ValidationError):
         app.add_exception_handler(kind, _error_response)
     if allowed := access.allowed_origins:
@@ -55,14 +65,24 @@ async def _error_response(request: Request, error: Exception) -> Response:
         reason = f"the route {request.method} {path:.100} is not served"
         error = ApiError(error.status_code, reason, "unknown_url")
     problem = ApiError.of(error)
+    if not isinstance(error, ModelError) and problem.status != CLIENT_LEFT:
+        _log_refusal(request, problem)
     is_anthropic = path.startswith("/v1/messages") or "anthropic-version" in request.headers
     api = MessagesBody if is_anthropic else Body
     return JSONResponse(api.error_body(problem), problem.status)
 
 
-def _health(request: Request) -> Response:
-    """It needs no key, so it gives no reason: one may name the server's files."""
-    return Response(status_code=503 if request.app.state.health.problem() else 200)
+def _log_refusal(request: Request, problem: ApiError) -> None:
+    """The model logs those that reach it. The message is left out, as it may quote the request."""
+    size = request.headers.get("content-length", "")
+    log.info(
+        "gateway: %s %.100s refused with %d (%s)%s",
+        request.method,
+        quote(request.scope["path"]),
+        problem.status,
+        problem.code or HTTPStatus(problem.status).phrase.lower(),
+        f"; {size} bytes" * size.isdecimal(),
+    )
 
 
 @contextlib.contextmanager

@@ -15,11 +15,13 @@ from moe_client.apis.openai import ChatBody, CompletionBody
 from moe_client.apis.responses import ResponsesBody
 from moe_client.wire import CHAT_OPTIONS, ServedModel, pick_model
 from moe_server.gateway.events import EventStream
+from moe_server.gateway.openapi import taking
 
 MOST_BODY_BYTES = 16 << 20
 MOST_BODY_VALUES = 300_000  # as its commas and brackets tell; each takes time and memory to parse
 MOST_UPLOADING_BYTES = 64 << 20  # of all the bodies that are arriving
 _UPLOAD_SECONDS = 60
+CLIENT_LEFT = 499  # a status, as nginx has it
 
 T = TypeVar("T")
 
@@ -39,13 +41,13 @@ async def _card(request: Request, model: ServedModel) -> Json:
     return openai | anthropic | dict.fromkeys(("max_model_len", "context_length"), longest)
 
 
-@routes.get("/v1/models")
+@routes.get("/v1/models", summary="The models that are served, with their contexts")
 async def _models(request: Request) -> Json:
     cards = [await _card(request, model) for model in await _client(request).models()]
     return {"object": "list", "data": cards, "has_more": False}
 
 
-@routes.get("/v1/models/{name:path}")
+@routes.get("/v1/models/{name:path}", summary="One of them")
 async def _model(request: Request, name: str) -> Json:
     return await _card(request, pick_model(await _client(request).models(), name))
 
@@ -67,17 +69,21 @@ def _answering(kind: type[Body]) -> Callable[[Request], Awaitable[Response]]:
     return answer
 
 
-_APIS: dict[str, type[Body]] = {
-    "/v1/completions": CompletionBody,
-    "/v1/chat/completions": ChatBody,
-    "/v1/responses": ResponsesBody,
-    "/v1/messages": MessagesBody,
+_APIS: dict[str, tuple[type[Body], str]] = {
+    "/v1/chat/completions": (ChatBody, "OpenAI's chat completions"),
+    "/v1/completions": (CompletionBody, "OpenAI's completions"),
+    "/v1/responses": (ResponsesBody, "OpenAI's Responses, without stored state"),
+    "/v1/messages": (MessagesBody, "Anthropic's Messages"),
 }
-for _path, _kind in _APIS.items():
-    routes.add_api_route(_path, _answering(_kind), methods=["POST"])
+for _path, (_kind, _summary) in _APIS.items():
+    routes.post(_path, summary=_summary, openapi_extra=taking(_kind))(_answering(_kind))
 
 
-@routes.post("/v1/messages/count_tokens")
+@routes.post(
+    "/v1/messages/count_tokens",
+    summary="Anthropic's count of a prompt's tokens",
+    openapi_extra=taking(MessagesBody),
+)
 async def _count_tokens(request: Request) -> Json:
     body = MessagesBody.read(await _read(request))
     found = await _client(request)._tokenize(body.prompts()[0], body.parameters(), body.model)
@@ -99,7 +105,7 @@ class _DetokenizeBody(BaseModel):
     tokens: list[int]
 
 
-@routes.post("/tokenize")
+@routes.post("/tokenize", summary="vLLM's: a prompt's tokens", openapi_extra=taking(_TokenizeBody))
 async def _tokenize(request: Request) -> Json:
     body = _TokenizeBody.model_validate_json(await _read(request))
     if body.messages and body.prompt:
@@ -113,10 +119,21 @@ async def _tokenize(request: Request) -> Json:
     return {"count": len(tokens), "max_model_len": found.max_model_len, "tokens": tokens}
 
 
-@routes.post("/detokenize")
+@routes.post(
+    "/detokenize", summary="vLLM's: the text of tokens", openapi_extra=taking(_DetokenizeBody)
+)
 async def _detokenize(request: Request) -> Json:
     body = _DetokenizeBody.model_validate_json(await _read(request))
     return {"prompt": (await _client(request)._tokenize(body.tokens, {}, body.model)).text}
+
+
+@routes.get(
+    "/engine", summary="What the page shows of the engine: its cache, memory, time and queue"
+)
+async def _engine(request: Request, model: str | None = None) -> Response:
+    return JSONResponse(
+        await _client(request)._status(model), headers={"cache-control": "no-store"}
+    )
 
 
 async def _read(request: Request) -> bytearray:
@@ -161,7 +178,7 @@ async def _while_connected(request: Request, work: Awaitable[T]) -> T:
     try:
         await asyncio.wait([task, gone], return_when=asyncio.FIRST_COMPLETED)
         if not task.done():
-            raise ApiError(499, "the client has left")
+            raise ApiError(CLIENT_LEFT, "the client has left")
         return task.result()
     finally:
         task.cancel()
