@@ -17,5 +17,5 @@ RUN pip install --no-cache-dir --constraint /src/requirements.txt /src fastapi u
 
 ENV HF_HOME=/data/hub XDG_CACHE_HOME=/data/cache
 EXPOSE 8000 8001 8002
-ENTRYPOINT ["moe-serve", "--host", "0.0.0.0"]
+ENTRYPOINT ["moe-serve", "--host", "0.0.0.0", "--triton-log", "-"]
 CMD ["--model", "ibm-granite/granite-3.1-1b-a400m-instruct"]

@@ -4,6 +4,7 @@ x-triton: &triton
   image: moe-infinity-triton
   command:
     - --model=${MODEL:-ibm-granite/granite-3.1-1b-a400m-instruct}
+    - --no-gateway # it has a service of its own
   environment:
     - HF_TOKEN
     - MOE_API_KEY

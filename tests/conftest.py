@@ -35,6 +35,7 @@ def _own_cache_folder():
     (llama := llama_build.home()).mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
         os.environ |= {"HF_HOME": constants.HF_HOME, "XDG_CACHE_HOME": folder}
+        os.environ["XDG_STATE_HOME"] = f"{folder}/state"
         llama_build.home().parent.mkdir()
         llama_build.home().symlink_to(llama)
         yield

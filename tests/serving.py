@@ -20,7 +20,7 @@ from tritonclient.utils import np_to_triton_dtype
 
 from harness import BIN, wait_for
 from moe_client.names import GRPC_KEY_HEADER, HTTP_KEY_HEADER
-from moe_server.launcher import Endpoints
+from moe_server.endpoints import Endpoints
 
 KEY = "sesame"
 GRPC_KEY, HTTP_KEY = {GRPC_KEY_HEADER: KEY}, {HTTP_KEY_HEADER: KEY}
@@ -128,13 +128,15 @@ def inputs(values):
 
 @contextlib.contextmanager
 def serve(name, *flags, openai=False, command=BIN / "moe-serve", **options):
+    """Its `log` has Triton's own too."""
     endpoints, openai_port = Endpoints.unused(), Endpoints.unused().http
     ports = [f"--{kind}-port={getattr(endpoints, kind)}" for kind in ("http", "grpc", "metrics")]
+    gateway = f"--openai-port={openai_port}" if openai else "--no-gateway"
     # The tests' clients have the key in their environment; a server has it only from a flag.
     options["env"] = options.get("env", os.environ) | {"MOE_API_KEY": ""}
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
         process = psutil.Popen(
-            [command, *map(str, flags), *ports, *[f"--openai-port={openai_port}"] * openai],
+            [command, *map(str, flags), *ports, gateway, "--triton-log=-"],
             stdout=log,
             stderr=subprocess.STDOUT,
             **options,

@@ -25,7 +25,8 @@ from moe_perf.compare import drop_page_cache
 from moe_perf.load import LoadTest, input_data
 from moe_perf.systems.served import engine_memory, serving
 from moe_perf.workloads import DEFAULT_MODEL, long_prompt, short_prompts
-from moe_server.launcher import Endpoints, triton_server
+from moe_server.endpoints import Endpoints
+from moe_server.launcher import triton_server
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 PROMPT_TOKENS, NEW_TOKENS = 16, 8  # of the requests that perf_analyzer and the overload send

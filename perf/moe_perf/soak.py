@@ -25,8 +25,8 @@ from moe_infinity.memory.units import mib
 from moe_perf.systems.served import engine_memory, serving
 from moe_perf.workloads import DEFAULT_MODEL, prompt_texts
 from moe_server.access import Access
-from moe_server.gateway import app
-from moe_server.launcher import Server, listen
+from moe_server.endpoints import listen
+from moe_server.launcher import Server
 
 USERS = 12
 _MISTAKES: list[dict[str, Any]] = [{"temperature": -1}, {"max_tokens": 10**7}, {"beams": 2}]
@@ -133,6 +133,8 @@ def main(
     minutes: float = 30, model: str = DEFAULT_MODEL, limit: str = "1536MiB", pause: float = 0
 ) -> None:
     """Mixed traffic, which fails unless every request ends as it should, within the limit."""
+    from moe_server.gateway import app  # other benchmarks do without the `server` extra
+
     config = Config.parse(memory_limit=limit)
     with (
         serving(model, config) as server,

@@ -7,12 +7,14 @@ import typer
 
 from moe_client import Client
 from moe_client.terminal import new_app
-from moe_converter.options import explaining_errors, with_config_flags
+from moe_converter.options import explaining_errors, log_with, with_config_flags
 from moe_converter.repository import convert
 from moe_infinity.config import Config
 from moe_infinity.loading.preflight import obtain
-from moe_server.launcher import Endpoints, stop_signal, triton_server
+from moe_server.endpoints import Endpoints
+from moe_server.launcher import stop_signal, triton_server
 from moe_server.scratch import scratch_folder
+from moe_server.server_log import ServerLog, usual_file
 
 QUESTIONS = (
     "Explain in three sentences why the sky is blue.",
@@ -26,14 +28,16 @@ app = new_app()
 @explaining_errors
 @with_config_flags
 def main(config: Config, model: Annotated[str, typer.Option()]) -> None:
+    log_with(output := ServerLog(usual_file()))
     obtain(model, config, apart=True)
     endpoints, stop = Endpoints.unused(), stop_signal()
     with scratch_folder() as scratch:
         convert(model, config, scratch / "models")
-        with triton_server(scratch / "models", endpoints) as server:
+        with triton_server(scratch / "models", endpoints, output=output) as server:
             if not server.wait_until_ready(stop):
                 server.kill()
                 return
+            output.is_quiet = True  # or its lines would land in the answers
             with Client(server.url) as client:
                 for question in QUESTIONS:
                     print(f"\n> {question}\n")

@@ -1,18 +1,13 @@
 """Start tritonserver, watch it, and leave nothing of it behind."""
 
 import contextlib
-import http.client
-import json
 import logging
 import os
-import re
 import signal
-import socket
 import subprocess
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -21,9 +16,12 @@ from moe_client.names import HTTP_KEY_HEADER
 from moe_infinity.errors import ConfigError, MoEError
 from moe_server import lifetime
 from moe_server.access import Access, is_loopback
+from moe_server.companions import Companions, with_companions
+from moe_server.endpoints import Endpoints, listen
 from moe_server.health import Watchdog
 from moe_server.installation import Installation, find_triton
 from moe_server.scratch import regions_of, scratch_folder
+from moe_server.server_log import ServerLog
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +31,6 @@ _DEAD_POLLS = 10  # a backend that was told to exit is reaped well within so man
 # Runs its arguments, and kills their process group when its input closes, which our death does.
 # Triton's backends can hang if it dies while they start, before any code of ours runs in them.
 _WITH_WATCHDOG = 'exec 3<&0 </dev/null; ( (read -r _ <&3; kill -KILL 0) & ); exec "$@" 3<&-'
-_KEY_VARIABLE = "MOE_TRITON_API_KEY"  # preload.c puts its value in place of its name
 _ALL_BUT_HEALTH = (
     "metadata,inference,shared-memory,model-config,model-repository,statistics,trace,logging"
 )
@@ -43,55 +40,6 @@ class ServerError(MoEError):
     """The server did not start, or did not last."""
 
 
-@dataclass(frozen=True)
-class Endpoints:
-    host: str = "127.0.0.1"
-    http: int = 8000
-    grpc: int = 8001
-    metrics: int = 8002
-
-    @classmethod
-    def unused(cls) -> "Endpoints":
-        """Free ports on loopback."""
-        with contextlib.ExitStack() as held:
-            sockets = [held.enter_context(socket.create_server((cls.host, 0))) for _ in range(3)]
-            return cls(cls.host, *(each.getsockname()[1] for each in sockets))
-
-    def address(self, port: int) -> str:
-        """How a client on this machine reaches a port."""
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
-        return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-    def get(self, port: int, path: str, method: str = "GET", key: str | None = None) -> str | None:
-        """The body of a page, or None unless it is served."""
-        connection = http.client.HTTPConnection(self.address(port), timeout=5)
-        with (
-            contextlib.suppress(OSError, http.client.HTTPException),
-            contextlib.closing(connection),
-        ):
-            connection.request(method, path, headers={HTTP_KEY_HEADER: key} if key else {})
-            response = connection.getresponse()
-            return response.read().decode() if response.status == 200 else None
-        return None
-
-    def ready_models(self, key: str | None) -> list[str]:
-        index = json.loads(self.get(self.http, "/v2/repository/index", "POST", key) or "[]")
-        return [model["name"] for model in index if model.get("state") == "READY"]
-
-    def metric(self, name: str) -> float:
-        """A metric's value, summed over its labels."""
-        page = self.get(self.metrics, "/metrics") or ""
-        return sum(map(float, re.findall(rf"^{name}{{.*}} (\S+)$", page, re.MULTILINE)))
-
-
-def listen(host: str, port: int) -> socket.socket:
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family)
-    except (OSError, OverflowError) as error:
-        raise ConfigError(f"cannot listen on {host}, port {port}: {error}") from None
-
-
 def _model_of(process: psutil.Process) -> list[str]:
     """A backend process is given its model's `name/1/model.py`."""
     return [Path(x).parents[1].name for x in process.cmdline()[1:2] if x.endswith("/model.py")]
@@ -99,22 +47,30 @@ def _model_of(process: psutil.Process) -> list[str]:
 
 class Server:
     def __init__(
-        self, process: psutil.Popen, endpoints: Endpoints, scratch: Path, api_key: str | None = None
+        self,
+        process: psutil.Popen,
+        endpoints: Endpoints,
+        scratch: Path,
+        api_key: str | None = None,
+        output: ServerLog | None = None,
     ) -> None:
         self.process, self.endpoints, self._scratch = process, endpoints, scratch
-        self._api_key = api_key
+        self._api_key, self._output = api_key, output or ServerLog()
+        self.companions: Companions | None = None  # if clients may load and unload models
         self._had_backend: set[str] = set()  # models
         self.url = endpoints.address(endpoints.grpc)
         self._dead_for = 0
 
     def wait_until_ready(self, stop: threading.Event) -> bool:
         """False if `stop` is set first."""
-        while not stop.wait(_POLL_SECONDS):
-            if self.process.poll() is not None:
-                raise ServerError("tritonserver did not start; the reason is above")
-            self._check_backends()
-            if self.endpoints.get(self.endpoints.http, "/v2/health/ready") is not None:
-                return True
+        with self._output.starting():
+            while not stop.wait(_POLL_SECONDS):
+                if self.process.poll() is not None:
+                    self.kill()
+                    raise ServerError(self._output.why_it_failed())
+                self._check_backends()
+                if self.endpoints.get(self.endpoints.http, "/v2/health/ready") is not None:
+                    return True
         return False
 
     def watch(self, stop: threading.Event) -> None:
@@ -122,8 +78,11 @@ class Server:
         with contextlib.closing(Watchdog(self.url, self._api_key)) as watchdog:
             while not stop.wait(_POLL_SECONDS):
                 if self.process.poll() is not None:
-                    raise ServerError(f"tritonserver ended with status {self.process.returncode}")
+                    ending = f"tritonserver ended with status {self.process.returncode}"
+                    raise ServerError(ending + self._output.pointer)
                 self._check_backends()
+                if self.companions:
+                    self.companions.follow()
                 if watchdog.verdict:
                     self.kill()
                     raise ServerError(f"the server has stopped answering ({watchdog.verdict})")
@@ -143,7 +102,9 @@ class Server:
             self._dead_for = self._dead_for + 1 if has_zombie or gone else 0
         if self._dead_for > _DEAD_POLLS:
             self.kill()
-            raise ServerError("a model's backend process died, perhaps killed for memory")
+            raise ServerError(
+                "a model's backend process died, perhaps killed for memory" + self._output.pointer
+            )
 
     def stop(self) -> None:
         if self.process.poll() is None:
@@ -165,7 +126,7 @@ class Server:
 
 
 def _key_arguments(key: str, triton: Installation) -> list[str]:
-    value = f"${_KEY_VARIABLE}" if triton.has_preload else key
+    value = f"${lifetime.KEY_VARIABLE}" if triton.has_preload else key
     flags = "--http-restricted-api", "--grpc-restricted-protocol"
     return [f"{flag}={_ALL_BUT_HEALTH}:{HTTP_KEY_HEADER}={value}" for flag in flags]
 
@@ -196,11 +157,12 @@ def triton_server(
     endpoints: Endpoints,
     arguments: Sequence[str] = (),
     access: Access | None = None,
+    output: ServerLog | None = None,
 ) -> Iterator[Server]:
     """A server that is starting. `arguments` are passed on to it."""
     if not any(repository.glob("*/config.pbtxt")):
         raise ConfigError(f"{repository} is not a model repository; write one with moe-convert")
-    access = access or Access()
+    access, output = access or Access(), output or ServerLog(is_quiet=True)
     with contextlib.ExitStack() as stack:
         bound, http_address = _claim_ports(endpoints, access, stack)
         scratch = stack.enter_context(scratch_folder())
@@ -228,16 +190,28 @@ def triton_server(
             "--log-info=false",
             "--log-warning=false",
             *(_key_arguments(access.api_key, triton) if access.api_key else ()),
-            *arguments,
+            *with_companions(arguments, repository),
         ]
-        variables = {lifetime.SCRATCH_VARIABLE: str(scratch), _KEY_VARIABLE: access.api_key or ""}
+        is_explicit = any(argument.endswith("explicit") for argument in arguments)
+        variables = {
+            lifetime.SCRATCH_VARIABLE: str(scratch),
+            lifetime.KEY_VARIABLE: access.api_key or "",
+            lifetime.CONTROL_VARIABLE: endpoints.address(endpoints.grpc) * is_explicit,
+        }
+        stack.enter_context(output.opened())
+        log.info("Starting Triton%s", f", with its log in {output.path}" if output.path else "")
         process = psutil.Popen(
             ["/bin/sh", "-c", _WITH_WATCHDOG, "sh", *command],
             env=triton.environment | variables,
             stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
             start_new_session=True,
         )
-        server = Server(process, endpoints, scratch, access.api_key)
+        output.follow(process.stdout)
+        server = Server(process, endpoints, scratch, access.api_key, output)
+        if is_explicit:
+            server.companions = Companions(endpoints, access.api_key)
         try:
             yield server
         finally:

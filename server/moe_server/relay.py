@@ -7,6 +7,7 @@ listens on an address that a page cannot guess, and this relay has the one that 
 import asyncio
 import contextlib
 import ipaddress
+import logging
 import secrets
 import socket
 import threading
@@ -17,6 +18,8 @@ from aiohttp import web
 from yarl import URL
 
 from moe_server.access import Access
+
+log = logging.getLogger(__name__)
 
 _HOP_BY_HOP = {"connection", "keep-alive", "transfer-encoding", "expect"}
 
@@ -37,6 +40,7 @@ class _Relay:
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         address, port, *_ = request.get_extra_info("sockname")
         if reason := self._access.refusal(address, request.headers):
+            log.info("Triton's port: refused with 403; %s", reason)
             return web.json_response({"error": reason}, status=403)
         if request.headers.get("expect", "").lower() == "100-continue":
             await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")

@@ -15,7 +15,7 @@ from harness import GRANITE, PROMPTS, greedy, run, wait_for
 from moe_client import Client, ClientError
 from moe_infinity import MoE, MoEError
 from moe_infinity.distributed.sharding import plan_cuts
-from moe_server.launcher import Endpoints
+from moe_server.endpoints import Endpoints
 from serving import serve
 from tiny import load_reference, save_tiny, tiny_model
 

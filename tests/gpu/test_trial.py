@@ -16,7 +16,7 @@ from harness import PROMPTS, greedy, open_files, run
 from moe_infinity import MoE, MoEError
 from moe_infinity.gpu.tiers import TieredPager
 from moe_infinity.kernels.encodings import Encoding
-from moe_server.launcher import Endpoints
+from moe_server.endpoints import Endpoints
 from quantising import write_pair
 from tiny import load_reference, save_tiny
 

@@ -14,7 +14,8 @@ from moe_converter.repository import convert
 from moe_infinity.config import Config
 from moe_perf.peak import peak_bytes
 from moe_perf.systems import Setup
-from moe_server.launcher import Endpoints, Server, triton_server
+from moe_server.endpoints import Endpoints
+from moe_server.launcher import Server, triton_server
 
 
 @contextlib.contextmanager
