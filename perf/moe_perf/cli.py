@@ -30,6 +30,7 @@ from moe_perf import (
     cores,
     gpu,
     llama_build,
+    page,
     phases,
     quality,
     ranks,
@@ -74,7 +75,7 @@ _FOR_GGUF = {
 }
 
 app = new_app()
-for _module in (agents, cores, gpu, phases, quality, ranks, scaling, scenarios, soak):
+for _module in (agents, cores, gpu, page, phases, quality, ranks, scaling, scenarios, soak):
     app.command(_module.__name__.rpartition(".")[2])(explaining_errors(_module.main))
 
 
