@@ -117,7 +117,7 @@ def test_conversations_survive_a_reload(page):
     answered(page, "CAPITAL")
     second = answered(page, "RIVER")
     expect(second.locator(".facts")).to_have_text(
-        re.compile(r"tokens/s.* \d+ of \d+ prompt tokens cached")
+        re.compile(r"tokens .* \d+ of \d+ prompt tokens cached")
     )
     assert [x["content"] for x in bodies(page)[-1]["messages"]] == ["CAPITAL", "Paris.", "RIVER"]
     button(page, "New chat").click()
@@ -251,9 +251,9 @@ def test_the_map_follows_paging_and_a_stopped_answer_is_kept(page, served):
     picture = "() => document.getElementById('map').toDataURL()"
     before = page.evaluate(picture)
     wait_for(lambda: page.evaluate(picture) != before, 120)
-    expect(answer.locator(".prose")).not_to_be_empty()
+    expect(answer.locator(".facts")).to_contain_text("tokens/s")
     button(page, "Stop").click()
-    expect(answer.locator(".facts")).to_contain_text("Stopped")
+    expect(answer.locator(".facts")).to_contain_text(re.compile(r"Stopped · [\d.]+ tokens/s"))
     kept = answer.locator(".prose").text_content()
     page.reload()
     expect(page.locator(".prose")).to_have_text(kept)

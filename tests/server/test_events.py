@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 
 import pytest
 
@@ -9,13 +10,14 @@ from moe_client import ClientError, Completion
 from moe_client.apis.anthropic import MessagesBody
 from moe_client.apis.openai import ChatBody
 from moe_client.apis.responses import ResponsesBody
+from moe_client.results import PromptProgress
 from moe_server.gateway import events
 
 BODY = {"model": "a", "messages": [{"role": "user", "content": "a"}], "stream": True}
 BODY["input"] = "a"
 
 
-def sent(kind, chunks, send_seconds=0):
+def sent(kind, chunks, send_seconds=0, interval=0):
     parts = []
 
     async def send(message):
@@ -23,7 +25,7 @@ def sent(kind, chunks, send_seconds=0):
         await asyncio.sleep(send_seconds)
 
     async def run():
-        stream = events.EventStream(chunks(), kind.read(BODY).writer())
+        stream = events.EventStream(chunks(), kind.read(BODY).writer(), interval)
         await stream.begun()
         await stream({}, asyncio.Event().wait, send)
         await asyncio.sleep(0)
@@ -52,6 +54,17 @@ def test_a_long_prefill_is_not_silent_and_its_failure_is_an_event(kind, filler, 
     assert '"message": "unavailable: gone"' in "".join(parts)
     once = ("".join(parts).count(f"event: response.{each}") for each in ("created", "failed"))
     assert set(once) == {kind is ResponsesBody}
+
+
+def test_an_interval_holds_back_neither_the_first_token_nor_the_end():
+    async def chunks():
+        yield Completion("", [], None, 1, prompt_progress=PromptProgress(1, 0, 0, 0, None))
+        for text in "xyz":
+            await asyncio.sleep(0.05)
+            yield Completion(text, [1], None, 1)
+
+    parts = sent(ChatBody, chunks, interval=3600)
+    assert [re.findall(r'"content": "(\w)"', part) for part in parts] == [[], ["x"], ["y", "z"]]
 
 
 def test_an_agent_gets_empty_chunks_where_others_get_comments():

@@ -124,6 +124,9 @@ class Body(BaseModel):
     model: str
     stream: bool | None = None
     return_progress: bool | None = Field(None, description="Stream the prefill's progress too.")
+    stream_interval_ms: int | None = Field(
+        None, ge=0, le=5000, description="Send the events after the first token only so often."
+    )
 
     @classmethod
     def read(cls, data: bytes | bytearray | Json) -> Self:

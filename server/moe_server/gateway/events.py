@@ -22,7 +22,11 @@ class EventStream(Response):
 
     media_type = "text/event-stream"
 
-    def __init__(self, chunks: AsyncGenerator[Completion, None], writer: Writer) -> None:
+    def __init__(
+        self, chunks: AsyncGenerator[Completion, None], writer: Writer, interval: float = 0
+    ) -> None:
+        """Once a token has been sent, it writes only every `interval` seconds, and at the end."""
+        self._interval, self._has_tokens = interval, False
         self.status_code, self.background = 200, None
         self.init_headers({"cache-control": "no-cache", "x-accel-buffering": "no"})
         self._writer, self._unsent, self._news = writer, bytearray(), asyncio.Event()
@@ -62,6 +66,7 @@ class EventStream(Response):
     def _events_of(self, chunk: Completion) -> Iterable[Json]:
         if progress := chunk.prompt_progress:
             return self._writer.progress(chunk.index, {"prompt_progress": asdict(progress)})
+        self._has_tokens = True
         return self._writer.feed(chunk)
 
     def _post(self, events: Iterable[Json]) -> None:
@@ -83,9 +88,12 @@ class EventStream(Response):
                 self._news.clear()
                 body, more = bytes(self._unsent), not self._reader.done()
                 self._unsent.clear()
+                pause = self._interval * self._has_tokens
                 body = body or (self._writer.keep_alive().encode() if more else b"")
                 message = {"type": "http.response.body", "body": body, "more_body": more}
                 await asyncio.wait_for(send(message), MOST_STALLED_SECONDS)
                 if not more:
                     return
+                if pause:
+                    await asyncio.wait([self._reader], timeout=pause)
                 await self._wait()

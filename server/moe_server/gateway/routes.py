@@ -62,7 +62,7 @@ def _answering(kind: type[Body]) -> Callable[[Request], Awaitable[Response]]:
         )
         if not body.stream:
             return JSONResponse(body.whole(await _while_connected(request, _all_of(chunks))))
-        events = EventStream(chunks, body.writer())
+        events = EventStream(chunks, body.writer(), (body.stream_interval_ms or 0) / 1000)
         await _while_connected(request, events.begun())
         return events
 

@@ -16,23 +16,30 @@ function request(model, settings, earlier) {
   };
 }
 
+function counts({ completion_tokens: tokens, prompt_tokens: prompt, prompt_tokens_details: details }) {
+  return { tokens, prompt, cached: details.cached_tokens };
+}
+
 /** `message` is the conversation's last. When this returns, it has an `ending`. */
 export async function answer(model, conversation, message, signal, changed) {
   const sentAt = performance.now();
   let [first, ending] = [null, "error"];
   try {
     const fields = request(model, conversation.settings, conversation.messages.slice(0, -1));
-    for await (const { choices: [choice], prompt_progress: prefill, usage } of streamChat(fields, signal)) {
-      message.prefill = prefill;
-      message.content += choice?.delta.content ?? "";
-      message.reasoning += choice?.delta.reasoning ?? "";
-      ending = choice?.finish_reason ?? ending;
-      if (choice && usage) {
-        const [now, tokens] = [performance.now(), usage.completion_tokens];
-        first ??= { now, tokens };
-        message.usage = { tokens, prompt: usage.prompt_tokens, cached: usage.prompt_tokens_details.cached_tokens };
+    for await (const chunks of streamChat(fields, signal)) {
+      const now = performance.now();
+      for (const { choices: [choice], prompt_progress: prefill, usage } of chunks) {
+        message.prefill = prefill;
+        message.content += choice?.delta.content ?? "";
+        message.reasoning += choice?.delta.reasoning ?? "";
+        ending = choice?.finish_reason ?? ending;
+        if (usage) message.usage = counts(usage);
+      }
+      if (message.usage) {
+        first ??= { now, tokens: message.usage.tokens };
         message.firstSeconds = (first.now - sentAt) / 1000;
-        if (now > first.now) message.speed = (1000 * (tokens - first.tokens)) / (now - first.now);
+        const later = message.usage.tokens - first.tokens;
+        if (later) message.speed = (1000 * later) / (now - first.now);
       }
       changed();
     }

@@ -2,6 +2,8 @@
 
 import { byId } from "./dom.js";
 
+// Each arrival wakes the browser and is drawn, which takes CPU time that the engine could use.
+const STREAM_MS = 300;
 const KEY = "moe.key";
 let asking = null; // requests that lack the key share one dialog
 
@@ -50,9 +52,9 @@ export async function engineStatus(model) {
   return (await request(`engine?${new URLSearchParams({ model })}`, {}, false)).json();
 }
 
-/** Yields the chunks of a chat completion. */
+/** Yields the chunks of a chat completion, in the groups in which they arrive. */
 export async function* streamChat(fields, signal) {
-  const asked = { ...fields, stream: true, return_progress: true };
+  const asked = { ...fields, stream: true, return_progress: true, stream_interval_ms: STREAM_MS };
   asked.stream_options = { include_usage: true, continuous_usage_stats: true };
   const response = await request("v1/chat/completions", { method: "POST", body: JSON.stringify(asked), signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
@@ -61,11 +63,10 @@ export async function* streamChat(fields, signal) {
     if (done) throw new Error("The server ended the answer early.");
     const lines = (unread + value).split("\n");
     unread = lines.pop();
-    for (const line of lines.filter((each) => each.startsWith("data: "))) {
-      if (line === "data: [DONE]") return;
-      const chunk = JSON.parse(line.slice("data: ".length));
-      if (chunk.error) throw new Error(chunk.error.message);
-      yield chunk;
-    }
+    const data = lines.filter((line) => line.startsWith("data: ")).map((line) => line.slice("data: ".length));
+    const chunks = data.filter((text) => text !== "[DONE]").map((text) => JSON.parse(text));
+    yield chunks.filter((chunk) => !chunk.error);
+    for (const { error } of chunks) if (error) throw new Error(error.message);
+    if (data.includes("[DONE]")) return;
   }
 }

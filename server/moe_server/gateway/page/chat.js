@@ -5,7 +5,6 @@ import { byId, element, fill, smallButton } from "./dom.js";
 import { answerView, questionView, submitsOnEnter } from "./messages.js";
 import * as store from "./store.js";
 
-const DRAW_MS = 250; // between two frames of an answer, each of which takes CPU time from the engine
 const SAVE_MS = 5000;
 
 export function showProblem(text) {
@@ -102,15 +101,12 @@ export class Chat {
     byId("announcement").textContent = "";
     byId("prompt").focus();
 
-    let [timer, savedAt] = [null, performance.now()];
+    let savedAt = performance.now();
     const refresh = () => {
-      timer = null;
       if (conversation === this.conversation) this.#following(() => byId("messages").lastChild.refresh());
       if (performance.now() > savedAt + SAVE_MS) this.save(conversation), (savedAt = performance.now());
     };
-    const changed = () => (timer ??= setTimeout(refresh, DRAW_MS));
-    await answer(await this.#model(), conversation, message, live.controller.signal, changed);
-    clearTimeout(timer);
+    await answer(await this.#model(), conversation, message, live.controller.signal, refresh);
     if (this.#answering.get(conversation.id) !== live) return; // an edit has taken its place
     this.#answering.delete(conversation.id);
     refresh();

@@ -33,8 +33,10 @@ export function copyButton(text) {
   return button;
 }
 
+const FORMATS = [0, 1].map((n) => new Intl.NumberFormat("en", { minimumFractionDigits: n, maximumFractionDigits: n }));
+
 export function number(value, digits = 0) {
-  return value.toLocaleString("en", { minimumFractionDigits: digits, maximumFractionDigits: digits });
+  return FORMATS[digits].format(value);
 }
 
 export function duration(seconds) {
