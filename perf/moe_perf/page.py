@@ -33,14 +33,17 @@ def _from_a_client(url: str, tokens: int) -> float:
     return (len(times) - 1) / (times[-1] - times[0])
 
 
-def _from_the_page(page: Any, tokens: int) -> float:
+def _type_the_question(page: Any, tokens: int) -> None:
     page.click("#open-settings")
     page.fill("[name=temperature]", "0")
     page.fill("[name=max_tokens]", str(tokens))
     page.keyboard.press("Escape")
     page.click("#new-chat")
     page.fill("#prompt", _QUESTION)
-    # Playwright's own ways of waiting look at every frame, which would cost more than the page.
+
+
+def _from_the_page(page: Any) -> float:
+    """Playwright's own ways of waiting look at every frame, which would cost more than the page."""
     speed: float = page.evaluate("""async () => {
         const { conversations } = await import("/page/store.js");
         const send = document.getElementById("send");
@@ -66,8 +69,8 @@ def main(
         Path | None, typer.Option(help="In place of a model, the whole one of `offload`.")
     ] = None,
     limit: str = "1536MiB",
-    tokens: int = 128,
-    rounds: int = 12,
+    tokens: int = 48,
+    rounds: Annotated[int, typer.Option(min=2)] = 45,
 ) -> None:
     """Decode with no page, with one that shows the engine, and with one that also chats."""
     from playwright.sync_api import sync_playwright
@@ -91,12 +94,11 @@ def main(
         for turn in range(rounds):
             for mode in _MODES[turn % 3 :] + _MODES[: turn % 3]:
                 page.goto("about:blank" if mode == "no page" else address)
-                time.sleep(2)
+                if is_chat := mode == "chatting":
+                    _type_the_question(page, tokens)
+                time.sleep(1)
                 start, before = time.perf_counter(), _cpu_seconds_beside(engine)
-                is_chat = mode == "chatting"
-                speed = (
-                    _from_the_page(page, tokens) if is_chat else _from_a_client(server.url, tokens)
-                )
+                speed = _from_the_page(page) if is_chat else _from_a_client(server.url, tokens)
                 spent = sum(
                     x - before.get(pid, 0) for pid, x in _cpu_seconds_beside(engine).items()
                 )
@@ -107,10 +109,11 @@ def main(
     def row(mode: str) -> list[str]:
         ratios = [x / alone for x, alone in zip(speeds[mode], speeds["no page"], strict=True)]
         rate, ratio, share = map(statistics.median, (speeds[mode], ratios, shares[mode]))
-        return [mode, f"{rate:.2f}", f"{ratio:.3f}", f"{share:.1%}"]
+        error = 1.25 * statistics.stdev(ratios) / len(ratios) ** 0.5  # of a median
+        return [mode, f"{rate:.2f}", f"{ratio:.3f} ± {error:.3f}", f"{share:.1%}"]
 
     print_table(
         ["", "tokens/s", "ratio within a round", "of a core, beside the engine"],
         map(row, _MODES),
-        "Medians",
+        "Medians, and a standard error",
     )
