@@ -9,7 +9,7 @@ demo: setup
 	$(BIN)/python -m moe_server.demo --model "$(MODEL)" --memory-limit "$(LIMIT)"
 
 serve: setup
-	$(BIN)/moe-serve --model "$(MODEL)" --memory-limit "$(LIMIT)" $(FLAGS)
+	$(BIN)/moe-serve "$(MODEL)" --memory-limit "$(LIMIT)" $(FLAGS)
 
 # Each lane is a pytest process, the longest first. Three run at a time, so threads must not spin.
 LANES := models real kernels servers rest stand-in
@@ -34,7 +34,7 @@ lane-%: export CUDA_VISIBLE_DEVICES =
 lane-%:
 	$(BIN)/pytest -p no:cacheprovider --durations=10 $($*)
 
-# Debian's and Ubuntu's names. Elsewhere, install their likes and run `make test TEST_TOOLS=`.
+# Debian's names. Elsewhere, install their likes and run `make test TEST_TOOLS=`.
 TEST_TOOLS ?= build-essential gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user libsimde-dev \
 	iproute2 chromium $(shell docker compose version > /dev/null 2>&1 || echo docker-compose)
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)

@@ -55,7 +55,7 @@ def fields_of(schema: dict[str, Any] | None) -> list[str]:
 
 def hint(options: dict[str, Any]) -> str | None:
     """Masks alone would force a model into a form that it knows nothing of."""
-    if choices := options.get("guided_choice"):
+    if isinstance(choices := options.get("guided_choice"), list):
         return f"Answer with one of: {', '.join(map(str, choices))}."
     if schema := options.get("guided_json"):
         return f"Answer in JSON that fits this schema: {json.dumps(schema, ensure_ascii=False)}"

@@ -22,15 +22,15 @@ _COUNTERS = {
     "misses": ("moe_expert_misses_total", "Experts that were not"),
     "bytes_read": ("moe_bytes_read_total", "Bytes read into the cache"),
     "stall_seconds": ("moe_stall_seconds_total", "Time spent waiting for the disk"),
-    "prefetches_used": ("moe_prefetches_used_total", "Experts read on a guess, and used"),
-    "prefetches_wasted": ("moe_prefetches_wasted_total", "Experts read on a guess, and evicted"),
+    "prefetches_used": ("moe_prefetches_used_total", "Experts prefetched, and used"),
+    "prefetches_wasted": ("moe_prefetches_wasted_total", "Experts prefetched, and evicted"),
 }
 _GAUGES = {
     "waiting": ("moe_queue_depth", "Sequences waiting to start"),
     "running": ("moe_batch_size", "Sequences in the batch"),
     "kv_bytes": ("moe_kv_bytes", "KV memory held by running sequences"),
     "kv_capacity_bytes": ("moe_kv_capacity_bytes", "The most KV memory there can be"),
-    "store_built": ("moe_store_built_ratio", "Share of the store that has been built"),
+    "store_built": ("moe_store_built_ratio", "Fraction of the store that is built, 0 to 1"),
     "request_bytes": ("moe_request_bytes", "Memory of prompts, grammars and unsent output"),
     "prefix_cache_bytes": ("moe_prefix_cache_bytes", "KV memory kept for its prefixes"),
 }

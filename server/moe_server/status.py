@@ -18,7 +18,7 @@ _CACHED = 1
 
 
 def status(engine: Engine, activity: Activity) -> dict[str, Any]:
-    """docs/page.md describes each key."""
+    """docs/chat.md describes each key."""
     model, stats, period = engine.model, engine.stats(), activity.recent()
     directory, flags = model.pager.directory, model.pager.levels[-1].view(_FADE_SECONDS)
     digits = _HEX[flags].tobytes().decode()

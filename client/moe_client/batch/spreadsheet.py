@@ -47,7 +47,7 @@ class Spreadsheet:
         if job.is_openai:
             raise ClientError(f"{job.name} is answered in OpenAI's format; choose a .jsonl output")
         self.path, self._job, self._suffix = path, job, path.suffix.lower()
-        self._folder = path.with_name(f"{path.name}.resume")
+        self._folder = Path(f"{path.resolve()}.resume")
         self._journal, self._digests = self._folder / "records.jsonl", self._folder / "written"
         self._columns: Columns | None = None
         self._due_at = time.monotonic() + _LEAST_SECONDS
@@ -61,7 +61,7 @@ class Spreadsheet:
         self.records = Output(self._journal, again)
 
     def _holds_records(self) -> bool:
-        """Until release 0.3, an output was JSON Lines whatever its suffix."""
+        """Release 0.2 wrote JSON Lines whatever the suffix."""
         if self._journal.exists() or not self.path.is_file():
             return False
         with self.path.open("rb") as file:
