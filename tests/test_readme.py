@@ -4,6 +4,8 @@ import os
 import re
 import shlex
 
+import openpyxl
+
 from harness import GRANITE, ROOT, run
 from moe_infinity.config import Config
 from serving import serve
@@ -15,19 +17,20 @@ def command(name):
     return shlex.split(re.search(rf"^{name} .*", README, re.MULTILINE)[0], comments=True)
 
 
-def test_the_examples_run():
+def test_the_examples_run(tmp_path):
     in_process, *against_a_server = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
     assert "Paris" in run("python", "-c", in_process).stdout
-    flags = command("moe-serve")[1:-2]  # all but its port
+    flags = command("moe-serve")[1:]
     with serve(GRANITE, *flags, openai=True) as served:
         for example in against_a_server:
             here = example.replace("localhost:8001", served.url).replace(
                 "9000", str(served.openai_port)
             )
             assert "Paris" in run("python", "-c", here).stdout
-        assert (
-            "scatter" in run(*command("moe-client"), "--url", served.url, "--max-tokens", 40).stdout
-        )
+        (tmp_path / "reviews.csv").write_text("review\nI love it!\nIt broke. Awful.\n")
+        run(*command("moe-client"), "--url", served.url, cwd=tmp_path)
+        table = openpyxl.load_workbook(tmp_path / "answers.xlsx").active
+        assert [row[1] for row in table.values] == ["answer", "positive", "negative"]
 
 
 def test_the_dry_run_downloads_no_weights(tmp_path):
