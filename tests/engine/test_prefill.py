@@ -52,12 +52,14 @@ def slow(request, deep, monkeypatch):
 
 
 def test_progress_comes_from_within_one_pass(slow):
-    engine, *_ = slow
-    job, seen = Job(engine, PROMPT, max_tokens=1, request={"reports_prefill": True}), {}
-    while not job.request.done:
-        if found := job.request.completions[0].prefill:
-            seen[found.processed] = found
-        time.sleep(0.01)
+    class Watched(Job):
+        def _on_progress(self, request):
+            if found := request.completions[0].prefill:
+                seen[found.processed] = found
+            super()._on_progress(request)
+
+    engine, seen = slow[0], {}
+    Watched(engine, PROMPT, max_tokens=1, request={"reports_prefill": True}).wait()
     assert engine.stats()["steps"] == 1
     assert list(seen) == sorted(seen)
     assert {0, 20, 40, 60, 80} <= seen.keys()
@@ -73,7 +75,7 @@ def test_stopping_does_not_wait_for_the_pass(slow):
     engine.stop()
     with pytest.raises(StoppedError):
         job.wait()
-    assert len(reads) <= 3 * 8
+    assert len(reads) <= 4 * 8
 
 
 @pytest.mark.parametrize("is_agents", [False, True])

@@ -242,7 +242,10 @@ def test_a_prefill_shows_its_progress_and_can_be_stopped(page, served):
 
 def test_the_map_follows_paging_and_a_stopped_answer_is_kept(page, served):
     page.get_by_label("Model").select_option(GRANITE)
-    answer = send(page, "Write a very long story about a lighthouse, in twenty chapters.")
+    button(page, "Settings").click()
+    page.get_by_label("Temperature").fill("0")  # so that the answer is a long one
+    button(page, "Done").click()
+    answer = send(page, "Write a long tutorial on sorting in Python, with lists and code.")
     expect(page.locator("#expert-count")).to_have_text("24 layers down, 32 across")
     paging = r"[1-9]\d* just read, [1-9]\d* in use, [1-3]\d\d cached, [4-6]\d\d on disk"
     expect(page.locator("#map")).to_have_attribute("aria-label", re.compile(paging))

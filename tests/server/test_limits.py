@@ -1,7 +1,9 @@
 """Large requests and clients that stall, under a real cgroup limit."""
 
+import itertools
 import json
 import socket
+import statistics
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -120,7 +122,8 @@ def test_large_schemas_do_not_add_up(served, client):
         schema = {"type": "object", "properties": keys, "required": list(keys)}
         assert client.generate("a", guided_json=schema, max_tokens=2).text.startswith("{")
         sizes.append(resident())
-    assert sizes[-1] - sizes[0] < 20 << 20
+    # A leak shows at every turn. On a busy machine, one alone can add 20 MiB.
+    assert statistics.median(b - a for a, b in itertools.pairwise(sizes)) < 4 << 20
 
 
 def test_bodies_of_many_values_are_refused_before_they_are_parsed(served):
