@@ -165,7 +165,7 @@ class NativeCache(ExpertCache):
 
     @property
     def reached(self) -> int:
-        """The layer that the running step has come to."""
+        """The layer that the running step, which has paused, comes to next."""
         return int(self._core.moe_cache_reached(self._state))
 
     def settle(self) -> int:

@@ -62,7 +62,7 @@ def test_progress_comes_from_within_one_pass(slow):
     Watched(engine, PROMPT, max_tokens=1, request={"reports_prefill": True}).wait()
     assert engine.stats()["steps"] == 1
     assert list(seen) == sorted(seen)
-    assert {0, 20, 40, 60, 80} <= seen.keys()
+    assert {0, 20, 40, 60, 80, 100} <= seen.keys()
     assert (seen[0].total, seen[0].seconds_left) == (120, None)
     assert seen[40].seconds_left == pytest.approx(2 * seen[40].seconds)
     assert (engine.stats()["prefill_tokens"], engine.prefills.current()) == (120, [])

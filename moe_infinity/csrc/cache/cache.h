@@ -56,7 +56,7 @@ struct cache {
     int64_t *expected, expected_count, next_expected;
     int64_t speculative, undelivered, untouched_loads, fill_slots;
     int64_t streams, in_step, paused, closed;
-    int64_t steps, reached; /* the last layer that this step has observed */
+    int64_t steps, reached; /* the layer after the last that this step has observed */
     double quiet_from, noted_at;
 };
 

@@ -88,7 +88,7 @@ void moe_cache_observe(cache *c, int64_t layer, const int64_t *routes, int64_t t
         for (int64_t i = 0; i < l->count; i++) policy_count(c, l->first_key + i, 1);
     }
     if (p->previous != NONE) p->successor[p->previous] = layer;
-    c->policy.layer = p->previous = c->reached = layer;
+    c->policy.layer = p->previous = layer, c->reached = layer + 1;
     unlock(c);
 }
 

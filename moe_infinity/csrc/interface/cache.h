@@ -79,7 +79,7 @@ void moe_cache_expect(cache *, const int64_t *keys, int64_t count);
 void moe_cache_lend(cache *, int64_t key);
 int moe_cache_take_back(cache *, int64_t key);
 
-/* The last layer that the running step has observed. For that step's own thread. */
+/* The layer after the last that the running step has observed. For that step's own thread. */
 int64_t moe_cache_reached(const cache *);
 /* Each key's flags. It is USED if its layer's latest routes led to it and it is still here, and READ
  * if it is loading or was loaded for those routes. Both end so many seconds after the last step. */
