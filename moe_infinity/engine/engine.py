@@ -204,11 +204,13 @@ class Engine:
         self._output.post([*tokens, *(Failure(r, r.failure) for r in over if r.failure)])
 
     def _reason_to_drop(self, request: Request) -> Exception | None:
+        if self._stopped is not None:  # first, as a cancelled prefill may be let finish
+            return self._stopped
         if request.deadline is not None and time.monotonic() > request.deadline:
             return CancelledError("the request's deadline has passed")
         if request.is_cancelled():
             return CancelledError("the request was cancelled")
-        return self._stopped
+        return None
 
     def stats(self) -> dict[str, Any]:
         """The model's, and the queue's."""

@@ -93,3 +93,15 @@ def test_a_cancelled_pass_is_given_up_unless_an_agent_may_retry(slow, deep, monk
     (again,) = Job(engine, PROMPT).wait()
     assert again.answer == greedy(load_reference(deep), PROMPT)
     assert bool(again.prompt.cached_tokens) == is_agents
+
+
+def test_stopping_does_not_wait_for_the_pass_of_an_agent_that_has_left(slow, monkeypatch):
+    monkeypatch.setattr("harness.Prompt", lambda *each: Prompt(*each, is_agents=True))
+    (engine, reads, _), left = slow, threading.Event()
+    job = Job(engine, PROMPT, request={"is_cancelled": left.is_set})
+    wait_for(lambda: reads)
+    left.set()
+    engine.stop()
+    with pytest.raises(StoppedError):
+        job.wait()
+    assert len(reads) <= 4 * 8
