@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from moe_client.batch.recipe import SAMPLING
-from moe_client.errors import ClientError
+from moe_client.errors import ClientError, writing
 from moe_client.structure import read_json
 
 _VERSION_KEY, _VERSION = "moe_chat", 1
@@ -51,13 +51,13 @@ class Conversation:
             raise ClientError(f"{path} is in the way, and is not a saved chat; choose another name")
         saved = {_VERSION_KEY: _VERSION, "parameters": self.parameters, "messages": self.messages}
         data = json.dumps(saved, ensure_ascii=False, indent=2).encode(errors="backslashreplace")
-        try:
-            with tempfile.TemporaryDirectory(prefix=".moe-chat-", dir=target.parent) as aside:
-                (new := Path(aside, "chat")).touch(0o600)
-                new.write_bytes(data + b"\n")
-                os.replace(new, target)
-        except OSError as error:
-            raise ClientError(f"cannot write {path}: {error.strerror}") from None
+        with (
+            writing(path),
+            tempfile.TemporaryDirectory(prefix=".moe-chat-", dir=target.parent) as aside,
+        ):
+            (new := Path(aside, "chat")).touch(0o600)
+            new.write_bytes(data + b"\n")
+            os.replace(new, target)
 
     def load(self, path: Path) -> None:
         """A saved chat, or OpenAI's `messages`."""

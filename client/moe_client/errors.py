@@ -1,5 +1,9 @@
 """Errors, and how their messages start. The server imports this, and needs no gRPC for it."""
 
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
 INVALID = "invalid request: "
 TOO_LONG = f"{INVALID}context length exceeded: "
 OVERLOADED = "overloaded: "
@@ -18,3 +22,11 @@ class ClientError(Exception):
 
 class ModelError(ClientError):
     """The model itself refused or failed the request, and so has it in its log."""
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ClientError(f"cannot write {path}: {error.strerror}") from None

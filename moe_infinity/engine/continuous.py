@@ -72,10 +72,10 @@ class ContinuousBatching:
                 if sequence.snapshots is None:
                     self._restore(self._files, sequence)
         work = self._scheduler.schedule()
-        chunks = [Chunk(item.sequence, item.begin, item.end) for item in work]
+        chunks = (Chunk(item.sequence, item.begin, item.end) for item in work)
         has_prompts = any(item.end > item.begin + 1 for item in work)
         try:
-            with watch.over(chunks) if has_prompts else contextlib.nullcontext():
+            with watch.over(list(chunks)) if has_prompts else contextlib.nullcontext():
                 logits, routes = self._run(work)
         except Exception as error:
             if self._ranks.size > 1:

@@ -14,7 +14,7 @@ from moe_client import Client
 from moe_infinity.config import Config
 from moe_infinity.errors import ConfigError
 from moe_perf.report import print_table
-from moe_perf.systems.served import serving
+from moe_perf.systems.served import engine_process, serving
 from moe_perf.whole_model import WHOLE, model_file, read_routes
 from moe_perf.workloads import DEFAULT_MODEL
 from moe_server.access import Access
@@ -88,7 +88,7 @@ def main(
         sync_playwright() as playwright,
         playwright.chromium.launch(executable_path=chromium) as browser,
     ):
-        engine = max(server.process.children(), key=lambda child: child.memory_info().rss)
+        engine = engine_process(server)
         page, address = browser.new_page(), f"http://127.0.0.1:{front.getsockname()[1]}"
         _from_a_client(server.url, tokens)
         for turn in range(rounds):

@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 _LINE_SECONDS = 5
 _LEAST_LOOKS, _RECENT_LOOKS = 3, 12
-_COUNTS = "steps", "new_tokens", "prefill_tokens", "hits", "misses", "bytes_read"
+_COUNTS = "new_tokens", "prefill_tokens", "hits", "misses", "bytes_read"
 _KINDS = "disk", "memory", "compute"
 
 Stats = Mapping[str, Any]

@@ -17,7 +17,7 @@ import xxhash
 from filelock import lock_descriptor
 
 from moe_client.apis.base import Json
-from moe_client.errors import INVALID, ClientError
+from moe_client.errors import INVALID, ClientError, writing
 
 VERSION = 2
 _SYNC_SECONDS = 5
@@ -66,14 +66,6 @@ def _reach(column: "array[int]", index: int) -> None:
 def error_of(record: Json) -> str | None:
     error = record.get("error")
     return error.get("message") if isinstance(error, dict) else error
-
-
-@contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ClientError(f"cannot write {path}: {error.strerror}") from None
 
 
 class Output:

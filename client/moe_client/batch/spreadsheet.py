@@ -1,6 +1,7 @@
 """An output that is a table. It is made from the input and the records, which lie beside it."""
 
 import contextlib
+import hashlib
 import os
 import shutil
 import time
@@ -12,9 +13,9 @@ import xxhash
 
 from moe_client.batch.columns import Columns
 from moe_client.batch.job import Job, Survey
-from moe_client.batch.output import RECORD_START, Output, writing
+from moe_client.batch.output import RECORD_START, Output
 from moe_client.batch.writers import MOST_COLUMNS, MOST_ROWS, WRITERS
-from moe_client.errors import ClientError
+from moe_client.errors import ClientError, writing
 from moe_client.structure import fields_of
 from moe_client.terminal import note
 
@@ -30,11 +31,8 @@ def is_spreadsheet(path: Path) -> bool:
 
 
 def _digest(path: Path) -> str:
-    digest = xxhash.xxh3_128()
     with path.open("rb") as file:
-        while block := file.read(1 << 16):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 class Spreadsheet:

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from moe_client import AsyncClient
 from moe_converter.repository import convert
 from moe_infinity.config import Config
@@ -31,9 +33,13 @@ def serving(model: str, config: Config, settled: bool = True) -> Iterator[Server
             yield server
 
 
+def engine_process(server: Server) -> psutil.Process:
+    return max(server.process.children(), key=lambda child: child.memory_info().rss)
+
+
 def engine_memory(server: Server) -> tuple[int, int]:
     """Resident bytes of the engine's process: now, and at their most."""
-    engine = max(server.process.children(), key=lambda child: child.memory_info().rss)
+    engine = engine_process(server)
     return engine.memory_info().rss, peak_bytes(engine.pid)
 
 
